@@ -1,0 +1,57 @@
+"""Finds the CuTe DSL's runtime library and the CUDA driver without importing the DSL."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+DSL_VERSION = "4.9"  # the minor version that pyproject.toml pins
+CUDA_MAJORS = (13, 12)
+INSTALL_HINT = "install jax-fa4[cuda13] or jax-fa4[cuda12]"
+
+
+@functools.cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA version that the driver supports, or None without a driver."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def usable_cuda_majors() -> tuple[int, ...]:
+    """The CUDA versions whose kernels this host takes, best first.
+
+    With the DSL installed that is the one it compiles with; otherwise, any that the driver runs.
+    """
+    return tuple(_installed_libraries())[:1] or _driver_majors()
+
+
+def runtime_library() -> Path | None:
+    """The path of `libcute_dsl_runtime.so`, or None if this host has none."""
+    if named := os.environ.get("JAX_FA4_RUNTIME_LIB"):
+        return Path(named)
+    return next(iter(_installed_libraries().values()), None)
+
+
+def _driver_majors() -> tuple[int, ...]:
+    driver = driver_version()
+    return tuple(major for major in CUDA_MAJORS if driver is None or major <= driver[0])
+
+
+@functools.cache
+def _installed_libraries() -> dict[int, Path]:
+    """The installed runtime libraries that the driver runs, newest first, as the DSL ranks them."""
+    package = importlib.util.find_spec("nvidia_cutlass_dsl")
+    folders = (package and package.submodule_search_locations) or ()
+    return {
+        major: library
+        for major in _driver_majors()
+        for folder in folders
+        if (library := Path(folder, f"cu{major}", "lib", "libcute_dsl_runtime.so")).is_file()
+    }
