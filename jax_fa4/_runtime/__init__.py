@@ -3,7 +3,7 @@
 from jax_fa4._runtime.cache import CompiledKernel, load_kernel
 from jax_fa4._runtime.call import run_kernel
 from jax_fa4._runtime.handler import dirty_outputs, export_checks
-from jax_fa4._runtime.variant import ARCHITECTURES, Target, Variant
+from jax_fa4._runtime.variant import ARCHITECTURES, Target, Variant, local_architecture
 
 __all__ = [
     "ARCHITECTURES",
@@ -13,5 +13,6 @@ __all__ = [
     "dirty_outputs",
     "export_checks",
     "load_kernel",
+    "local_architecture",
     "run_kernel",
 ]

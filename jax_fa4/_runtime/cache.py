@@ -154,7 +154,9 @@ def _store(kernel: CompiledKernel, directory: Path) -> None:
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as entry:
-            entry.writestr("about.txt", f"{kernel.symbol}\n{kernel.cuda_major}\n{kernel.description}")
+            entry.writestr(
+                "about.txt", f"{kernel.symbol}\n{kernel.cuda_major}\n{kernel.description}"
+            )
             entry.writestr("kernel.o", kernel.object_code)
             entry.writestr("kernel.ptx", kernel.ptx)
             entry.writestr("kernel.cubin", kernel.cubin)

@@ -46,7 +46,9 @@ def run_kernel(
     if len(set(names)) < len(names):
         raise ValueError(f"the arguments of {kernel} repeat a name: {names}")
     arrays: dict[str, Any] = {**inputs, **outputs, **updated}
-    extents = [word for name, x in _present(arrays).items() for word in _extent_words(name, x.shape)]
+    extents = [
+        word for name, x in _present(arrays).items() for word in _extent_words(name, x.shape)
+    ]
     scalar_words = [_scalar_word(name, value) for name, value in scalars.items()]
     compiled = load_kernel(
         Variant(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from jax_fa4._runtime import toolkit
+from jax_fa4._runtime import _ffi, toolkit
 from jax_fa4._runtime.cache import CompiledKernel
 
 # Exported programs name this target. A change to its attributes takes a new name, beside this one.
@@ -42,10 +42,24 @@ def call(
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
-    """The `disabled_checks` that `jax.export.export` needs for a function that holds our kernels."""
+    """The `disabled_checks` that `jax.export.export` needs for a function with our kernels."""
     return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
 
 
 @contextlib.contextmanager
 def dirty_outputs() -> Iterator[None]:
-    yield
+    """A switch for tests: while it is on, every kernel finds its outputs filled with NaN bytes.
+
+    It acts when a launch is enqueued, so wait for the results inside the block.
+    """
+    before = _ffi.swap_dirty_outputs(True)
+    try:
+        yield
+    finally:
+        _ffi.swap_dirty_outputs(before)
+
+
+# On import, not on the first call: an exported or cached executable runs without being traced.
+_ffi.set_dsl_version(toolkit.DSL_VERSION)
+_ffi.set_runtime_library(str(toolkit.runtime_library() or ""))
+jax.ffi.register_ffi_target(TARGET, _ffi.gpu_handlers(), platform="CUDA")

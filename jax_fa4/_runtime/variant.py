@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Hashable
 from pathlib import Path
 
+import jax
+
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
 
 
@@ -62,3 +64,10 @@ def _stable_text(name: str, value: Hashable) -> str:
             "the kernel cache; use numbers, strings, tuples, enums or frozen dataclasses"
         )
     return text
+
+
+def local_architecture() -> str | None:
+    """The architecture of JAX's default device, or None if we have no kernels for it."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    arch = f"sm_{capability.replace('.', '')}a"
+    return arch if arch in ARCHITECTURES else None

@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.24)
+project(jax_fa4 LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# `make` adds CMAKE_COMPILE_WARNING_AS_ERROR. Users' builds survive a newer compiler's warnings.
+add_compile_options(-Wall -Wextra)
+
+add_subdirectory(csrc/ffi)
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/csrc/simulator/CMakeLists.txt" AND NOT FFI_ONLY)
+  add_subdirectory(csrc/simulator)
+endif()
