@@ -1,0 +1,135 @@
+"""Which backend runs a pass: the kernels for one `Target`, or plain XLA."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._problem import Pass, Problem, Shapes
+from jax_fa4._runtime import ARCHITECTURES, Target
+
+BACKENDS = ("auto", "sm100", "sm90", "xla")
+_BACKEND_OF_ARCH = {"sm_90a": "sm90", "sm_100a": "sm100", "sm_103a": "sm100"}
+
+
+def requested_backend(backend: Any, interpret: bool) -> str:
+    """Checks the two arguments. The simulator has no device to ask, so "auto" is settled here."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(BACKENDS)}")
+    if not interpret or backend in ("sm100", "sm90"):
+        return backend
+    if backend == "auto" and (arch := _arch_from_environment()):
+        return _BACKEND_OF_ARCH[arch]
+    raise ValueError(
+        f"interpret=True simulates kernels, but backend={backend!r} names none: "
+        'pass backend="sm100" or backend="sm90"'
+    )
+
+
+def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None:
+    """Raises where the problem names kernels that cannot run it."""
+    if problem.backend in ("auto", "xla"):
+        return
+    if reason := _obstacle(problem.backend, direction, operands):
+        error = TypeError if operands["q"].dtype == jnp.float32 else ValueError
+        raise error(f'backend="{problem.backend}" cannot run this call: {reason}; "xla" can')
+
+
+def choose_target(
+    direction: Pass, problem: Problem, operands: Shapes, platform: str
+) -> Target | None:
+    """The kernels' target when lowering for `platform`, or None for the `xla` backend."""
+    if problem.backend == "xla":
+        return None
+    if problem.backend != "auto":
+        return _named_target(problem.backend, problem.interpret, platform)
+    arch = _automatic_arch(platform)
+    if arch is None:
+        return None
+    if reason := _obstacle(_BACKEND_OF_ARCH[arch], direction, operands):
+        warn_of_fallback(reason)
+        return None
+    return Target(arch)
+
+
+def default_backend(platform: str | None = None) -> str:
+    """What "auto" picks for a call that the kernels support, by default on JAX's default device."""
+    if platform is None:
+        platform = "cuda" if jax.default_backend() == "gpu" and _local_arch() else "cpu"
+    return _BACKEND_OF_ARCH.get(_automatic_arch(platform) or "", "xla")
+
+
+@functools.cache
+def warn_of_fallback(reason: str) -> None:
+    """Says once for each reason that a GPU with kernels has to do without them."""
+    warnings.warn(
+        f'jax_fa4 is using its slower "xla" backend on this GPU: {reason}. '
+        'Pass backend="xla" to accept that without a warning.',
+        stacklevel=2,
+    )
+
+
+def _obstacle(backend: str, direction: Pass, operands: Shapes) -> str | None:
+    from jax_fa4._backends import kernels
+
+    q, v = operands["q"], operands["v"]
+    if q.dtype == jnp.float32:
+        return "q has dtype float32, and the kernels take bfloat16 or float16"
+    return kernels.unsupported(
+        backend,
+        q_dtype=q.dtype,
+        kv_dtype=v.dtype,
+        head_dim=q.shape[-1],
+        value_dim=v.shape[-1],
+        backward=direction is Pass.BACKWARD,
+    )
+
+
+def _automatic_arch(platform: str) -> str | None:
+    """The architecture that "auto" lowers for, if there are kernels for it."""
+    if platform != "cuda":
+        return None
+    arch = _arch_from_environment() or _local_arch()
+    if arch is None:
+        raise ValueError(
+            "lowering for cuda needs an architecture, and this machine has no GPU to ask: pass "
+            f'backend="sm100" or "sm90", or set JAX_FA4_ARCH to one of {", ".join(ARCHITECTURES)}'
+        )
+    return arch if arch in ARCHITECTURES else None
+
+
+def _named_target(backend: str, interpret: bool, platform: str) -> Target:
+    if not interpret and platform != "cuda":
+        raise ValueError(
+            f'backend="{backend}" needs an NVIDIA GPU, but this program is lowered for {platform}: '
+            'pass interpret=True to simulate the kernels, or backend="auto"'
+        )
+    preferred = _arch_from_environment()
+    arch = preferred or (None if interpret else _local_arch())
+    if arch is not None and _BACKEND_OF_ARCH.get(arch) == backend:
+        return Target(arch, interpret)
+    if arch is None or interpret:
+        return Target(f"sm_{backend.removeprefix('sm')}a", interpret)
+    source = "JAX_FA4_ARCH is" if preferred else "this machine's GPU is"
+    wanted = " or ".join(name for name, owner in _BACKEND_OF_ARCH.items() if owner == backend)
+    raise ValueError(f'backend="{backend}" runs on {wanted}, but {source} {arch}')
+
+
+def _arch_from_environment() -> str | None:
+    arch = os.environ.get("JAX_FA4_ARCH") or None
+    if arch is not None and arch not in ARCHITECTURES:
+        raise ValueError(f"JAX_FA4_ARCH is {arch!r}; it must be one of {', '.join(ARCHITECTURES)}")
+    return arch
+
+
+def _local_arch() -> str | None:
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:  # JAX has no CUDA backend here
+        return None
+    return f"sm_{device.compute_capability.replace('.', '')}a"

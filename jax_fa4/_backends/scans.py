@@ -1,0 +1,60 @@
+"""Scans over small index arrays, written to take few kernel launches on a GPU."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# XLA turns a cumulative operation into a tree of kernels. Up to this length, comparing all pairs
+# is one kernel and takes less time than launching that tree.
+_ALL_PAIRS_LIMIT = 1024
+_WORD = 32
+
+
+def running_max(values: jax.Array) -> jax.Array:
+    """The cumulative maximum of int32 `values` along the last axis."""
+    length = values.shape[-1]
+    if length > _ALL_PAIRS_LIMIT:
+        return lax.cummax(values, axis=values.ndim - 1)
+    earlier = jnp.tri(length, dtype=bool)
+    return jnp.where(earlier, values[..., None, :], jnp.iinfo(jnp.int32).min).max(-1)
+
+
+def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each of `ids`, `[lanes, length]`, the `[start, end)` of its run of equal values.
+
+    The places where a run starts are packed into 32-bit words. A row finds the nearest on either
+    side by counting bits, and only the words need a scan.
+    """
+    lanes, length = ids.shape
+    words = _run_start_words(ids)
+    origins = jnp.arange(words.shape[1], dtype=jnp.int32) * _WORD
+    last = running_max(jnp.where(words != 0, origins + _highest_bit(words), 0))
+    first = jnp.where(words != 0, origins + _lowest_bit(words), length)
+    first = -running_max(-first[:, ::-1])[:, ::-1]
+    # The first word and the last both hold a start, so what rolls around is never selected.
+    before, after = jnp.roll(last, 1, 1)[..., None], jnp.roll(first, -1, 1)[..., None]
+
+    up_to_row = jnp.uint32(2**_WORD - 1) >> jnp.arange(_WORD, dtype=jnp.uint32)[::-1]
+    behind, ahead = words[..., None] & up_to_row, words[..., None] & ~up_to_row
+    start = jnp.where(behind != 0, origins[:, None] + _highest_bit(behind), before)
+    end = jnp.where(ahead != 0, origins[:, None] + _lowest_bit(ahead), after)
+    return start.reshape(lanes, -1)[:, :length], end.reshape(lanes, -1)[:, :length]
+
+
+def _run_start_words(ids: jax.Array) -> jax.Array:
+    """A bit for each row that starts a run, and for the places past the last row."""
+    lanes, length = ids.shape
+    spare = _WORD - length % _WORD
+    starts = jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, spare)), constant_values=True)
+    bits = starts.reshape(lanes, -1, _WORD).astype(jnp.uint32)
+    return jnp.sum(bits << jnp.arange(_WORD, dtype=jnp.uint32), axis=-1, dtype=jnp.uint32)
+
+
+def _highest_bit(words: jax.Array) -> jax.Array:
+    return _WORD - 1 - lax.clz(words).astype(jnp.int32)
+
+
+def _lowest_bit(words: jax.Array) -> jax.Array:
+    return lax.population_count(~words & (words - 1)).astype(jnp.int32)

@@ -1,0 +1,92 @@
+"""Joins the forward and backward passes with `custom_vjp`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from jax_fa4._backends import choice
+from jax_fa4._problem import FP8_DTYPES, Operands, Pass, Problem
+from jax_fa4._transforms import batching
+
+CHECKPOINT_NAMES = ("jax_fa4_out", "jax_fa4_lse")
+
+
+def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    """`out` and `lse`, differentiable in reverse mode."""
+    return _attend(problem, _vary_together(operands))
+
+
+def _vary_together(operands: Operands) -> Operands:
+    """Inside `shard_map`, casts all operands to vary over the same mesh axes.
+
+    The cast's transpose sums the gradient of an operand that devices share, such as MQA's keys.
+    """
+    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
+    union = frozenset().union(*varying.values())
+    return {
+        name: jax.lax.pcast(x, tuple(sorted(union - varying[name])), to="varying")
+        for name, x in operands.items()
+    }
+
+
+def _forward(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    results = batching.run_pass(Pass.FORWARD, problem, operands)
+    out_name, lse_name = CHECKPOINT_NAMES
+    return checkpoint_name(results["out"], out_name), checkpoint_name(results["lse"], lse_name)
+
+
+def _forward_rule(
+    problem: Problem, primals: dict[str, Any]
+) -> tuple[tuple[jax.Array, jax.Array], Operands]:
+    operands = {name: primal.value for name, primal in primals.items()}
+    _check_differentiable(operands, {name for name, x in primals.items() if x.perturbed})
+    choice.require_support(Pass.BACKWARD, problem, operands)
+    out, lse = _forward(problem, operands)
+    return (out, lse), {**operands, "out": out, "lse": lse}
+
+
+def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
+    if "page_table" in operands:
+        raise ValueError(
+            "attention with page_table is forward-only: to differentiate, pass dense or packed "
+            "keys, or wrap its inputs in jax.lax.stop_gradient"
+        )
+    quantized = sorted(wanted & {"k", "v", "k_scale", "v_scale"})
+    if quantized and operands["k"].dtype in FP8_DTYPES:
+        raise TypeError(
+            f"attention has no gradient for {', '.join(quantized)} when K and V are "
+            f"{operands['k'].dtype}: their cotangents would be fp8, where typical gradients round "
+            "to zero. Train with 16-bit K and V, or wrap these in jax.lax.stop_gradient"
+        )
+
+
+def _backward_rule(
+    problem: Problem, saved: Operands, cotangents: tuple[Any, Any]
+) -> tuple[dict[str, jax.Array | None]]:
+    dout, dlse = cotangents
+    # The sinks are already in lse, which is all that the backward pass needs of them.
+    operands = {name: x for name, x in saved.items() if name != "sinks"}
+    operands["dout"] = jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout
+    if not isinstance(dlse, SymbolicZero):
+        operands["dlse"] = dlse
+    gradients = batching.run_pass(Pass.BACKWARD, problem, operands)
+    if "sinks" in saved:
+        gradients["dsinks"] = _sinks_gradient(saved["sinks"], operands)
+    return ({name: gradients.get(f"d{name}") for name in saved if name not in ("out", "lse")},)
+
+
+def _sinks_gradient(sinks: jax.Array, operands: Operands) -> jax.Array:
+    """A sink is a key whose value is zero. Unless asked for, this is dead code."""
+    out, dout, lse = operands["out"].astype(jnp.float32), operands["dout"], operands["lse"]
+    pull = operands.get("dlse", 0.0) - jnp.sum(out * dout.astype(jnp.float32), axis=-1)
+    by_row = jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks[..., None, :] - lse) * pull)
+    return by_row.sum(axis=tuple(range(lse.ndim - 1))).reshape(sinks.shape)
+
+
+_attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_attend.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

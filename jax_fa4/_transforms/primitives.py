@@ -1,0 +1,95 @@
+"""The two passes as JAX primitives. Their lowering, which knows the platform, picks the backend."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jax_fa4._backends import choice, dispatch
+from jax_fa4._problem import MAX_ROWS, Operands, Pass, Problem, Shapes, lane_shape, result_types
+
+
+def bind(direction: Pass, problem: Problem, operands: Operands) -> Operands:
+    """One pass over operands that are all on one device."""
+    results = _PRIMITIVES[direction].bind(*operands.values(), problem=problem, names=(*operands,))
+    return dict(zip(result_types(direction, operands), results, strict=True))
+
+
+def _abstract_eval(
+    direction: Pass, *avals: Any, problem: Problem, names: Sequence[str]
+) -> list[jax.core.ShapedArray]:
+    del problem
+    operands = dict(zip(names, avals, strict=True))
+    _check_size(operands)
+    q = operands["q"]  # Results vary over the same manual mesh axes as q.
+    sharding = q.sharding.update(spec=PartitionSpec())
+    return [
+        q.update(shape=kind.shape, dtype=kind.dtype, weak_type=False, sharding=sharding)
+        for kind in result_types(direction, operands).values()
+    ]
+
+
+def _check_size(operands: Shapes) -> None:
+    lanes, q, k = lane_shape(operands), operands["q"], operands["k"]
+    if any(jax.export.is_symbolic_dim(size) for size in (*lanes, *q.shape, *k.shape)):
+        raise ValueError(f"attention needs concrete shapes, but q is {q.shape} and k {k.shape}")
+    rows = {"q": math.prod((*lanes, q.shape[-3]))}
+    if "page_table" in operands:
+        *sequences, pages = operands["page_table"].shape[len(lanes) :]
+        slots = math.prod(lanes) * math.prod(count + 1 for count in sequences)
+        rows |= {"k": math.prod(k.shape[:-2]), "page_table": slots * pages * k.shape[-3]}
+    else:
+        rows["k"] = math.prod((*lanes, *k.shape[len(lanes) : -2]))
+    for name, count in rows.items():
+        if count >= MAX_ROWS:
+            raise ValueError(
+                f"{name} spans {count:,} tokens over the whole batch; one call takes fewer than "
+                f"2^30 ({MAX_ROWS:,}): split the batch"
+            )
+
+
+def _lower(
+    direction: Pass,
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    problem: Problem,
+    names: Sequence[str],
+) -> Any:
+    shapes = dict(zip(names, context.avals_in, strict=True))
+    target = choice.choose_target(direction, problem, shapes, platform)
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        operands = dict(zip(names, arrays, strict=True))
+        return list(dispatch.run_pass(direction, problem, operands, target, platform).values())
+
+    # Backends are single-device code, and need not know of the mesh around them.
+    local = [jax.core.ShapedArray(x.shape, x.dtype) for x in shapes.values()]
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return mlir.lower_fun(run)(context.replace(avals_in=local), *values)
+
+
+def _define(direction: Pass) -> Primitive:
+    primitive = Primitive(f"jax_fa4_{direction.value}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, direction))
+
+    @primitive.def_impl
+    def run_eagerly(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*arrays)
+
+    mlir.register_lowering(primitive, functools.partial(_lower, direction, "another platform"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, direction, platform), platform)
+    return primitive
+
+
+_PRIMITIVES = {direction: _define(direction) for direction in Pass}
