@@ -65,6 +65,12 @@ class Batch:
         """Query heads per KV head."""
         return self.q.shape[1] // self.k.shape[1]
 
+    @property
+    def score_scalars(self) -> dict[str, float]:
+        """The kernels' arguments for the scale and, if there is one, the softcap."""
+        capped = {} if self.softcap is None else {"softcap": float(self.softcap)}
+        return {"scale": float(self.scale), **capped}
+
     def key_intervals(self, rows: jax.Array, sequences: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The keys `[start, end)` that each of q's `rows` sees, counted within its sequence.
 

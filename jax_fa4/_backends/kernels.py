@@ -1,0 +1,71 @@
+"""The door to the kernels: what they take, and which of them runs a batch."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_fa4._backends import sm90
+from jax_fa4._backends.batch import Batch
+from jax_fa4._runtime import Target
+
+_WIDEST_HEAD = 256
+_WIDEST_SM100_BACKWARD = 128
+
+
+def unsupported(
+    backend: str,
+    *,
+    q_dtype: DTypeLike,
+    kv_dtype: DTypeLike,
+    head_dim: int,
+    value_dim: int,
+    backward: bool,
+) -> str | None:
+    """Why the kernels of `backend` cannot run such a pass, or None if they can."""
+    if jnp.dtype(q_dtype).itemsize != 2:
+        return f"the kernels take bfloat16 and float16 queries, not {jnp.dtype(q_dtype).name}"
+    multiple = 16 // jnp.dtype(kv_dtype).itemsize  # TMA strides are multiples of 16 bytes
+    for name, dim in (("q and k", head_dim), ("v", value_dim)):
+        if dim % multiple or dim > _WIDEST_HEAD:
+            return (
+                f"the head dim of {name} is {dim}; with {jnp.dtype(kv_dtype).name} K/V the kernels"
+                f" take multiples of {multiple} up to {_WIDEST_HEAD}"
+            )
+        if backward and backend == "sm100" and dim > _WIDEST_SM100_BACKWARD:
+            return (
+                f"the head dim of {name} is {dim}; the sm100 backward takes up to"
+                f" {_WIDEST_SM100_BACKWARD}"
+            )
+    return None
+
+
+def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
+    """`out` and `lse`."""
+    batch, _ = _with_positive_scale(batch)
+    return sm90.forward(batch, target)
+
+
+def backward(
+    batch: Batch,
+    out: jax.Array,
+    lse: jax.Array,
+    dout: jax.Array,
+    dlse: jax.Array | None,
+    target: Target,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
+    batch, sign = _with_positive_scale(batch)
+    dq, dk, dv = sm90.backward(batch, out, lse, dout, dlse, target)
+    return dq if sign == 1 else dq * sign, dk, dv
+
+
+def _with_positive_scale(batch: Batch) -> tuple[Batch, int]:
+    """The kernels find a row's maximum before they scale it, so the scale's sign goes into q."""
+    if batch.scale > 0:
+        return batch, 1
+    sign = -1 if batch.scale < 0 else 0
+    return dataclasses.replace(batch, q=batch.q * sign, scale=-batch.scale or 1.0), sign

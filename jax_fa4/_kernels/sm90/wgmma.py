@@ -1,0 +1,142 @@
+"""Hopper's asynchronous matrix product, and the register fragments that it works on.
+
+A warpgroup holds a 64-row matrix, 16 rows a warp. With `g, t = divmod(lane, 4)`, entry `i` of a
+thread's fragment is at row `g + 8 * (i // 2 % 2)` of its warp and column `8 * (i // 4) + 2 * t + i % 2`.
+Packed to 16 bits, a fragment is the left operand of the next product as it stands.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Numeric
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedTile
+
+ROWS = 64
+WARPS = 4
+THREADS = 128
+_DEPTH = 16  # of one instruction
+_DESCRIPTOR_HIGH_WORD = 1 << 30 | SWIZZLE_BYTES >> 4  # 128-byte swizzle; stride between 8 rows
+
+
+class Pending(NamedTuple):
+    """A product that the tensor cores are still working on."""
+
+    registers: Fragment
+
+    def wait(self, later: int = 0) -> Fragment:
+        """The result. The `later` products started after this one may run on."""
+        return ptx.asm(f"wgmma.wait_group.sync.aligned {later};", updated=self.registers)
+
+
+def zeros(columns: int) -> Fragment:
+    return [Float32(0.0)] * (columns // 2)
+
+
+def multiply(
+    left: SharedTile | Fragment,
+    right: SharedTile,
+    onto: Fragment | None = None,
+    accumulate: Value = True,
+) -> Pending:
+    """Starts `left @ right`, added to `onto` if there is one and `accumulate` holds."""
+    depth, columns = (right.columns, right.rows) if right.transposed else (right.rows, right.columns)
+    # The fence orders earlier writes of the registers, so the compiler has to finish them first.
+    in_registers = [] if isinstance(left, SharedTile) else left
+    fenced = ptx.asm("wgmma.fence.sync.aligned;", updated=[*in_registers, *(onto or [])])
+    in_registers, result = fenced[: len(in_registers)], fenced[len(in_registers) :]
+
+    right_words = _descriptor_words(right, depth, along_rows=not right.transposed)
+    if isinstance(left, SharedTile):
+        lefts = [[word] for word in _descriptor_words(left, depth, along_rows=left.transposed)]
+        majors = f"{int(left.transposed)}, {int(not right.transposed)}"
+    else:
+        lefts = [in_registers[4 * i : 4 * i + 4] for i in range(depth // _DEPTH)]
+        majors = f"{int(not right.transposed)}"
+    text = _instruction(columns, right.dtype, len(lefts[0]), majors)
+    for step, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
+        if result:
+            adds = Boolean(True if step else accumulate)
+            result = ptx.asm(text, adds, right_word, *left_words, updated=result)
+        else:
+            result = ptx.asm(text, False, right_word, *left_words, results=[Float32] * (columns // 2))
+    ptx.asm("wgmma.commit_group.sync.aligned;")
+    return Pending(result)
+
+
+def _descriptor_words(tile: SharedTile, depth: int, along_rows: bool) -> list[Value]:
+    """The low word of the matrix descriptor for each step of the contraction."""
+    first = (tile.address >> 4 & 0x3FFF) + (tile.panel_bytes >> 4 << 16)
+    offsets = [
+        k * PANEL_ROW_BYTES if along_rows else k // 64 * tile.panel_bytes + k % 64 * 2
+        for k in range(0, depth, _DEPTH)
+    ]
+    return [first + (offset >> 4) for offset in offsets]
+
+
+def _instruction(columns: int, dtype: type[Numeric], left_words: int, majors: str) -> str:
+    """Its operands are the result, whether to add, the right descriptor, and the left operand."""
+    count, name = columns // 2, ptx.TYPE_NAMES[dtype]
+    describe = f"mov.b64 right, {{${count + 1}, {_DESCRIPTOR_HIGH_WORD}}};"
+    left = ptx.operands(count + 2, left_words)
+    if left_words == 1:
+        describe += f" mov.b64 left, {{${count + 2}, {_DESCRIPTOR_HIGH_WORD}}};"
+        left = "left"
+    return (
+        f"{{ .reg .b64 left, right; {describe}"
+        f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name}"
+        f" {ptx.operands(0, count)}, {left}, right, ${count}, 1, 1, {majors}; }}"
+    )
+
+
+def row_of(entry: int) -> int:
+    """Which of a thread's two rows holds that entry of a fragment."""
+    return entry // 2 % 2
+
+
+def split_rows(fragment: Fragment) -> list[Fragment]:
+    return [[x for i, x in enumerate(fragment) if row_of(i) == row] for row in range(2)]
+
+
+def join_rows(rows: list[Fragment]) -> Fragment:
+    return [rows[row_of(i)][i // 4 * 2 + i % 2] for i in range(2 * len(rows[0]))]
+
+
+def scale_rows(fragment: Fragment, factors: list[Value]) -> Fragment:
+    return [x * factors[row_of(i)] for i, x in enumerate(fragment)]
+
+
+def keep_rows(packed: Fragment, keep: list[Value]) -> Fragment:
+    """Zeroes the other rows by selection, as a product with 0 would keep a NaN."""
+    return [ptx.where(keep[i % 2], word, 0) for i, word in enumerate(packed)]
+
+
+def thread_rows(warp: Value) -> list[Value]:
+    """This thread's two rows of a matrix whose first 16 belong to warp 0."""
+    upper = warp * 16 + (ptx.lane() >> 2)
+    return [upper, upper + 8]
+
+
+def store(tile: SharedTile, packed: Fragment, warp: Value) -> None:
+    """Writes a warp's 16 rows of a packed fragment, as rows `16 * warp` on."""
+    lane = ptx.lane()
+    first = tile.chunk_address(warp * 16 + (lane & 15), lane >> 4)
+    for i in range(len(packed) // 4):
+        address = (first ^ (i % 4 * 32)) + i // 4 * tile.panel_bytes
+        _store_matrices("", address, packed[4 * i : 4 * i + 4])
+
+
+def store_transposed(tile: SharedTile, packed: Fragment, warp: Value) -> None:
+    """Writes a warp's 16 rows of a packed fragment, as columns `16 * warp` on."""
+    lane = ptx.lane()
+    first = tile.chunk_address((lane >> 4 << 3) + (lane & 7), warp * 2 + (lane >> 3 & 1))
+    for i in range(len(packed) // 4):
+        _store_matrices(".trans", first + i * 16 * PANEL_ROW_BYTES, packed[4 * i : 4 * i + 4])
+
+
+def _store_matrices(modifier: str, address: Value, words: Fragment) -> None:
+    text = f"stmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 [$0], {ptx.operands(1, 4)};"
+    ptx.asm(text, address, *words)

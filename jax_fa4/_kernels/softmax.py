@@ -1,0 +1,55 @@
+"""The arithmetic of one row's online softmax, in base 2, whichever threads hold that row."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.ptx import Fragment, Value
+
+LOG2_E = math.log2(math.e)
+# A running maximum starts here rather than at -inf, so that `maximum - maximum` is never NaN.
+# Masked scores are a true -inf.
+LOWEST = -3.4028234663852886e38
+# The running maximum only has to keep P in range, so it moves when exceeded by this much. P then
+# stays below 2^8, which float16 holds, and most blocks skip the rescaling of the output.
+RESCALE_THRESHOLD = 8.0
+
+
+class ScoreScale(NamedTuple):
+    """A base-2 logit is `outer * tanh(inner * qk)` under a softcap, and else `outer * qk`."""
+
+    outer: Value  # positive
+    inner: Value | None
+
+    @classmethod
+    def of(cls, scale: Value, softcap: Value | None) -> ScoreScale:
+        if softcap is None:
+            return cls(scale * LOG2_E, None)
+        return cls(softcap * LOG2_E, scale / softcap)
+
+    def capped(self, products: Fragment) -> Fragment:
+        """What `outer` multiplies."""
+        if self.inner is None:
+            return products
+        return [ptx.tanh(x * self.inner) for x in products]
+
+
+class RowResult(NamedTuple):
+    normaliser: Value  # times the accumulated output
+    lse: Value
+    has_keys: Value  # if not, the output is zero whatever was accumulated
+
+
+def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value) -> RowResult:
+    """`total` is the sum of `2 ** (logit - maximum)` over the row's keys."""
+    has_keys = is_real & ~(total == 0.0)
+    shrink: Value = 1.0
+    if sink is not None:
+        sink_logit = sink * LOG2_E
+        joint = ptx.maximum(maximum, sink_logit)
+        shrink = ptx.exp2(maximum - joint)
+        maximum, total = joint, total * shrink + ptx.exp2(sink_logit - joint)
+    lse = ptx.fma(maximum, 1 / LOG2_E, ptx.log2(total) * (1 / LOG2_E))
+    return RowResult(shrink * ptx.reciprocal(total), ptx.where(is_real, lse, -math.inf), has_keys)

@@ -1,0 +1,112 @@
+"""Copies between global and shared memory by the tensor memory accelerator.
+
+A whole, converged warp calls each of these, and one lane issues the copy.
+
+TMA clips at a descriptor's edge, but a sequence ends wherever the metadata says. So the descriptor
+of a `[rows, heads, dim]` array has two row axes with the same stride: a window as tall as the box,
+and the row at which that window ends. Starting the box `n` rows before the window's edge copies `n`
+rows. A load fills the others with zeros, and a store leaves them alone: no kernel ever sees its
+padding or its neighbour.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Int64, Uint8
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import cute_nvgpu
+from cutlass.cute.nvgpu import cpasync
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.barriers import Barrier
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SharedTile
+
+
+def describe(array: cute.Tensor, box_rows: int) -> cute.CopyAtom:
+    """On the host: the descriptor of a `[rows, heads, dim]` array, to pass to a kernel."""
+    rows, heads, dim = array.shape
+    row_stride, head_stride, _ = array.stride
+    dtype = Uint8 if array.element_type.width == 8 else array.element_type
+    # The window of row 0 lies before the array. Nothing there is ever touched.
+    origin = cute.make_ptr(
+        dtype, ptx.address_of(array, -box_rows), AddressSpace.gmem, assumed_align=16
+    )
+    layout = cute.make_layout(
+        (dim, box_rows, rows + 1, heads), stride=(1, row_stride, row_stride, head_stride)
+    )
+    box = (PANEL_ROW_BYTES * 8 // dtype.width, box_rows)
+    panel = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout(box))
+    operation = cpasync.CopyBulkTensorTileG2SOp()  # stores take the same descriptor
+    return cpasync.make_tiled_tma_atom(operation, cute.make_tensor(origin, layout), panel, box)[0]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """In a kernel: a described array. The tiles that it copies are as tall as its box."""
+
+    descriptor: Int64
+
+    @classmethod
+    def of(cls, atom: cute.CopyAtom) -> Rows:
+        pointer_type = "!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<128>>"
+        executable = cute_nvgpu.atom_make_exec_tma(atom._trait.value)
+        pointer = cute_nvgpu.get_tma_desc_addr(ir.Type.parse(pointer_type), executable)
+        return cls(Int64(pointer.toint()))
+
+    def load(self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier) -> None:
+        """Copies up to `count` rows and zeroes the rest: `tile.size` bytes for `full` to expect."""
+        text = (
+            "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+            " [$0], [$1, {$2, $3, $4, $5}], [$6];"
+        )
+        for box in self._boxes(tile, row, count, head, 0):
+            ptx.elected(text, *box, full.address)
+
+    def store(
+        self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value = 0
+    ) -> None:
+        """Copies up to `count` rows out. `finish_reads` or `finish_writes` follows."""
+        text = "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [$1, {$2, $3, $4, $5}], [$0];"
+        for box in self._boxes(tile, row, count, head, column):
+            ptx.elected(text, *box)
+
+    def _boxes(
+        self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value
+    ) -> list[tuple[Value, ...]]:
+        count = ptx.clamp(count, 0, tile.rows)
+        window = (tile.rows - count, row + count, head)
+        return [
+            (tile.panel_slice(i, 1).address, self.descriptor, column + i * tile.panel_columns, *window)
+            for i in range(tile.panels)
+        ]
+
+
+def load_bytes(destination: Value, source: Int64, size: Value, full: Barrier) -> None:
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    ptx.elected(text, destination, source, size, full.address)
+
+
+def store_bytes(destination: Int64, source: Value, size: Value) -> None:
+    text = "cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], $2;"
+    ptx.elected(text, destination, source, size)
+
+
+def add_floats(destination: Int64, source: Value, size: Value) -> None:
+    """Adds `size` bytes of float32 to global memory."""
+    text = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
+    ptx.elected(text, destination, source, size)
+
+
+def finish_reads() -> None:
+    """Returns once this warp's stores are done with their shared memory."""
+    ptx.asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    cute.arch.sync_warp()
+
+
+def finish_writes() -> None:
+    """Returns once this warp's stores have reached global memory."""
+    ptx.asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;")
+    cute.arch.sync_warp()
