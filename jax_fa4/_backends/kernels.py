@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -45,7 +43,6 @@ def unsupported(
 
 def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`."""
-    batch, _ = _with_positive_scale(batch)
     return sm90.forward(batch, target)
 
 
@@ -58,14 +55,4 @@ def backward(
     target: Target,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
-    batch, sign = _with_positive_scale(batch)
-    dq, dk, dv = sm90.backward(batch, out, lse, dout, dlse, target)
-    return dq if sign == 1 else dq * sign, dk, dv
-
-
-def _with_positive_scale(batch: Batch) -> tuple[Batch, int]:
-    """The kernels find a row's maximum before they scale it, so the scale's sign goes into q."""
-    if batch.scale > 0:
-        return batch, 1
-    sign = -1 if batch.scale < 0 else 0
-    return dataclasses.replace(batch, q=batch.q * sign, scale=-batch.scale or 1.0), sign
+    return sm90.backward(batch, out, lse, dout, dlse, target)

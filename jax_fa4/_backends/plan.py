@@ -51,6 +51,14 @@ def plan_forward(batch: Batch, tile_rows: int, key_alignment: int = 1) -> QueryP
     return QueryPlan(_table(run, tiles), intervals)
 
 
+def plan_decode(batch: Batch, tile_rows: int, key_alignment: int) -> tuple[QueryPlan, QueryTile]:
+    """The same tiles with no order of work, also as arrays: a decode kernel divides up their keys."""
+    cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
+    tiles, intervals = _query_tiles(batch, cut, tile_rows)
+    tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
+    return QueryPlan(_table(Run(0, 0, 0, 0), tiles), intervals), tiles
+
+
 def box_rows(batch: Batch, block_keys: int) -> int:
     """The rows of k or v that one TMA copy brings. Few values, as each is a compiled variant."""
     if batch.page_size is None:

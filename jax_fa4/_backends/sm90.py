@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends import plan
+from jax_fa4._backends.backward_call import Tiling, run_backward
 from jax_fa4._backends.batch import Batch
-from jax_fa4._kernels.sm90.config import ForwardConfig
+from jax_fa4._kernels.sm90.config import BackwardConfig, ForwardConfig
 from jax_fa4._runtime import Target, run_kernel
 
 
@@ -37,3 +38,22 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
         scalars={"page_size": batch.page_size or 0, **batch.score_scalars},
     )
     return results["out"], results["lse"]
+
+
+def backward(
+    batch: Batch,
+    out: jax.Array,
+    lse: jax.Array,
+    dout: jax.Array,
+    dlse: jax.Array | None,
+    target: Target,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+    warpgroups, warps = 2, 8
+    tiling = Tiling(
+        config.queries,
+        config.keys,
+        dq_blocks=(warpgroups, config.queries * config.key_width // warpgroups),
+        dkv_blocks=(warps, config.keys * (config.key_width + config.value_width) // warps),
+    )
+    return run_backward("sm90.backward", config, tiling, batch, out, lse, dout, dlse, target)

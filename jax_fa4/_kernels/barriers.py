@@ -55,6 +55,10 @@ class Ring:
         """A cursor whose `wait` returns the next empty stage. They all start empty."""
         return Cursor(self.empty(0), self.stages, 1, Variable(Int32))
 
+    def collector(self) -> Cursor:
+        """A cursor whose `wait` returns the next stage that consumers hand back, with a result."""
+        return Cursor(self.empty(0), self.stages, 0, Variable(Int32))
+
     def consumer(self) -> Cursor:
         """A cursor whose `wait` returns the next full stage."""
         return Cursor(self.full(0), self.stages, 0, Variable(Int32))
@@ -70,13 +74,25 @@ class Cursor:
     place: Variable  # runs through two laps, one for each parity
 
     def wait(self) -> Value:
+        """Waits for the next stage, and moves past it."""
+        stage, following = self.peek(), self.place.get() + 1
+        if self._wraps_by_masking:
+            self.place.set(following & (2 * self.stages - 1))
+        else:
+            self.place.set(ptx.where(following == 2 * self.stages, 0, following))
+        return stage
+
+    def peek(self) -> Value:
+        """Waits for the next stage, and stays at it."""
         place = self.place.get()
-        if self.stages & (self.stages - 1) == 0:
+        if self._wraps_by_masking:
             stage, lap = place & (self.stages - 1), place >> (self.stages.bit_length() - 1)
-            self.place.set((place + 1) & (2 * self.stages - 1))
         else:
             lap = ptx.where(place >= self.stages, 1, 0)
             stage = place - lap * self.stages
-            self.place.set(ptx.where(place == 2 * self.stages - 1, 0, place + 1))
         Barrier(self.first.address + stage * BARRIER_BYTES).wait(lap ^ self.first_parity)
         return stage
+
+    @property
+    def _wraps_by_masking(self) -> bool:
+        return self.stages & (self.stages - 1) == 0

@@ -54,6 +54,7 @@ def compile_variant(variant: Variant, symbol: str) -> tuple[bytes, str, bytes]:
             # Left alone, the launcher is tuned to this CPU and may not run where the cache goes.
             *("--host-target", f"llvm -mtriple={platform.machine()}-unknown-linux-gnu"),
             *("--keep-ptx", "--keep-cubin", "--dump-dir", dumps),
+            "--divmod-semantics=legacy",  # the cheaper kind; no kernel divides a negative number
         ]
         compiled = cute.compile(
             _entry_point(variant),

@@ -157,10 +157,25 @@ def store(space: str, address: Value, values: Fragment) -> None:
     asm(f"st.{space}.{suffix} [$0], {registers};", address, *values)
 
 
+def load_matrices(address: Value, modifier: str = "") -> Fragment:
+    """Four 8 by 8 matrices of 16-bit values. Each lane gives the shared address of one row."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {operands(0, 4)}, [$4];"
+    return asm(text, address, results=[Int32] * 4)
+
+
 def address_of(tensor: cute.Tensor, *index: Value) -> Int64:
     """The global address of `tensor[index]`, where missing trailing indices are 0."""
     offset = sum(Int64(i) * stride for i, stride in zip(index, tensor.stride, strict=False))
     return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
+
+
+def complete(not_negative: Value) -> None:
+    """Keeps what follows after the computation of a float.
+
+    The assembler moves nothing across a branch, and this one, never taken, depends on that float.
+    """
+    text = "{ .reg .pred p; AGAIN: vote.sync.any.pred p, $0, 0xffffffff; @p bra.uni AGAIN; }"
+    asm(text, not_negative < 0.0)
 
 
 def lane() -> Int32:

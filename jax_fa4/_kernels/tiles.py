@@ -106,11 +106,11 @@ class SharedMemory:
         barriers = [self.barrier(count) for count in [producers] * stages + [consumers] * stages]
         return Ring(barriers[0].address, stages)
 
+    @cute.jit
     def initialise_barriers(self) -> None:
         """Every thread of the CTA calls this once, after the last allocation."""
-        is_first = cute.arch.thread_idx()[0] == 0
-        for barrier, arrivals in self._arrivals:
-            text = f"@$1 mbarrier.init.shared::cta.b64 [$0], {arrivals};"
-            ptx.asm(text, barrier.address, is_first)
+        if cute.arch.thread_idx()[0] == 0:
+            for barrier, arrivals in self._arrivals:
+                ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier.address)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()

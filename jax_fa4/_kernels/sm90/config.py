@@ -35,3 +35,44 @@ class ForwardConfig:
         if max(widths) == 192:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
         return cls(*widths, warpgroups=2, keys=80, query_stages=1)
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    """Two warpgroups hold a tile's dK and dV.
+
+    Up to a width of 128 each takes 64 of the keys. Wider, 64 keys' gradients fill the registers of
+    both: each takes half the columns, and both compute the same S and dP.
+    """
+
+    key_width: int
+    value_width: int
+    queries: int  # in a step
+    key_stages: int
+    early_dv: bool = True
+    order: int = 0
+    turns: int = 0
+
+    @property
+    def splits_columns(self) -> bool:
+        return self.key_width > 128
+
+    @property
+    def keys(self) -> int:
+        return 64 if self.splits_columns else 128
+
+    @property
+    def dq_block(self) -> tuple[int, int]:
+        """The queries and columns of a step's dQ that one warpgroup computes."""
+        if self.key_width == 64:
+            return self.queries // 2, 64
+        return self.queries, self.key_width // 2
+
+    @classmethod
+    def choose(cls, head_dim: int, value_dim: int) -> BackwardConfig:
+        width = max(tile_width(head_dim), tile_width(value_dim))
+        if width <= 128:
+            return cls(width, width, queries=128 if width == 64 else 64, key_stages=2)
+        if value_dim <= 128:
+            return cls(256, 128, queries=64, key_stages=1)
+        return cls(256, 256, queries=48, key_stages=1)

@@ -161,10 +161,7 @@ def block_count(tile: QueryTile, keys: int) -> Value:
 @cute.jit
 def move_queries(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
     inbox, ring = storage.scheduler.inbox(), storage.queries
-    outputs = ring.producer()
-    for _ in range(ring.stages):  # a stage that starts empty holds no output
-        outputs.wait()
-
+    outputs = ring.collector()
     work = inbox.receive()
     load_queries(storage, q, work, 0)
     stage = Int32(0)
@@ -285,7 +282,8 @@ class Attender:
             self.pass_turn()
             scores = self.finish_scores(scoring, item, first_key, later=1)
             softmax, weights, rescale = softmax.absorb(scores, self.arguments.scale.outer)
-            out = self.finish_values(summing, after=weights)
+            softmax.complete()
+            out = self.finish_values(summing)
             p = ptx.pack(weights, self.storage.v.dtype)
             if rescale.needed:
                 out = wgmma.scale_rows(out, rescale.factors)
@@ -303,7 +301,8 @@ class Attender:
         self.pass_turn()
         scores = self.finish_scores(scoring, following, work.tile.start, later=1)
         fresh, weights, _ = RowSoftmax.empty().absorb(scores, self.arguments.scale.outer)
-        out = self.finish_values(summing, after=weights)
+        fresh.complete()
+        out = self.finish_values(summing)
         p = ptx.pack(weights, self.storage.v.dtype)
         self.write_results(item, softmax, out)
         return following, fresh, p, out
@@ -322,7 +321,8 @@ class Attender:
     def open(self, work: Work) -> Item:
         rows = wgmma.thread_rows(self.warp)
         addresses = [ptx.address_of(self.arguments.intervals, work.index, row) for row in rows]
-        intervals = [ptx.load("global.nc", address, Int32, 2) for address in addresses]
+        # Not "global.nc": the assembler would move those loads down to their first use.
+        intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
         return Item(work, self.queries.wait(), intervals)
 
     def start_scores(self, item: Item) -> Running:
@@ -346,9 +346,7 @@ class Attender:
         stage = self.values.wait()
         return Running(wgmma.multiply(p, self.storage.v[stage], out, accumulate), stage)
 
-    def finish_values(self, summing: Running, after: Fragment | None = None) -> Fragment:
-        if after is not None:  # or the compiler may sink the softmax below the wait
-            ptx.asm("", *after)
+    def finish_values(self, summing: Running) -> Fragment:
         out = summing.product.wait()
         self.storage.values.empty(summing.stage).arrive()
         return out

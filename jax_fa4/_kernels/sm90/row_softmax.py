@@ -45,6 +45,10 @@ class RowSoftmax(NamedTuple):
         rescale = Rescale(factors, cute.arch.vote_any_sync(moved[0] | moved[1]))
         return RowSoftmax(maxima, totals), wgmma.join_rows(weights), rescale
 
+    def complete(self) -> None:
+        """Or the assembler hoists the wait for P V above the exponentials, which then run after it."""
+        ptx.complete(self.totals[0] + self.totals[1])
+
     def finish(self, sink: Value | None, is_real: list[Value]) -> list[RowResult]:
         rows = zip(self.maxima, self.totals, is_real, strict=True)
         return [finish_row(top, _across_lanes(add, total), sink, real) for top, total, real in rows]

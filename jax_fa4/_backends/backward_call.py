@@ -1,0 +1,113 @@
+"""What both architectures' backward kernels are called with: the plan, the scratch, the operands."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._backends import plan
+from jax_fa4._backends.batch import Batch
+from jax_fa4._runtime import Target, run_kernel
+
+# With this many work items, a KV head's group of query heads is not split further. An even finish
+# takes several items for each SM; a split costs a trip of dK and dV through global memory.
+ENOUGH_ITEMS = 2048
+
+
+class Tiling(NamedTuple):
+    """A kernel's tiles, and how it cuts their gradients into blocks, each with a counter."""
+
+    queries: int
+    keys: int
+    dq_blocks: tuple[int, int]  # (blocks, floats in each)
+    dkv_blocks: tuple[int, int]
+
+
+def run_backward(
+    kernel: str,
+    config: Hashable,
+    tiling: Tiling,
+    batch: Batch,
+    out: jax.Array,
+    lse: jax.Array,
+    dout: jax.Array,
+    dlse: jax.Array | None,
+    target: Target,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    heads, kv_heads = batch.q.shape[1], batch.k.shape[1]
+    heads_per_item = _heads_per_item(batch, tiling.keys)
+    tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_item)
+    query_tiles, key_tiles = tiles.queries.table.shape[0], tiles.keys.shape[0]
+    k, v, kv_factors = _widened(batch)
+    # A block with one contributor goes straight to its result, and needs no scratch.
+    sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
+    dq_blocks = (query_tiles if sums_dq else 1, heads, *tiling.dq_blocks)
+    dkv_blocks = (key_tiles if heads_per_item < batch.group else 1, kv_heads, *tiling.dkv_blocks)
+    results = run_kernel(
+        kernel,
+        target,
+        options={"config": config},
+        inputs={
+            "q": batch.q,
+            "k": k,
+            "v": v,
+            "out": out,
+            "lse": lse,
+            "dout": dout,
+            "dlse": dlse,
+            "kv_factors": kv_factors,
+            "query_table": tiles.queries.table,
+            "intervals": tiles.queries.intervals,
+            "key_table": tiles.keys,
+        },
+        outputs={
+            "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
+            "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
+            "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
+            "statistics": jax.ShapeDtypeStruct((query_tiles, heads, 2, tiling.queries), jnp.float32),
+            "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
+            "dq_sums": jax.ShapeDtypeStruct(dq_blocks, jnp.float32),
+            "dq_counters": jax.ShapeDtypeStruct(dq_blocks[:3], jnp.int32),
+            "dkv_sums": jax.ShapeDtypeStruct(dkv_blocks, jnp.float32),
+            "dkv_counters": jax.ShapeDtypeStruct(dkv_blocks[:3], jnp.int32),
+        },
+        scalars={
+            "heads_per_item": heads_per_item,
+            "items_per_kv_head": batch.group // heads_per_item,
+            "deterministic": int(batch.deterministic),
+            **batch.score_scalars,
+        },
+    )
+    if kv_factors is not None:
+        return results["dq"], None, None
+    return results["dq"], results["dk"], results["dv"]
+
+
+def _heads_per_item(batch: Batch, tile_keys: int) -> int:
+    """The most query heads that one work item can sum dK and dV over while there are enough items."""
+    tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
+    divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)
+    return max(n for n in divisors if n == 1 or tile_heads // n >= ENOUGH_ITEMS)
+
+
+def _widened(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """K and V in 16 bits, and for an fp8 cache the factor that each of their rows still lacks.
+
+    The power of two in a scale goes into the values, exactly, and brings them into float16's range.
+    The kernel applies the rest in float32.
+    """
+    if batch.k.dtype == batch.q.dtype:
+        return batch.k, batch.v, None
+    rows, kv_heads, _ = batch.k.shape
+    arrays, factors = [], []
+    for stored, scale in (batch.k, batch.k_scale), (batch.v, batch.v_scale):
+        scale = jnp.ones((1, 1), jnp.float32) if scale is None else scale
+        per_row = jnp.broadcast_to(jnp.repeat(scale, rows // scale.shape[0], axis=0), (rows, kv_heads))
+        factor, exponent = jnp.frexp(per_row)
+        power = jnp.ldexp(jnp.float32(1), exponent)
+        arrays.append((stored.astype(jnp.float32) * power[..., None]).astype(batch.q.dtype))
+        factors.append(factor)
+    return arrays[0], arrays[1], jnp.stack(factors, axis=-1)

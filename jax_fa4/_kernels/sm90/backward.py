@@ -1,0 +1,234 @@
+"""The Hopper backward kernel: its launch, and the warps that move its data.
+
+It is persistent. A work item is a tile of keys, whose dK and dV stay in registers while the query
+tiles that see it go by (`backward_steps`). Each step also yields a part of a dQ, and the key tiles
+sum those in turns (`records.Turn`), so no kernel runs after this one.
+
+    warps       role
+    0           claims work items
+    1           loads K and V, then each step's Q, dO and notes
+    2, 3        write the results of one warpgroup each
+    4 to 11     two warpgroups: the five products (`backward_products`)
+
+    ring              filled by               emptied by
+    keys              warp 1 (TMA)            warps 2 and 3, after storing the dK staged there
+    values            warp 1 (TMA)            the warpgroups, after the item's last step
+    steps             warp 1 (TMA)            the warpgroups, after dV and dK
+    score_gradients   the warpgroups (dS)     the warpgroups, after dQ
+    a mailbox         warp 2 or 3, with the   its warpgroup, which leaves a part of dQ, a finished
+                      sum so far if needed    dQ, or dV
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from jax_fa4._kernels import prepare_backward, ptx, tma, turns
+from jax_fa4._kernels.backward_steps import Step, Steps
+from jax_fa4._kernels.barriers import Cursor, Ring
+from jax_fa4._kernels.ptx import Value, Variable
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90.backward_products import Differentiator
+from jax_fa4._kernels.sm90.backward_storage import (
+    FIRST_AT_DQ,
+    LAST_AT_DQ,
+    NEEDS_MASK,
+    WARPGROUPS,
+    Arguments,
+    Storage,
+    dq_block_bytes,
+)
+from jax_fa4._kernels.sm90.config import BackwardConfig
+from jax_fa4._kernels.softmax import ScoreScale
+from jax_fa4._kernels.tiles import SharedMemory, SharedTile
+
+_MOVING_REGISTERS, _PRODUCT_REGISTERS = 40, 232
+
+
+def launch(
+    stream: CUstream,
+    sm_count: Int32,
+    *,
+    config: BackwardConfig,
+    softcap: Float32 | None = None,
+    **given: Value,
+) -> None:
+    given["counters"] = given["counter"], given["dq_counters"], given["dkv_counters"]
+    arrays = prepare_backward.Arrays(*(given[name] for name in prepare_backward.Arrays._fields))
+    prepare_backward.start(stream, arrays, config.queries, config.value_width)
+
+    dtype = given["q"].element_type
+    box_rows = {
+        **dict.fromkeys(["q", "dout"], config.queries),
+        **dict.fromkeys(["k", "v"], config.keys),
+        **dict.fromkeys(["dk", "dv"], wgmma.ROWS),
+        "dq": config.dq_block[0],
+    }
+    given |= {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
+    given["score_scale"] = ScoreScale.of(given["scale"], softcap)
+    memory = SharedMemory()
+    Storage.allocate(memory, config, dtype)
+    attention_backward(Arguments(*(given[name] for name in Arguments._fields)), config, dtype).launch(
+        grid=(sm_count, 1, 1),
+        block=((1 + WARPGROUPS) * wgmma.THREADS, 1, 1),
+        smem=memory.size,
+        stream=stream,
+        min_blocks_per_mp=1,
+    )
+
+
+@cute.kernel
+def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> None:
+    memory = SharedMemory.of_kernel()
+    storage = Storage.allocate(memory, config, dtype)
+    memory.initialise_barriers()
+    steps = Steps(
+        arguments.query_table, config.keys, arguments.heads_per_item, arguments.items_per_kv_head
+    )
+
+    warp = ptx.warp()
+    if warp < wgmma.WARPS:
+        cute.arch.setmaxregister_decrease(_MOVING_REGISTERS)
+        if warp == 0:
+            items_per_tile = arguments.statistics.shape[1] // arguments.heads_per_item
+            storage.scheduler.serve(arguments.key_table, arguments.counter, items_per_tile)
+        elif warp == 1:
+            Loader(storage, arguments, steps, storage.steps.producer()).run()
+        else:
+            Writer.start(storage, arguments, steps, warp - 2).run()
+    else:
+        cute.arch.setmaxregister_increase(_PRODUCT_REGISTERS)
+        Differentiator.start(storage, arguments, steps, warp - wgmma.WARPS).run()
+
+
+@dataclass(frozen=True)
+class Loader:
+    storage: Storage
+    arguments: Arguments
+    steps: Steps
+    slots: Cursor
+
+    @cute.jit
+    def run(self) -> None:
+        storage, inbox = self.storage, self.storage.scheduler.inbox()
+        keys, values = storage.keys.producer(), storage.values.producer()
+        work = inbox.receive()
+        while work.exists:
+            self.load_keys(self.arguments.k, storage.keys, keys.wait(), storage.k, work)
+            self.load_keys(self.arguments.v, storage.values, values.wait(), storage.v, work)
+            self.steps.walk(work, self)
+            storage.scheduler.request()
+            work = inbox.receive()
+
+    def load_keys(
+        self, array: cute.CopyAtom, ring: Ring, stage: Value, stages: SharedTile, work: Work
+    ) -> None:
+        full, head = ring.full(stage), self.steps.kv_head(work)
+        full.arrive_expecting(stages.size)
+        tma.Rows.of(array).load(stages[stage], work.tile.row, work.tile.rows, head, full)
+
+    def visit(self, step: Step) -> None:
+        storage, arguments, queries = self.storage, self.arguments, step.queries
+        stage = self.slots.wait()
+        notes, full = storage.notes(stage), storage.steps.full(stage)
+        flags = (
+            ptx.where(step.needs_mask, NEEDS_MASK, 0)
+            | ptx.where(step.turn.is_first, FIRST_AT_DQ, 0)
+            | ptx.where(step.turn.is_last, LAST_AT_DQ, 0)
+        )
+        ptx.elected("st.shared.b32 [$0], $1;", notes.flags, flags)
+        pair_bytes = 8 * storage.config.queries
+        full.arrive_expecting(storage.q.size + storage.dout.size + 2 * pair_bytes)
+        for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
+            tma.Rows.of(array).load(stages[stage], queries.row, queries.rows, step.head, full)
+        statistics = ptx.address_of(arguments.statistics, step.index, step.head)
+        tma.load_bytes(notes.log_totals, statistics, pair_bytes, full)
+        intervals = ptx.address_of(arguments.intervals, step.index)
+        tma.load_bytes(notes.intervals, intervals, pair_bytes, full)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Carries a warpgroup's results out, and does all of its waiting for other CTAs."""
+
+    storage: Storage
+    arguments: Arguments
+    steps: Steps
+    warpgroup: Value
+    results: Cursor
+    unfinished: Variable  # the counter of a turn whose copy may still be under way, or 0
+
+    @classmethod
+    def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warpgroup: Value) -> Writer:
+        results = storage.mailbox(warpgroup).ring.collector()
+        return cls(storage, arguments, steps, warpgroup, results, Variable(Int64))
+
+    @cute.jit
+    def run(self) -> None:
+        inbox, key_stage = self.storage.scheduler.inbox(), Int32(0)
+        work = inbox.receive()
+        while work.exists:
+            self.steps.walk(work, self)
+            self.write_key_gradients(work, key_stage)
+            work, key_stage = inbox.receive(), (key_stage + 1) % self.storage.keys.stages
+        tma.finish_writes()
+
+    @cute.jit
+    def visit(self, step: Step) -> None:
+        mailbox, size = self.storage.mailbox(self.warpgroup), dq_block_bytes(self.storage.config)
+        place = step.index, step.head, self.warpgroup
+        block = ptx.address_of(self.arguments.dq_sums, *place)
+        counter = ptx.address_of(self.arguments.dq_counters, *place)
+        turn, offered = step.turn, mailbox.ring.full(0)
+
+        if turn.is_last & ~turn.is_first:
+            turns.wait_for_copies(turn, counter, True)
+            offered.arrive_expecting(size)
+            tma.load_bytes(mailbox.address, block, size, offered)
+        else:
+            offered.arrive()
+        self.finish_turn()
+
+        if turn.is_last:
+            self.results.wait()
+            first, column = self.storage.dq_origin(self.warpgroup)
+            dq = mailbox.tile(*self.storage.config.dq_block, self.storage.q.dtype)
+            row, rows = step.queries.row + first, step.queries.rows - first
+            tma.Rows.of(self.arguments.dq).store(dq, row, rows, step.head, column)
+        else:
+            turns.wait_for_copies(turn, counter, self.arguments.deterministic != 0)
+            self.results.wait()
+            if turn.is_first:
+                tma.store_bytes(block, mailbox.address, size)
+            else:
+                tma.add_floats(block, mailbox.address, size)
+            self.unfinished.set(counter)
+        tma.finish_reads()
+
+    @cute.jit
+    def finish_turn(self) -> None:
+        """Comes after the next offer, so that the warpgroup does not wait for global memory."""
+        if self.unfinished.get() != 0:
+            turns.pass_on_copies(self.unfinished.get())
+            self.unfinished.set(0)
+
+    def write_key_gradients(self, work: Work, key_stage: Value) -> None:
+        storage, warpgroup = self.storage, self.warpgroup
+        storage.mailbox(warpgroup).ring.full(0).arrive()
+        self.finish_turn()
+        self.results.wait()
+
+        splits_columns = storage.config.splits_columns
+        first = 0 if splits_columns else warpgroup * wgmma.ROWS
+        rows = ptx.where(self.steps.key_turn(work).is_last, work.tile.slot_rows - first, 0)
+        dk, dv = storage.staged_dk(key_stage, warpgroup), storage.staged_dv(warpgroup)
+        for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
+            column = warpgroup * tile.columns if splits_columns else 0
+            tma.Rows.of(array).store(tile, work.tile.row + first, rows, self.steps.kv_head(work), column)
+        tma.finish_reads()
+        storage.keys.empty(key_stage).arrive()
