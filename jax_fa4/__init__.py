@@ -1,12 +1,18 @@
 """FlashAttention-4 for JAX."""
 
 from jax_fa4._api import attention, check_metadata
+from jax_fa4._dense.dot_product import dot_product_attention
 from jax_fa4._merge import merge_attention
+from jax_fa4._paged_cache import PagedKVCache
+from jax_fa4._quantize import quantize_kv
 from jax_fa4._runtime import export_checks
 
 __all__ = [
+    "PagedKVCache",
     "attention",
     "check_metadata",
+    "dot_product_attention",
     "export_checks",
     "merge_attention",
+    "quantize_kv",
 ]

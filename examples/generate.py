@@ -1,0 +1,266 @@
+"""Greedy text generation from a pretrained Llama-style model, on a paged fp8 cache.
+
+    python examples/generate.py "What is the capital of France?" "Explain gravity to a child."
+
+Prompts of uneven length are packed end to end with no padding, and each gets only the pages that
+it needs. Besides jax_fa4 this needs safetensors, tokenizers, huggingface_hub and jinja2.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import jinja2.sandbox
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tokenizers
+
+from jax_fa4 import PagedKVCache
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PROMPTS = ["What is the capital of France?", "In one sentence, why is the sky blue by day?"]
+CACHE_DTYPES = ["float8_e4m3fn", "float8_e5m2", "bfloat16"]
+
+Weights = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    head_dim: int
+    kv_heads: int
+    norm_epsilon: float
+    frequencies: tuple[float, ...]  # of the rotary embedding, in radians per token
+    end_tokens: tuple[int, ...]
+    backend: str = "auto"
+    interpret: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    config: Config
+    embedding: jax.Array
+    layers: list[Weights]
+    final_norm: jax.Array
+    head: jax.Array
+
+    def empty_caches(self, lengths: Sequence[int], dtype: str) -> list[PagedKVCache]:
+        """One cache for each layer, with room for sequences of these lengths."""
+        shape = (len(lengths), np.array(lengths), self.config.kv_heads, self.config.head_dim)
+        return [PagedKVCache.create(*shape, dtype=dtype) for _ in self.layers]
+
+    def feed(self, caches: list[PagedKVCache], tokens: Sequence[Sequence[int]]) -> jax.Array:
+        """Adds each sequence's new tokens to `caches`, and returns their final states, packed."""
+        offsets = np.cumsum([0, *map(len, tokens)])
+        held = np.asarray(caches[0].lengths)
+        positions = np.concatenate([held[b] + np.arange(len(new)) for b, new in enumerate(tokens)])
+        x = self.embedding[np.concatenate(tokens)]
+        for i, weights in enumerate(self.layers):
+            x, caches[i] = decoder_layer(self.config, weights, caches[i], x, positions, offsets)
+        if caches[0].overflowed.any():
+            raise ValueError("the cache is full")
+        return rms_norm(x, self.final_norm, self.config.norm_epsilon)
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        return jnp.einsum("tf,vf->tv", states, self.head, preferred_element_type=jnp.float32)
+
+
+# All layers share one compiled function. Donating the cache lets `append` write in place.
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def decoder_layer(
+    config: Config,
+    weights: Weights,
+    cache: PagedKVCache,
+    x: jax.Array,
+    positions: jax.Array,
+    offsets: jax.Array,
+) -> tuple[jax.Array, PagedKVCache]:
+    def linear(name: str, inputs: jax.Array) -> jax.Array:
+        return inputs @ weights[f"{name}_proj.weight"].T + weights.get(f"{name}_proj.bias", 0)
+
+    h = rms_norm(x, weights["input_layernorm.weight"], config.norm_epsilon)
+    q, k, v = (linear(f"self_attn.{n}", h).reshape(len(x), -1, config.head_dim) for n in "qkv")
+    angles = positions[:, None, None] * jnp.array(config.frequencies)
+
+    cache = cache.append(rotate(k, angles), v, cu_seqlens=offsets)
+    out = cache.attend(
+        rotate(q, angles), cu_seqlens_q=offsets, backend=config.backend, interpret=config.interpret
+    )
+
+    x += linear("self_attn.o", out.reshape(len(x), -1))
+    h = rms_norm(x, weights["post_attention_layernorm.weight"], config.norm_epsilon)
+    return x + linear("mlp.down", jax.nn.silu(linear("mlp.gate", h)) * linear("mlp.up", h)), cache
+
+
+def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + epsilon) * gain).astype(
+        x.dtype
+    )
+
+
+def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    a, b = jnp.split(x, 2, axis=-1)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def generate(
+    model: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int, cache_dtype: str
+) -> list[list[int]]:
+    """The most likely tokens after each prompt, one at a time, up to its end token."""
+    caches = model.empty_caches([len(prompt) + max_new_tokens for prompt in prompts], cache_dtype)
+    answers: list[list[int]] = [[] for _ in prompts]
+    running = np.ones(len(prompts), bool)
+    tokens = prompts
+    for _ in range(max_new_tokens):
+        last = np.cumsum([len(new) for new in tokens]) - 1
+        chosen = np.asarray(model.logits(model.feed(caches, tokens)[last]).argmax(-1))
+        running &= ~np.isin(chosen, model.config.end_tokens)
+        if not running.any():
+            break
+        for b in np.flatnonzero(running):
+            answers[b].append(int(chosen[b]))
+        tokens = chosen[:, None].tolist()
+    return answers
+
+
+def find_model(name: str) -> Path:
+    """A folder that holds the model: `name` itself, or its download from the Hugging Face Hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    files = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{name} is no folder, and downloading it failed: {error}") from error
+
+
+def load_model(folder: Path, backend: str = "auto", interpret: bool = False) -> Model:
+    settings = read_json(folder / "config.json")
+    if (settings.get("model_type"), settings.get("hidden_act", "silu")) != ("llama", "silu"):
+        raise ValueError(f"{folder}/config.json must have model_type llama and hidden_act silu")
+    if "quantization_config" in settings:
+        raise ValueError(f"{folder} holds quantised weights, which this example cannot read")
+    weights = read_weights(folder)
+    try:
+        heads = settings["num_attention_heads"]
+        head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
+        end = settings.get("eos_token_id")
+        config = Config(
+            head_dim=head_dim,
+            kv_heads=settings.get("num_key_value_heads") or heads,
+            norm_epsilon=settings["rms_norm_eps"],
+            frequencies=tuple(rotary_frequencies(settings, head_dim)),
+            end_tokens=() if end is None else tuple(np.ravel(end).tolist()),
+            backend=backend,
+            interpret=interpret,
+        )
+        embedding = weights["model.embed_tokens.weight"]
+        head = embedding if settings.get("tie_word_embeddings") else weights["lm_head.weight"]
+        layers = [layer_weights(weights, i) for i in range(settings["num_hidden_layers"])]
+        return Model(config, embedding, layers, weights["model.norm.weight"], head)
+    except KeyError as missing:
+        raise ValueError(f"the model in {folder} lacks {missing}") from None
+
+
+def read_weights(folder: Path) -> Weights:
+    weights = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            weights.update(safetensors.numpy.load_file(file))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from error
+    return {name: jnp.asarray(x, jnp.bfloat16) for name, x in weights.items()}
+
+
+def layer_weights(weights: Weights, index: int) -> Weights:
+    prefix = f"model.layers.{index}."
+    layer = {name.removeprefix(prefix): x for name, x in weights.items() if name.startswith(prefix)}
+    if not layer:
+        raise KeyError(prefix + "*")
+    return layer
+
+
+def rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    base = rope.get("rope_theta", settings.get("rope_theta", 10_000))
+    frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return frequencies
+    if kind != "llama3":
+        raise ValueError(f"the rotary embedding must be 'default' or 'llama3', got {kind!r}")
+    # Llama 3 slows the waves that turned few times within the length that it was first trained on.
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+    few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+    return frequencies * np.interp(turns, [few, many], [1 / rope["factor"], 1])
+
+
+def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
+
+
+def encode_prompt(folder: Path, tokenizer: tokenizers.Tokenizer, prompt: str) -> list[int]:
+    """The prompt as a user's turn where the model has a chat template, and otherwise as it is."""
+    settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    settings = read_json(settings_file) if settings_file.exists() else {}
+    template = settings.get("chat_template")
+    if template_file.exists():
+        template = template_file.read_text("utf-8")
+    if template:
+        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        special = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
+        prompt = jinja.from_string(template).render(
+            {name: t["content"] if isinstance(t, dict) else t for name, t in special.items()},
+            messages=[{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+        )
+    tokens = tokenizer.encode(prompt, add_special_tokens=not template).ids
+    if not tokens:
+        raise ValueError("a prompt is empty")
+    return tokens
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prompts", nargs="*", default=DEFAULT_PROMPTS)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a Hugging Face name")
+    parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, default=CACHE_DTYPES[0])
+    parser.add_argument("--backend", choices=["auto", "sm100", "sm90", "xla"], default="auto")
+    parser.add_argument("--interpret", action="store_true", help="run the kernels in the simulator")
+    args = parser.parse_args()
+    if args.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be at least 1")
+
+    try:
+        folder = find_model(args.model)
+        model = load_model(folder, args.backend, args.interpret)
+        tokenizer = load_tokenizer(folder)
+        prompts = [encode_prompt(folder, tokenizer, prompt) for prompt in args.prompts]
+        answers = generate(model, prompts, args.max_new_tokens, args.cache_dtype)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+    for prompt, answer in zip(args.prompts, answers, strict=True):
+        print(f"> {prompt}\n{tokenizer.decode(answer)}\n")
+
+
+if __name__ == "__main__":
+    main()

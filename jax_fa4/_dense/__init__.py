@@ -1,0 +1,1 @@
+"""Attention with arrays over all scores (a mask, a bias, dropout), which other interfaces have."""

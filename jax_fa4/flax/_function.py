@@ -1,0 +1,153 @@
+"""The `attention_fn` for Flax's own layers, and Flax's conventions for masks and dropout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax.typing import DTypeLike
+
+from jax_fa4._dense.blockwise import Dropout
+from jax_fa4._dense.dot_product import top_left_window
+from jax_fa4._dense.routing import dense_attention
+
+
+# linen passes on only the keywords that it finds in this signature: `**kwargs` would lose the mask.
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: linen.Module | nnx.Module | None = None,
+    *,
+    promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: None = None,
+    attn_weights_value_einsum: None = None,
+    mask_is_intervals: bool = False,
+    backend: str = "auto",
+    interpret: bool = False,
+) -> jax.Array:
+    """Attention for `attention_fn=` of linen's and nnx's `MultiHeadAttention`.
+
+    It has the arguments of Flax's own functions, and gives their results, except that a row with no
+    key gives zeros. A mask whose rows are each one interval of keys runs on the kernels; any other
+    mask, a bias and dropout take the `xla` path. Dropout drops the same weights as Flax's.
+
+    Bind the last three arguments with `functools.partial`.
+
+    Args:
+      mask_is_intervals: promises that no row of `mask` has a gap, which drops the run-time test and
+        the second path. A named kernel backend needs it to take a mask.
+      backend: as in `jax_fa4.attention`.
+      interpret: as in `jax_fa4.attention`.
+    """
+    del force_fp32_for_softmax  # always so; products are exact too, which meets any `precision`
+    refuse_custom_einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    if module is not None:
+        _sow_weights(module, query, key, bias, mask, is_causal, precision)
+
+    batch = batch_shape(query, key, value)
+    q, k, v = (merge_batch(x, batch) for x in (query, key, value))
+    rate = 0.0 if deterministic else dropout_rate
+    out, _ = dense_attention(
+        q,
+        k,
+        v,
+        **mask_and_bias(mask, bias, batch),
+        dropout=draw_dropout(dropout_rng, rate, broadcast_dropout, q, k),
+        mask_is_intervals=mask_is_intervals,
+        backend=backend,
+        interpret=interpret,
+        **top_left_window(q, is_causal, None, is_square=q.shape[1] == k.shape[1]),
+    )
+    return out.reshape(*batch, *out.shape[1:])
+
+
+def refuse_custom_einsums(*einsums: object) -> None:
+    if any(einsum is not None for einsum in einsums):
+        raise ValueError(
+            "qk_attn_weights_einsum and attn_weights_value_einsum must be None: "
+            "both products happen inside the kernels"
+        )
+
+
+def batch_shape(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ...]:
+    """Flax allows any number of batch axes."""
+    if any(x.ndim < 3 or x.shape[:-3] != query.shape[:-3] for x in (query, key, value)):
+        raise ValueError(
+            f"query, key and value have shapes {query.shape}, {key.shape} and {value.shape}; "
+            "each must be [batch..., length, heads, head_dim], with the same batch axes"
+        )
+    return query.shape[:-3]
+
+
+def merge_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """`[*batch, ...]` with one batch axis."""
+    return x.reshape(math.prod(batch), *x.shape[len(batch) :])
+
+
+def mask_and_bias(mask: Any, bias: Any, batch: tuple[int, ...]) -> dict[str, Any]:
+    """Arrays that broadcast to `[*batch, heads, queries, keys]`, with one batch axis."""
+    merged = {}
+    for name, x in (("mask", mask), ("bias", bias)):
+        if x is None:
+            continue
+        x = jnp.asarray(x, bool if name == "mask" else None)
+        if x.ndim > len(batch) + 3:
+            raise ValueError(
+                f"{name} has shape {x.shape}; it must broadcast to [batch..., heads, queries, keys] "
+                f"with the batch axes {batch}"
+            )
+        x = jnp.expand_dims(x, range(len(batch) + 3 - x.ndim))
+        if len(batch) > 1 and math.prod(x.shape[:-3]) > 1:
+            x = jnp.broadcast_to(x, (*batch, *x.shape[-3:]))
+        merged[name] = merge_batch(x, x.shape[:-3])
+    return merged
+
+
+def draw_dropout(
+    rng: jax.Array | None, rate: float, broadcast: bool, q: jax.Array, k: jax.Array
+) -> Dropout | None:
+    """The weights that Flax would keep with this key."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and less than 1")
+    if rate == 0:
+        return None
+    if rng is None:
+        raise ValueError(f"dropout_rate is {rate}, which needs a random key or deterministic=True")
+    shared_axes = (1, 1) if broadcast else (math.prod(q.shape[:-3]), q.shape[-2])
+    keep = jax.random.bernoulli(rng, 1 - rate, (*shared_axes, q.shape[-3], k.shape[-3]))
+    return Dropout(keep, rate)
+
+
+def _sow_weights(
+    module: linen.Module | nnx.Module,
+    query: jax.Array,
+    key: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    is_causal: bool,
+    precision: jax.lax.PrecisionLike,
+) -> None:
+    """The kernels never hold the weights, so Flax computes them a second time."""
+    weights = nnx.nn.attention.dot_product_attention_weights(
+        query, key, bias, mask, precision=precision, is_causal=is_causal
+    )
+    if isinstance(module, linen.Module):
+        module.sow("intermediates", "attention_weights", weights)
+    else:
+        module.sow(nnx.Intermediate, "attention_weights", weights)

@@ -1,0 +1,167 @@
+"""What the nnx and the linen layer do between their projections."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from jax_fa4._api import describe_call
+from jax_fa4._dense.routing import dense_attention
+from jax_fa4._options import static_flag
+from jax_fa4.flax import _decode_cache, _function
+from jax_fa4.flax._decode_cache import Cache
+
+TransformQK = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+_PLAIN_FUNCTIONS = (
+    linen.dot_product_attention,
+    nnx.dot_product_attention,
+    _function.dot_product_attention,
+)
+_CACHE_OPTIONS = ("page_table", "k_scale", "v_scale")
+_NOT_IN_DECODE = ("cu_seqlens_q", "cu_seqlens_k", "segment_ids", "seqused_k")
+
+
+class Attended(NamedTuple):
+    out: jax.Array
+    lse: jax.Array | None  # where the caller asked for it
+    cache: Cache | None
+
+
+def check_attention_fn(attention_fn: Callable[..., Any]) -> None:
+    if attention_fn not in _PLAIN_FUNCTIONS:
+        raise ValueError(
+            f"attention_fn is {attention_fn!r}, but this layer always runs jax_fa4.attention: "
+            "pass its options, and transform_qk for a rotary embedding, to the call"
+        )
+
+
+def default_inputs(inputs_q: jax.Array, inputs_k: Any, inputs_v: Any) -> tuple[jax.Array, ...]:
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_v needs inputs_k; to use one array for both, pass it as inputs_k")
+    inputs_k = inputs_q if inputs_k is None else inputs_k
+    return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v
+
+
+def has_dropout(layer: Any, deterministic: bool | None) -> bool:
+    """As in Flax, the call's `deterministic` or else the layer's turns dropout off."""
+    if layer.dropout_rate == 0:
+        return False
+    if deterministic is None and layer.deterministic is None:
+        raise ValueError("dropout_rate is set, so the layer or the call needs `deterministic`")
+    return not (layer.deterministic if deterministic is None else deterministic)
+
+
+def attend(
+    layer: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    cache: Cache | None,
+    dropout_rng: jax.Array | None,
+    is_self_attention: bool,
+    transform_qk: TransformQK | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_is_intervals: bool = False,
+    return_lse: bool = False,
+    **options: Any,
+) -> Attended:
+    """Attention over projections `[batch..., length, heads, head_dim]`, and the cache if any."""
+    _refuse(options, _CACHE_OPTIONS, "a layer, which makes its own keys and values")
+    if is_self_attention and cache is None:
+        options = _with_self_attention_defaults(options)
+    if transform_qk is not None:
+        query, key = transform_qk(query, key)
+    # A rotation in float32, or a float32 input beside a 16-bit one, would leave the dtypes mixed.
+    query, key, value = (x.astype(jnp.result_type(value)) for x in (query, key, value))
+
+    batch = _function.batch_shape(query, key, value)
+    q, k, v, fits = query, key, value, None
+    if options.get("cu_seqlens_q") is None:
+        q, k, v = (_function.merge_batch(x, batch) for x in (q, k, v))
+        options = _with_one_batch_axis(options, batch)
+    if cache is not None:
+        _refuse(options, _NOT_IN_DECODE, "decode: give uneven prompts' lengths as seqused_q")
+        _decode_cache.check(cache, key)
+        cache, fits = _append(cache, batch, q, k, v, options.get("seqused_q"))
+        k, v = cache["cached_key"], cache["cached_value"]
+        options = {"causal": True, **options, **_cache_options(cache)}
+
+    rate = 0.0 if dropout_rng is None else layer.dropout_rate
+    out, lse = dense_attention(
+        q,
+        k,
+        v,
+        **_function.mask_and_bias(mask, bias, batch),
+        dropout=_function.draw_dropout(dropout_rng, rate, layer.broadcast_dropout, q, k),
+        mask_is_intervals=mask_is_intervals,
+        **options,
+    )
+    if cache is not None:
+        # A traced program cannot raise, and a sequence that lost tokens must not look right.
+        out = jnp.where(fits[:, None, None, None], out, jnp.nan)
+        cache = {name: x.reshape(*batch, *x.shape[1:]) for name, x in cache.items()}
+    lse = lse.reshape(query.shape[:-1]) if static_flag("return_lse", return_lse) else None
+    return Attended(out.reshape(*query.shape[:-1], out.shape[-1]), lse, cache)
+
+
+def _refuse(options: dict[str, Any], names: tuple[str, ...], what: str) -> None:
+    for name in names:
+        if options.get(name) is not None:
+            raise ValueError(f"{name} cannot go with {what}")
+
+
+def _with_self_attention_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Gives the keys the queries' lengths. Longer keys would move the causal diagonal ahead."""
+    missing = (name for name in ("cu_seqlens", "seqused") if options.get(f"{name}_k") is None)
+    return options | {f"{name}_k": options.get(f"{name}_q") for name in missing}
+
+
+def _with_one_batch_axis(options: dict[str, Any], batch: tuple[int, ...]) -> dict[str, Any]:
+    if len(batch) == 1:
+        return options
+
+    def merge(name: str, value: Any) -> jax.Array | None:
+        if value is None:
+            return None
+        if (x := jnp.asarray(value)).shape[: len(batch)] != batch:
+            raise ValueError(f"{name} has shape {x.shape}; it must start with the batch, {batch}")
+        return _function.merge_batch(x, batch)
+
+    merged = {n: merge(n, options.get(n)) for n in ("segment_ids", "seqused_q", "seqused_k")}
+    if options.get("key_ranges") is not None:
+        return (
+            options
+            | merged
+            | {"key_ranges": [merge("key_ranges", x) for x in options["key_ranges"]]}
+        )
+    return options | merged
+
+
+def _append(
+    cache: Cache, batch: tuple[int, ...], q: jax.Array, k: jax.Array, v: jax.Array, seqused_q: Any
+) -> tuple[Cache, jax.Array]:
+    """The cache, with one batch axis and the new tokens, and the sequences where those fitted."""
+    if q.shape[1] != k.shape[1]:
+        raise ValueError(
+            f"decode needs a key for each query, but has {k.shape[1]} for {q.shape[1]}"
+        )
+    counts = describe_call(q, k, v, seqused_q=seqused_q)[1].get("seqused_q", q.shape[1])
+    counts = jnp.broadcast_to(jnp.clip(jnp.asarray(counts, jnp.int32), 0, q.shape[1]), len(q))
+    cache = cache | {"cache_index": jnp.broadcast_to(cache["cache_index"], batch)}
+    cache = {name: _function.merge_batch(x, batch) for name, x in cache.items()}
+    return _decode_cache.append(cache, k, v, counts)
+
+
+def _cache_options(cache: Cache) -> dict[str, Any]:
+    return {
+        "seqused_k": cache["cache_index"],
+        "k_scale": cache.get("cached_key_scale"),
+        "v_scale": cache.get("cached_value_scale"),
+    }
