@@ -1,0 +1,126 @@
+"""Holds a call's results to the guarantees: exact zeros, no stray NaN, and bounded error."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fa4._conformance import reference
+from jax_fa4._conformance.case import Call, Named
+
+
+class Tolerance(NamedTuple):
+    overall: float  # relative L2 error
+    element: float  # of the largest element
+
+
+TOLERANCES = {
+    jnp.dtype(jnp.bfloat16): Tolerance(0.01, 0.03),
+    jnp.dtype(jnp.float16): Tolerance(0.0015, 0.005),
+    jnp.dtype(jnp.float32): Tolerance(1e-5, 1e-4),
+}
+_LSE_ABSOLUTE, _LSE_RELATIVE = 0.004, 1e-5
+# With more than this on one key in most rows, scores count as peaked, and dq and dk as cancelling.
+_PEAKED = 0.5
+
+
+@dataclasses.dataclass
+class Verdict:
+    faults: list[str] = dataclasses.field(default_factory=list)
+    # For each result, its largest error as a share of what is allowed: above 1 is a fault.
+    shares: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def record(self, name: str, share: float, fault: str) -> None:
+        self.shares[name] = max(self.shares.get(name, 0.0), share)
+        if not share <= 1:
+            self.faults.append(fault)
+
+    def forbid(self, name: str, wrong: np.ndarray, got: np.ndarray, demand: str) -> None:
+        if wrong.any():
+            self.faults.append(f"{name} must be {demand}, but is {got[wrong][0]} {_where(wrong)}")
+
+
+def judge(call: Call, results: Named, verdict: Verdict) -> None:
+    """Adds what is wrong with `results` to `verdict`. Places are given as flat row, head, column."""
+    _check_types(call, results, verdict)
+    tolerance = TOLERANCES[call.arrays["q"].dtype]
+    for name, expected in call.expected.items():
+        want = _flat(name, np.broadcast_to(expected, results[name].shape))
+        _compare(name, _flat(name, results[name]), want, want, tolerance, verdict)
+    if not call.has_reference:
+        return
+    truth = reference.compute(call)
+    peaks = truth.peak_weights[truth.live_rows]
+    cancels = call.cancels or np.count_nonzero(peaks > _PEAKED) > peaks.size / 2
+    for name in sorted(results.keys() & truth.results.keys()):
+        got, want = _flat(name, results[name]), truth.results[name]
+        if name not in ("lse", "dsinks"):
+            live = truth.live_keys if name in ("dk", "dv") else truth.live_rows
+            verdict.forbid(name, (got != 0) & ~live[:, None, None], got, "0 outside every mask")
+        size = want
+        if name == "dsinks" or (cancels and name in truth.term_sizes):
+            size = np.maximum(np.abs(want), truth.term_sizes[name])
+        _compare(name, got, want, size, tolerance, verdict)
+
+
+def _check_types(call: Call, results: Named, verdict: Verdict) -> None:
+    q, v = call.arrays["q"], call.arrays["v"]
+    wanted = {"out": ((*q.shape[:-1], v.shape[-1]), q.dtype), "lse": (q.shape[:-1], np.float32)}
+    wanted |= {f"d{x}": (a.shape, a.dtype) for x, a in call.arrays.items() if f"d{x}" in results}
+    for name, kind in wanted.items():
+        if (found := (results[name].shape, results[name].dtype)) != kind:
+            verdict.faults.append(f"{name} has shape and dtype {found}, not {kind}")
+
+
+def _flat(name: str, array: np.ndarray) -> np.ndarray:
+    if array.ndim < 2:
+        return array.astype(np.float64)
+    return reference.flat_rows(array, 1 if name == "lse" else 2)
+
+
+def _compare(
+    name: str,
+    got: np.ndarray,
+    want: np.ndarray,
+    size: np.ndarray,
+    tolerance: Tolerance,
+    verdict: Verdict,
+) -> None:
+    """Where `want` is NaN, the sequence's own inputs were, and anything goes."""
+    verdict.forbid(name, np.isneginf(want) & ~np.isneginf(got), got, "-inf")
+    verdict.forbid(name, np.isfinite(want) & ~np.isfinite(got), got, "finite")
+    judged = np.isfinite(want) & np.isfinite(got)
+    if not judged.any():
+        return
+    got, want, size = (np.where(judged, x, 0) for x in (got, want, size))
+    error = np.abs(got - want)
+    if name == "lse":
+        shares = error / (_LSE_ABSOLUTE + _LSE_RELATIVE * np.abs(want))
+    else:
+        shares = _ratio(error, tolerance.element * np.abs(size).max())
+        overall = float(_ratio(np.linalg.norm(error), np.linalg.norm(size)))
+        fault = f"{name} has a relative L2 error of {overall:.3g}, above {tolerance.overall}"
+        verdict.record(name, overall / tolerance.overall, fault)
+    worst = np.unravel_index(shares.argmax(), shares.shape)
+    fault = f"{name}{[int(i) for i in worst]} is {got[worst]:.6g}, not {want[worst]:.6g}"
+    verdict.record(name, float(shares[worst]), f"{fault}; it is off {_where(shares > 1)}")
+
+
+def _ratio(error: np.ndarray | np.floating, allowed: float | np.floating) -> np.ndarray:
+    return np.asarray(error / allowed) if allowed else np.where(error == 0, 0, np.inf)
+
+
+def _where(wrong: np.ndarray) -> str:
+    """A count, and the indices that occur along each axis, which usually names the faulty tile."""
+    axes = zip(("rows", "heads", "columns"), np.nonzero(wrong), strict=False)
+    return f"in {wrong.sum()} places: " + "; ".join(f"{name} {_runs(at)}" for name, at in axes)
+
+
+def _runs(indices: np.ndarray, limit: int = 6) -> str:
+    indices = np.unique(indices)
+    runs = [run for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1) if len(run)]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs[:limit]]
+    return ", ".join(texts + ["..."] * (len(runs) > limit))

@@ -1,0 +1,102 @@
+"""Runs conformance cases on one backend."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._api import attention
+from jax_fa4._conformance.case import Call, Case, Named, Program
+from jax_fa4._conformance.judge import Verdict, judge
+from jax_fa4._problem import FP8_DTYPES
+
+
+def program(call: Call, backend: str, interpret: bool = False) -> Any:
+    """The jitted function that takes `call.arrays` and returns the results, by name."""
+    keywords = {**call.options, "backend": backend, "interpret": interpret}
+    return _jitted(tuple(sorted(keywords.items())), call.through)
+
+
+def run_case(case: Case, backend: str, interpret: bool = False) -> Verdict:
+    verdict, previous, calls = Verdict(), None, case.calls()
+    for number, call in enumerate(calls, start=1):
+        known_faults = len(verdict.faults)
+        results = _run_repeatedly(call, program(call, backend, interpret), verdict)
+        judge(call, jax.device_get(results), verdict)
+        if call.same_bits_as_previous and not _same_bits(results, previous):
+            verdict.faults.append("the results differ in their bits from the previous call's")
+        if len(calls) > 1:
+            found = verdict.faults[known_faults:]
+            verdict.faults[known_faults:] = [f"call {number}: {fault}" for fault in found]
+        previous = results
+    return verdict
+
+
+def run_cases(
+    cases: Iterable[Case], backend: str, interpret: bool = False, threads: int | None = None
+) -> Iterator[tuple[Case, Verdict]]:
+    """Runs cases side by side, as most of their time goes to XLA's compiler, and yields in order.
+
+    A case that raises gets the error as its fault.
+    """
+
+    def attempt(case: Case) -> tuple[Case, Verdict]:
+        try:
+            return case, run_case(case, backend, interpret)
+        except Exception as error:
+            return case, Verdict([f"{type(error).__name__}: {error}"])
+
+    pool = concurrent.futures.ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)))
+    try:
+        yield from pool.map(attempt, cases)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_repeatedly(call: Call, function: Program, verdict: Verdict) -> Named:
+    arrays = jax.device_put(call.arrays)
+    results = function(arrays)
+    if differing := sum(not _same_bits(function(arrays), results) for _ in range(call.runs - 1)):
+        verdict.faults.append(
+            f"{differing} of {call.runs} runs differ in their bits from the first"
+        )
+    return results
+
+
+@jax.jit
+def _same_bits(left: Named, right: Named) -> jax.Array:
+    def bits(array: jax.Array) -> jax.Array:
+        return array.view(f"uint{8 * array.dtype.itemsize}")
+
+    return jnp.stack([(bits(left[name]) == bits(right[name])).all() for name in left]).all()
+
+
+@functools.cache
+def _jitted(
+    keywords: tuple[tuple[str, Any], ...], through: Callable[[Program, Named], Named] | None
+) -> Any:
+    direct = functools.partial(_results, dict(keywords))
+    return jax.jit(direct if through is None else functools.partial(through, direct))
+
+
+def _results(keywords: Named, arrays: Named) -> Named:
+    arrays = dict(arrays)
+    cotangents = {name: arrays.pop(f"d{name}") for name in ("out", "lse") if f"d{name}" in arrays}
+
+    def attend(primals: Named) -> tuple[Named, Named]:
+        out, lse = attention(**arrays | primals, **keywords, return_lse=True)
+        results = {"out": out, "lse": lse}
+        return {name: results[name] for name in cotangents}, results
+
+    if not cotangents:
+        return attend({})[1]
+    names = ("q", "sinks") if arrays["k"].dtype in FP8_DTYPES else ("q", "k", "v", "sinks")
+    primals = {name: arrays[name] for name in names if name in arrays}
+    _, pull_back, results = jax.vjp(attend, primals, has_aux=True)
+    return results | {f"d{name}": gradient for name, gradient in pull_back(cotangents)[0].items()}

@@ -1,0 +1,17 @@
+"""Every way that a call can run here, as pytest parameters."""
+
+import pytest
+
+from jax_fa4._backends.choice import default_backend
+
+
+def keywords(place):
+    """`attention`'s keywords for "xla", for a simulated "sm90" or "sm100", or for the "gpu"."""
+    if place == "gpu":
+        return {"backend": default_backend(), "interpret": False}
+    return {"backend": place, "interpret": place != "xla"}
+
+
+def places(simulated_marks=()):
+    simulated = [pytest.param(place, marks=simulated_marks) for place in ("sm90", "sm100")]
+    return ["xla", *simulated, pytest.param("gpu", marks=pytest.mark.gpu)]
