@@ -93,6 +93,15 @@ def where(condition: Value, if_true: Value, if_false: Value) -> Value:
     return type(if_true)(select_(condition, if_true, if_false))
 
 
+def where_bit(word: Value, bit: int, if_set: Value, if_clear: Value) -> Float32:
+    """Several of these on one word assemble to a move into seven predicates at a time."""
+    text = (
+        f"{{ .reg .b32 set; .reg .pred keep; and.b32 set, $1, {1 << bit};"
+        " setp.ne.b32 keep, set, 0; selp.f32 $0, $2, $3, keep; }"
+    )
+    return asm(text, word, if_set, if_clear, results=[Float32], pure=True)[0]
+
+
 def clamp(value: Value, low: Value, high: Value) -> Int32:
     text = "{ .reg .s32 raised; max.s32 raised, $1, $2; min.s32 $0, raised, $3; }"
     return asm(text, value, low, high, results=[Int32], pure=True)[0]

@@ -38,6 +38,10 @@ class QueryTile(NamedTuple):
     def overlaps(self, first_key: Int, keys: int) -> Int:
         return (self.start < first_key + keys) & (first_key < self.end)
 
+    def blocks(self, keys: int) -> Int:
+        """Blocks of `keys` keys from `start`. A tile that sees no key takes one, of zeros."""
+        return (self.end - self.start + keys - 1) // keys + 1 * (self.end == 0)
+
     def needs_mask(self, first_key: Int, keys: int) -> Int:
         return (first_key < self.clear_start) | (first_key + keys > self.clear_end)
 

@@ -29,6 +29,12 @@ class ScoreScale(NamedTuple):
             return cls(scale * LOG2_E, None)
         return cls(softcap * LOG2_E, scale / softcap)
 
+    def times(self, factor: Value) -> ScoreScale:
+        """For products that are to count a positive `factor` times as much."""
+        if self.inner is None:
+            return ScoreScale(self.outer * factor, None)
+        return ScoreScale(self.outer, self.inner * factor)
+
     def capped(self, products: Fragment) -> Fragment:
         """What `outer` multiplies."""
         if self.inner is None:

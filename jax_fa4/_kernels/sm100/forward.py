@@ -1,0 +1,541 @@
+"""The Blackwell forward kernel: FlashAttention-4's algorithm, persistent.
+
+A work item is one head and two tiles of 128 queries (one, for the widest heads). A step takes one
+block of its keys, and the steps run on from each item into the next without a pause.
+
+    warps       role
+    0           claims work items
+    1           loads Q, K and V
+    2           starts the products: S = Q K' and O += P V
+    3           stores the output
+    4-7         correction: rescales O when a row's maximum has moved, and normalises it at the end
+    8-15        softmax, a warpgroup for each tile and a thread for each row: S to P
+    16-19       with an fp8 cache, widen K and V
+
+    ring        a stage is          filled by       emptied by
+    queries     a tile's Q          TMA             the item's last Q K'
+    keys        a block of K        TMA, or widen   the step's Q K'
+    values      a block of V        TMA, or widen   the step's P V
+    scales      a block's scales    widen           softmax
+    scores      a tile's S          Q K'            softmax, once S is in registers
+    factors     a tile's factors    softmax         correction
+    weights     a tile's P          softmax         P V
+    sums        a tile's O          P V             correction
+    staged      a panel of output   correction      store
+
+Tensor memory holds each tile's O and P, and one S that the tiles take turns to use:
+
+    tensor cores    | Q0 K'(j) | P0 V(j-1) | Q1 K'(j) | P1 V(j-1) | Q0 K'(j+1) | P0 V(j) | ...
+    tile 0                     | load S |       softmax(j)                     |
+    tile 1           softmax(j-1)                     | load S |       softmax(j) ...
+
+So a softmax has the time of four products. And as P does not overwrite S, nothing depends on the
+order of two products with different accumulators, which the ISA leaves open.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
+
+from jax_fa4._kernels import fp8_blocks, ptx, tma
+from jax_fa4._kernels.barriers import Cursor, Ring
+from jax_fa4._kernels.fp8_blocks import Scales, SplitScale
+from jax_fa4._kernels.kv_source import KeyRows
+from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm100 import mma, packed, tmem
+from jax_fa4._kernels.sm100.config import TILE_ROWS, ForwardConfig
+from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage
+from jax_fa4._kernels.sm100.row_softmax import RowSoftmax, masked
+from jax_fa4._kernels.sm100.tmem import TmemTile
+from jax_fa4._kernels.softmax import ScoreScale, finish_row
+from jax_fa4._kernels.tiles import SharedMemory
+from jax_fa4._kernels.widen import Widening
+
+_SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
+_CORRECTION_WARPGROUP, _SOFTMAX_WARPGROUP = 1, 2
+# The next item is claimed this many blocks of K before the end, which covers the claim's latency.
+_CLAIM_AHEAD = 3
+_CORRECTION_COLUMNS = 16  # of O, in registers at a time
+
+
+class Registers(NamedTuple):
+    """Per thread. Five warpgroups start with 96 each, and four with 128."""
+
+    control: int
+    correction: int
+    softmax: int
+    widening: int
+
+
+_REGISTERS = Registers(56, 56, 200, 0)
+_REGISTERS_WITH_FP8 = Registers(40, 40, 176, 48)
+
+
+class Arguments(NamedTuple):
+    q: cute.CopyAtom
+    k: cute.CopyAtom
+    v: cute.CopyAtom
+    out: cute.CopyAtom
+    lse: cute.Tensor
+    table: cute.Tensor
+    intervals: cute.Tensor
+    counter: cute.Tensor
+    page_table: cute.Tensor | None
+    page_size: Int32
+    k_scale: Scales | None
+    v_scale: Scales | None
+    sinks: cute.Tensor | None
+    scale: ScoreScale
+    group: Int32
+
+
+def launch(
+    stream: CUstream,
+    sm_count: Int32,
+    *,
+    config: ForwardConfig,
+    box_rows: int,
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.Tensor,
+    k_scale: cute.Tensor | None,
+    v_scale: cute.Tensor | None,
+    scale: Float32,
+    softcap: Float32 | None = None,
+    **others: Value,
+) -> None:
+    arguments = Arguments(
+        q=tma.describe(q, TILE_ROWS),
+        k=tma.describe(k, box_rows),
+        v=tma.describe(v, box_rows),
+        out=tma.describe(out, TILE_ROWS),
+        k_scale=Scales.of(k_scale, k),
+        v_scale=Scales.of(v_scale, v),
+        scale=ScoreScale.of(scale, softcap),
+        group=q.shape[1] // k.shape[1],
+        **others,
+    )
+    dtypes = q.element_type, k.element_type, v.element_type
+    memory = SharedMemory()
+    storage = Storage.allocate(memory, config, *dtypes)
+    attention_forward(arguments, config, box_rows, dtypes).launch(
+        grid=(sm_count, 1, 1),
+        block=(32 * storage.warps, 1, 1),
+        smem=memory.size,
+        stream=stream,
+        min_blocks_per_mp=1,
+    )
+
+
+@cute.kernel
+def attention_forward(
+    arguments: Arguments, config: Constexpr, box_rows: Constexpr, dtypes: Constexpr
+) -> None:
+    memory = SharedMemory.of_kernel()
+    storage = Storage.allocate(memory, config, *dtypes)
+    key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
+    registers = _REGISTERS_WITH_FP8 if const_expr(storage.is_fp8) else _REGISTERS
+    warp = ptx.warp()
+    if warp == _MMA_WARP:
+        tmem.allocate(storage.tmem_start)
+    memory.initialise_barriers()
+
+    warpgroup = warp >> 2
+    if warpgroup == 0:
+        cute.arch.setmaxregister_decrease(registers.control)
+        if warp == _SCHEDULE_WARP:
+            storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
+        elif warp == _LOAD_WARP:
+            load(storage, arguments, key_rows)
+        elif warp == _MMA_WARP:
+            multiply(storage)
+        else:
+            store(storage, tma.Rows.of(arguments.out))
+    elif warpgroup == _CORRECTION_WARPGROUP:
+        cute.arch.setmaxregister_decrease(registers.correction)
+        correct(storage, warp)
+    elif warpgroup < _SOFTMAX_WARPGROUP + config.tiles:
+        cute.arch.setmaxregister_increase(registers.softmax)
+        SoftmaxRole(storage, arguments, warp, storage.scales.consumer()).run()
+    elif const_expr(storage.is_fp8):
+        cute.arch.setmaxregister_decrease(registers.widening)
+        widen(storage, arguments, key_rows, thread_row(warp))
+
+    cute.arch.sync_threads()
+    if warp == _MMA_WARP:
+        tmem.free()
+
+
+def thread_row(warp: Value) -> Value:
+    """The row of a tile or block that this thread of a warpgroup holds."""
+    return (warp & (WARPS - 1)) * 32 + ptx.lane()
+
+
+@cute.jit
+def load(storage: Storage, arguments: Arguments, key_rows: KeyRows) -> None:
+    """Loads in the order of use, in which K is one block ahead of V."""
+    config, inbox = storage.config, storage.scheduler.inbox()
+    keys = BlockLoader(storage.k, storage.k.ring.producer(), tma.Rows.of(arguments.k), key_rows)
+    values = BlockLoader(storage.v, storage.v.ring.producer(), tma.Rows.of(arguments.v), key_rows)
+    parity = Int32(0)
+    work = inbox.receive()
+    while work.exists:
+        blocks, head = work.tile.blocks(config.keys), work.head // arguments.group
+        keys.load(work, 0, head)
+        for tile in cutlass.range_constexpr(config.tiles):
+            load_queries(storage, tma.Rows.of(arguments.q), work, tile, parity)
+        for block in cutlass.range(blocks, unroll=1):
+            if block == max(blocks - _CLAIM_AHEAD, 0):
+                storage.scheduler.request()
+            if block + 1 < blocks:
+                keys.load(work, block + 1, head)
+            values.load(work, block, head)
+        work, parity = inbox.receive(), parity ^ 1
+
+
+def load_queries(storage: Storage, q: tma.Rows, work: Work, tile: int, parity: Value) -> None:
+    first, full = tile * TILE_ROWS, storage.queries.full(tile)
+    storage.queries.empty(tile).wait(parity ^ 1)
+    full.arrive_expecting(storage.q.size)
+    q.load(storage.q[tile], work.tile.row + first, work.tile.rows - first, work.head, full)
+
+
+@dataclass(frozen=True)
+class BlockLoader:
+    stages: BlockStages
+    slots: Cursor
+    array: tma.Rows
+    key_rows: KeyRows
+
+    def load(self, work: Work, block: Value, head: Value) -> None:
+        ring, tile = self.stages.loaded, self.stages.stored
+        first_key = work.tile.start + block * tile.rows
+        rows = self.key_rows.box_starts(work.tile, first_key, tile.rows)
+        stage = self.slots.wait()
+        ring.full(stage).arrive_expecting(tile.size)
+        keys = work.tile.end - first_key
+        self.key_rows.copy(self.array, self.stages.stored_at(stage), rows, keys, head, ring.full(stage))
+
+
+@cute.jit
+def widen(storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value) -> None:
+    """Takes the blocks in the order in which they are loaded."""
+    config, inbox = storage.config, storage.scheduler.inbox()
+    widener = Widener.start(storage, arguments, key_rows, row)
+    work = inbox.receive()
+    while work.exists:
+        blocks = work.tile.blocks(config.keys)
+        power = widener.keys(work, 0)
+        for block in cutlass.range(blocks, unroll=1):
+            next_power = power
+            if block + 1 < blocks:
+                next_power = widener.keys(work, block + 1)
+            widener.values(power)
+            power = next_power
+        work = inbox.receive()
+
+
+@dataclass(frozen=True)
+class Widener:
+    storage: Storage
+    arguments: Arguments
+    key_rows: KeyRows
+    row: Value
+    loaded_keys: Cursor
+    loaded_values: Cursor
+    scale_slots: Cursor
+
+    @classmethod
+    def start(cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value) -> Widener:
+        cursors = storage.k.loaded.consumer(), storage.v.loaded.consumer(), storage.scales.producer()
+        return cls(storage, arguments, key_rows, row, *cursors)
+
+    def keys(self, work: Work, block: Value) -> Value | None:
+        """Widens K and passes its keys' scales on. Returns what this row of V is to take of them."""
+        storage, arguments = self.storage, self.arguments
+        if not storage.config.scales_by_key:
+            self._widen(storage.k, self.loaded_keys, None)
+            return None
+        key = work.tile.start + block * storage.config.keys + self.row
+        place = self.key_rows.row_of(work.tile, key), work.head // arguments.group
+        scales = [scale.at(*place) for scale in (arguments.k_scale, arguments.v_scale)]
+        self._widen(storage.k, self.loaded_keys, None)  # while the scales are on their way
+        k_scale, v_scale = (ptx.where(key < work.tile.end, scale, 0.0) for scale in scales)
+        split = SplitScale.of(v_scale, storage.v.widening)
+        stage = self.scale_slots.wait()
+        self._pass_scales(stage, k_scale, split.for_weight)
+        storage.scales.full(stage).arrive()
+        return split.for_value
+
+    def values(self, power: Value | None) -> None:
+        self._widen(self.storage.v, self.loaded_values, power)
+
+    @cute.jit
+    def _pass_scales(self, stage: Value, k_scale: Value, v_scale: Value) -> None:
+        if self.row < self.storage.config.keys:
+            ptx.store("shared", self.storage.scale_address(stage, 0, self.row), [k_scale])
+            ptx.store("shared", self.storage.scale_address(stage, 1, self.row), [v_scale])
+
+    @cute.jit
+    def _widen(self, stages: BlockStages, loaded: Cursor, power: Value | None) -> None:
+        stage = loaded.wait()
+        if self.row < stages.tile.rows:
+            fp8_blocks.widen_row(stages.tile[stage], self.row, stages.widening, power)
+        ptx.fence_shared_for_async()
+        stages.ring.full(stage).arrive()
+
+
+@cute.jit
+def multiply(storage: Storage) -> None:
+    """Each step starts its own Q K' and the P V of the step before, whichever item that was in."""
+    config, inbox = storage.config, storage.scheduler.inbox()
+    keys, values = storage.k.ring.consumer(), storage.v.ring.consumer()
+    item_parity, parity = Int32(0), Int32(0)
+    previous_block = Int32(-1)
+    work = inbox.receive()
+    while work.exists:
+        blocks = work.tile.blocks(config.keys)
+        for block in cutlass.range(blocks, unroll=1):
+            key_stage, value_stage = keys.wait(), Int32(0)
+            for tile in cutlass.range_constexpr(config.tiles):
+                if block == 0:
+                    storage.queries.full(tile).wait(item_parity)
+                start_scores(storage, tile, key_stage, parity)
+                if block == blocks - 1:
+                    mma.commit(storage.queries.empty(tile))
+                if previous_block >= 0:
+                    if const_expr(tile == 0):
+                        value_stage = values.wait()
+                    start_sums(storage, tile, value_stage, parity ^ 1, previous_block > 0)
+            previous_block, parity = block, parity ^ 1
+        work, item_parity = inbox.receive(), item_parity ^ 1
+    if previous_block >= 0:
+        last_stage = values.wait()
+        for tile in cutlass.range_constexpr(config.tiles):
+            start_sums(storage, tile, last_stage, parity ^ 1, previous_block > 0)
+
+
+def start_scores(storage: Storage, tile: int, stage: Value, parity: Value) -> None:
+    last_tile = storage.config.tiles - 1
+    if tile == 0:
+        storage.scores.empty(last_tile).wait(parity ^ 1)
+    else:
+        storage.scores.empty(tile - 1).wait(parity)
+    tmem.acquire()
+    mma.multiply(storage.s, storage.q[tile], storage.k.tile[stage].T)
+    mma.commit(storage.scores.full(tile))
+    if tile == last_tile:
+        mma.commit(storage.k.ring.empty(stage))
+
+
+def start_sums(storage: Storage, tile: int, stage: Value, parity: Value, accumulate: Value) -> None:
+    storage.sums.empty(tile).wait(parity ^ 1)
+    storage.weights.full(tile).wait(parity)
+    tmem.acquire()
+    mma.multiply(storage.o[tile], storage.p(tile), storage.v.tile[stage], accumulate)
+    if tile == storage.config.tiles - 1:
+        mma.commit(storage.v.ring.empty(stage))
+    mma.commit(storage.weights.empty(tile), storage.sums.full(tile))
+
+
+class Row(NamedTuple):
+    """What a softmax thread knows of its row for a whole item."""
+
+    start: Value
+    end: Value
+    scale: ScoreScale
+    odd_k_scale: Value | None  # a sequence's scale, unless it is positive and so part of `scale`
+
+
+@dataclass(frozen=True)
+class SoftmaxRole:
+    storage: Storage
+    arguments: Arguments
+    warp: Value
+    scale_stages: Cursor
+
+    @property
+    def tile(self) -> Value:
+        return (self.warp >> 2) - _SOFTMAX_WARPGROUP
+
+    @property
+    def row_in_item(self) -> Value:
+        return self.tile * TILE_ROWS + thread_row(self.warp)
+
+    @cute.jit
+    def run(self) -> None:
+        keys, inbox = self.storage.config.keys, self.storage.scheduler.inbox()
+        parity = Int32(0)
+        work = inbox.receive()
+        while work.exists:
+            row, softmax = self.open(work), RowSoftmax.empty()
+            for block in cutlass.range(work.tile.blocks(keys), unroll=1):
+                softmax = self.step(row, softmax, block, parity)
+                parity ^= 1
+            self.close(work, softmax, parity ^ 1)
+            work = inbox.receive()
+
+    def open(self, work: Work) -> Row:
+        address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_item)
+        start, end = (key - work.tile.start for key in ptx.load("global.nc", address, Int32, 2))
+        # Nothing is kept of a row of padding, so it need not make its warp mask every block.
+        is_real = self.row_in_item < work.tile.rows
+        interval = ptx.where(is_real, start, 0), ptx.where(is_real, end, 2**31 - 1)
+        k_scale = self.sequence_scale(self.arguments.k_scale, work)
+        if k_scale is None:
+            return Row(*interval, self.arguments.scale, None)
+        is_plain = k_scale > 2.0**-64
+        scale = self.arguments.scale.times(ptx.where(is_plain, k_scale, 1.0))
+        return Row(*interval, scale, ptx.where(is_plain, 1.0, k_scale))
+
+    def sequence_scale(self, scales: Scales | None, work: Work) -> Value | None:
+        if scales is None or self.storage.config.scales_by_key:
+            return None
+        return scales.at(work.tile.key_row, work.head // self.arguments.group)
+
+    @cute.jit
+    def step(self, row: Row, softmax: RowSoftmax, block: Value, parity: Value) -> RowSoftmax:
+        storage, config = self.storage, self.storage.config
+        storage.scores.full(self.tile).wait(parity)
+        tmem.acquire()
+        scores = storage.s.of_warp(self.warp).load()
+        tmem.finish_loads()
+        storage.scores.empty(self.tile).arrive()
+
+        if const_expr(config.scales_by_key):
+            stage = self.scale_stages.wait()
+            scores = self.scaled_by_key(scores, stage, 0)
+        if const_expr(row.odd_k_scale is not None):
+            if ~(row.odd_k_scale == 1.0):
+                scores = packed.multiply(scores, row.odd_k_scale)
+        scores = row.scale.capped(scores)
+        start, end = row.start - block * config.keys, row.end - block * config.keys
+        if cute.arch.vote_any_sync((start > 0) | (end < config.keys)):
+            scores = masked(scores, start, end)
+
+        softmax, factor = softmax.cover(scores, row.scale.outer)
+        if block > 0:
+            self.send_factor(factor, parity ^ 1)
+        softmax, weights = softmax.absorb(scores, row.scale.outer, config.polynomial_period)
+        if const_expr(config.scales_by_key):
+            weights = self.scaled_by_key(weights, stage, 1)
+            storage.scales.empty(stage).arrive()
+        self.send_weights(ptx.pack(weights, storage.q.dtype), parity)
+        return softmax
+
+    def scaled_by_key(self, values: Fragment, stage: Value, which: int) -> Fragment:
+        scaled = []
+        for key in range(0, len(values), 4):
+            scales = ptx.load("shared", self.storage.scale_address(stage, which, key), Float32, 4)
+            scaled += packed.multiply(values[key : key + 4], scales)
+        return scaled
+
+    def send_factor(self, factor: Value, parity: Value) -> None:
+        """What O is to be multiplied by after the P V of the step of this parity."""
+        self.storage.factors.empty(self.tile).wait(parity ^ 1)
+        ptx.store("shared", self.storage.factor_address(self.tile, thread_row(self.warp)), [factor])
+        self.storage.factors.full(self.tile).arrive()
+
+    def send_weights(self, p: Fragment, parity: Value) -> None:
+        ptx.asm("", *p)  # or the compiler may sink the exponentials below the wait
+        self.storage.weights.empty(self.tile).wait(parity ^ 1)
+        tmem.acquire()
+        self.storage.p(self.tile).of_warp(self.warp).store(p)
+        tmem.finish_stores()
+        self.storage.weights.full(self.tile).arrive()
+
+    @cute.jit
+    def close(self, work: Work, softmax: RowSoftmax, parity: Value) -> None:
+        arguments, row = self.arguments, self.row_in_item
+        sink = None if const_expr(arguments.sinks is None) else arguments.sinks[work.head]
+        result = finish_row(softmax.maximum, softmax.total, sink, row < work.tile.rows)
+        factor, v_scale = result.normaliser, self.sequence_scale(arguments.v_scale, work)
+        if const_expr(v_scale is not None):
+            factor *= v_scale
+        self.send_factor(ptx.where(result.has_keys, factor, 0.0), parity)
+        if row < work.tile.slot_rows:
+            address = ptx.address_of(arguments.lse, work.tile.row + row, work.head)
+            ptx.store("global", address, [result.lse])
+
+
+@cute.jit
+def correct(storage: Storage, warp: Value) -> None:
+    """Multiplies O by a factor after every P V. An item's last factor is its normaliser."""
+    config, inbox = storage.config, storage.scheduler.inbox()
+    row, slots = thread_row(warp), storage.staged.producer()
+    parity = Int32(0)
+    work = inbox.receive()
+    while work.exists:
+        for _ in cutlass.range(work.tile.blocks(config.keys) - 1, unroll=1):
+            for tile in cutlass.range_constexpr(config.tiles):
+                factor = receive_factor(storage, tile, row, parity)
+                if cute.arch.vote_any_sync(~(factor == 1.0)):
+                    rescale(storage.o[tile].of_warp(warp), factor)
+                storage.sums.empty(tile).arrive()
+            parity ^= 1
+        for last_of in cutlass.range(config.tiles, unroll=1):
+            normaliser = receive_factor(storage, last_of, row, parity)
+            stage_output(storage, storage.o[last_of].of_warp(warp), row, normaliser, slots)
+            storage.sums.empty(last_of).arrive()
+        work, parity = inbox.receive(), parity ^ 1
+
+
+def receive_factor(storage: Storage, tile: Value, row: Value, parity: Value) -> Value:
+    """Returns once the O that it is meant for is complete, too."""
+    storage.factors.full(tile).wait(parity)
+    factor = ptx.load("shared", storage.factor_address(tile, row), Float32)[0]
+    storage.factors.empty(tile).arrive()
+    storage.sums.full(tile).wait(parity)
+    return factor
+
+
+def rescale(o: TmemTile, factor: Value) -> None:
+    tmem.acquire()
+    for first in range(0, o.columns, _CORRECTION_COLUMNS):
+        part = o.column_slice(first, _CORRECTION_COLUMNS)
+        scaled = packed.multiply(part.load(), factor)
+        tmem.finish_loads()
+        part.store(scaled)
+    tmem.finish_stores()
+
+
+def stage_output(storage: Storage, o: TmemTile, row: Value, factor: Value, slots: Cursor) -> None:
+    """A factor of 0 gives zeros whatever O holds: another row's keys may have made it NaN."""
+    tmem.acquire()
+    width, keep = storage.out.columns, ptx.where(factor == 0.0, 0, -1)
+    for panel in range(0, o.columns, width):
+        stage = slots.wait()
+        for first in range(0, width, _CORRECTION_COLUMNS):
+            values = o.column_slice(panel + first, _CORRECTION_COLUMNS).load()
+            words = [x & keep for x in ptx.pack(packed.multiply(values, factor), storage.out.dtype)]
+            for word in range(0, len(words), 4):
+                address = storage.out[stage].chunk_address(row, first // 8 + word // 4)
+                ptx.store("shared", address, words[word : word + 4])
+        ptx.fence_shared_for_async()
+        storage.staged.full(stage).arrive()
+    tmem.finish_loads()
+
+
+@cute.jit
+def store(storage: Storage, out: tma.Rows) -> None:
+    config, inbox = storage.config, storage.scheduler.inbox()
+    panels = storage.staged.consumer()
+    work = inbox.receive()
+    while work.exists:
+        for first in cutlass.range(0, config.queries, TILE_ROWS, unroll=1):
+            row, rows = work.tile.row + first, work.tile.slot_rows - first
+            for column in cutlass.range(0, config.value_width, storage.out.columns, unroll=1):
+                stage = panels.wait()
+                out.store(storage.out[stage], row, rows, work.head, column)
+                tma.finish_reads()
+                storage.staged.empty(stage).arrive()
+        work = inbox.receive()
+    tma.finish_writes()
