@@ -75,7 +75,7 @@ def read_entry(path: Path) -> CompiledKernel | None:
     try:
         with zipfile.ZipFile(path) as entry:  # checks each member's CRC
             symbol, cuda_major, description = entry.read("about.txt").decode().split("\n", 2)
-            if path != _entry_path(path.parent, symbol, int(cuda_major)):
+            if path != entry_path(path.parent, symbol, int(cuda_major)):
                 raise ValueError(f"it holds {symbol}")
             return CompiledKernel(
                 description=description,
@@ -92,12 +92,12 @@ def read_entry(path: Path) -> CompiledKernel | None:
         return None
 
 
-def _entry_path(directory: Path, symbol: str, cuda_major: int) -> Path:
+def entry_path(directory: Path, symbol: str, cuda_major: int) -> Path:
     return directory / f"{symbol}.cu{cuda_major}.zip"
 
 
 def _find(directory: Path, symbol: str) -> CompiledKernel | None:
-    paths = (_entry_path(directory, symbol, major) for major in toolkit.usable_cuda_majors())
+    paths = (entry_path(directory, symbol, major) for major in toolkit.usable_cuda_majors())
     return next(filter(None, map(read_entry, paths)), None)
 
 
@@ -150,7 +150,7 @@ def _compile(variant: Variant, symbol: str) -> CompiledKernel:
 
 
 def _store(kernel: CompiledKernel, directory: Path) -> None:
-    path = _entry_path(directory, kernel.symbol, kernel.cuda_major)
+    path = entry_path(directory, kernel.symbol, kernel.cuda_major)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as entry:

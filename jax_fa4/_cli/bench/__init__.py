@@ -1,0 +1,113 @@
+"""`python -m jax_fa4 bench`."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from jax_fa4._cli import UsageError, precompile
+from jax_fa4._cli.bench import contenders, report, schedule, worker, workloads
+from jax_fa4._cli.bench.worker import Cell
+from jax_fa4._runtime import toolkit
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_list(
+    "workloads",
+    "*",
+    "Names, shell patterns or groups: dense, packed, segments, window, deterministic, long, "
+    "decode, prefill. A variation brings its baseline along.",
+    flag_values=FLAGS,
+)
+flags.DEFINE_list(
+    "peers",
+    None,
+    f"Any of {', '.join(workloads.PEERS)}; empty for none. The default is those installed.",
+    flag_values=FLAGS,
+)
+flags.DEFINE_list("passes", "forward,step", "A step is forward and backward.", flag_values=FLAGS)
+flags.DEFINE_string(
+    "file", None, "Your own workloads, in workloads.json's form.", flag_values=FLAGS
+)
+flags.DEFINE_string("json", None, "Where to write every figure as it comes.", flag_values=FLAGS)
+flags.DEFINE_integer("rounds", 7, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
+flags.DEFINE_bool("profile", False, "Also time each kernel of our calls.", flag_values=FLAGS)
+flags.DEFINE_integer(
+    "jobs",
+    min(24, len(os.sched_getaffinity(0)) * 3 // 2),
+    "Processes that compile at once. Each takes up to 3 GB on the host and on the GPU.",
+    lower_bound=1,
+    flag_values=FLAGS,
+)
+flags.DEFINE_float("timeout", 30, "Seconds after which a call has hung.", 1, flag_values=FLAGS)
+flags.DEFINE_bool("compile_only", False, precompile.FLAG_HELP, flag_values=FLAGS)
+
+
+def run() -> int:
+    cells = list(_chosen_cells())
+    if not cells:
+        raise UsageError("none of the chosen workloads has one of the chosen passes")
+    if FLAGS.compile_only:
+        return precompile.fill_cache(
+            (contenders.jax_program(c.contender, c.workload, c.timed_pass), (shapes,))
+            for c in cells
+            if c.contender == contenders.OURS and (shapes := worker.input_shapes(c.workload))
+        )
+    if toolkit.driver_version() is None and FLAGS.file is None:
+        raise UsageError("these workloads need a GPU; give smaller ones with --file")
+    started = time.monotonic()
+    measured = schedule.Run(cells, worker.Settings(FLAGS.rounds, FLAGS.profile))
+    _write_json(measured)
+    for family in measured.measure(FLAGS.jobs, FLAGS.timeout):
+        print(f"{time.monotonic() - started:5.0f} s  {family}", file=sys.stderr)
+        _write_json(measured)
+    print(", ".join(f"{name} {value}" for name, value in measured.machine.items()), end="\n\n")
+    print(report.markdown(report.make_rows(measured.figures)))
+    ours = (figures for c, figures in measured.figures.items() if c.contender == contenders.OURS)
+    return 0 if all("ms" in figures for figures in ours) else 1
+
+
+def _chosen_cells() -> Iterator[Cell]:
+    peers = FLAGS.peers
+    if peers is None:
+        peers = list(filter(contenders.is_installed, workloads.PEERS))
+    for flag, given, known in (
+        ("peers", peers, workloads.PEERS),
+        ("passes", FLAGS.passes, workloads.PASSES),
+    ):
+        if unknown := [value for value in given if value not in known]:
+            raise UsageError(f"--{flag} has {unknown[0]!r}; it takes {', '.join(known)}")
+    listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE))
+    for workload in workloads.select(listed, FLAGS.workloads):
+        names = [contenders.OURS, *(peer for peer in workload.peers if peer in peers)]
+        for timed_pass in workload.passes:
+            if timed_pass in FLAGS.passes:
+                yield from (Cell(workload, timed_pass, name) for name in names)
+
+
+def _write_json(measured: schedule.Run) -> None:
+    if FLAGS.json is None:
+        return
+    given = (flag.serialize() for flag in map(FLAGS.__getitem__, FLAGS) if flag.present)
+    document: dict[str, Any] = {
+        "command": shlex.join(
+            ["python", "-m", "jax_fa4", "bench", *(f for f in given if not f.startswith("--json="))]
+        ),
+        "date": datetime.date.today().isoformat(),
+        "machine": measured.machine,
+        "rows": report.make_rows(measured.figures),
+    }
+    partial = Path(f"{FLAGS.json}.partial")
+    try:
+        partial.write_text(json.dumps(document, indent=1) + "\n")
+        partial.replace(FLAGS.json)
+    except OSError as error:
+        raise UsageError(f"cannot write --json={FLAGS.json}: {error.strerror}") from error

@@ -1,0 +1,190 @@
+"""What is timed: the entries of workloads.json, and variations on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jax_fa4._cli import UsageError
+
+DEFAULT_FILE = Path(__file__).with_name("workloads.json")
+# cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
+PEERS = ("flash-attn-4", "fa4-jax", "cudnn")
+PASSES = ("forward", "step")
+_STEP_IN_FORWARDS = 3.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    batch: int  # 1 when packed
+    queries: int  # rows of q in each of `batch`
+    keys: int
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool = False
+    window: int | None = None  # the keys that a query sees, its own included
+    layout: Literal["dense", "packed", "segments"] = "dense"
+    lengths: tuple[int, ...] | None = None  # of each document, or of each dense row's real keys
+    slot_multiple: int = 1
+    deterministic: bool = False
+    fp8: bool = False
+    scales: Literal["head", "token"] | None = None
+    page_size: int | None = None
+    passes: tuple[str, ...] = PASSES
+    peers: tuple[str, ...] = PEERS
+    baseline: Workload | None = None  # what this is a variation of, and is timed beside
+
+    @property
+    def lineage(self) -> tuple[Workload, ...]:
+        """The baseline's own baselines, the baseline, and this workload."""
+        return (*(self.baseline.lineage if self.baseline else ()), self)
+
+    def offsets(self) -> np.ndarray:
+        """Where each packed document's slot starts, and where the last one ends."""
+        slots = -(-np.array(self.lengths) // self.slot_multiple) * self.slot_multiple
+        return np.concatenate([[0], np.cumsum(slots)]).astype(np.int32)
+
+    def document_ids(self) -> np.ndarray:
+        """Each packed row's document, and -1 for padding."""
+        ids = np.full(self.queries, -1, np.int32)
+        for index, (start, length) in enumerate(
+            zip(self.offsets(), self.lengths or (), strict=False)
+        ):
+            ids[start : start + length] = index
+        return ids
+
+    def intervals(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys `[start, end)` that each query sees, as `[batch, queries]`."""
+        rows = np.arange(self.queries, dtype=np.int32)[None].repeat(self.batch, 0)
+        if self.layout == "dense":
+            used = np.array(self.lengths or (self.keys,), np.int32)[:, None]
+            start, end, diagonal = 0 * rows, 0 * rows + used, rows + used - self.queries
+        else:
+            ids = self.document_ids()[None]
+            start, diagonal = self.offsets()[ids], rows
+            end = np.where(ids < 0, 0, start + np.array(self.lengths, np.int32)[ids])
+        if self.causal:
+            end = np.minimum(end, diagonal + 1)
+        if self.window:
+            start = np.maximum(start, diagonal + 1 - self.window)
+        return start, np.maximum(start, end)
+
+    def flops(self, timed_pass: str) -> float:
+        """Counts visible scores only, so padding and masked tiles earn nothing."""
+        start, end = self.intervals()
+        forward = 4.0 * self.dim * self.heads * int((end - start).sum(dtype=np.int64))
+        return forward * (_STEP_IN_FORWARDS if timed_pass == "step" else 1)
+
+    def cache_bytes(self) -> int:
+        keys = sum(self.lengths) if self.lengths else self.batch * self.keys
+        return 2 * keys * self.kv_heads * self.dim * (1 if self.fp8 else 2)
+
+
+def load(path: Path) -> list[Workload]:
+    """The file's workloads, each followed by its variations."""
+    try:
+        groups = json.loads(path.read_text(encoding="utf-8-sig"))
+        listed = [_parse(group, **entry) for group, entries in groups.items() for entry in entries]
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read workloads from {path}: {error}") from error
+    workloads = [each for workload in listed for each in (workload, *_variations(workload))]
+    names = [workload.name for workload in workloads]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise UsageError(f"{path} has more than one workload named {min(repeated)}")
+    return workloads
+
+
+def select(workloads: Sequence[Workload], patterns: Sequence[str]) -> list[Workload]:
+    """Those whose group or name matches one of the shell patterns, and their baselines."""
+    chosen: set[Workload] = set()
+    for pattern in patterns:
+        matches = [w for w in workloads if fnmatch.filter([w.group, w.name], pattern)]
+        if not matches:
+            names = dict.fromkeys([w.group for w in workloads] + [w.name for w in workloads])
+            raise UsageError(f"no workload matches {pattern!r}; there are: {', '.join(names)}")
+        chosen.update(*(workload.lineage for workload in matches))
+    return [workload for workload in workloads if workload in chosen]
+
+
+def _parse(
+    group: str,
+    *,
+    name: str,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    causal: bool = False,
+    **sizes: Any,
+) -> Workload:
+    expected = {"tokens", "lengths", "slot_multiple"} if group == "packed" else {"batch", "seq"}
+    if group not in ("dense", "packed", "decode"):
+        raise ValueError(f"the group {group!r} is not dense, packed or decode")
+    if set(sizes) != expected:
+        raise ValueError(f"{name} gives {sorted(sizes)}, where it needs {sorted(expected)}")
+    lengths = tuple(sizes.pop("lengths", ()))
+    if not all(type(n) is int and n > 0 for n in (heads, kv_heads, dim, *lengths, *sizes.values())):
+        raise ValueError(f"every size of {name} must be a positive integer")
+    if not isinstance(name, str) or not isinstance(causal, bool):
+        raise ValueError(f"{name}: its name must be a string, and causal true or false")
+    keys = sizes.get("seq") or sizes["tokens"]
+    workload = Workload(
+        name, group, sizes.get("batch", 1), keys, keys, heads, kv_heads, dim, causal
+    )
+    if group == "decode":
+        return dataclasses.replace(workload, queries=1, causal=False, passes=("forward",))
+    if group == "packed":
+        workload = dataclasses.replace(
+            workload, layout="packed", lengths=lengths, slot_multiple=sizes["slot_multiple"]
+        )
+        if not lengths or workload.offsets()[-1] > keys:
+            raise ValueError(f"{name} needs one or more lengths, whose slots fit {keys} tokens")
+    return workload
+
+
+def _vary(base: Workload, suffix: str, group: str, **changes: Any) -> Workload:
+    """A variation that only we run, and which is compared with `base`."""
+    changes = {"peers": (), "baseline": base, **changes}
+    return dataclasses.replace(base, name=f"{base.name}-{suffix}", group=group, **changes)
+
+
+def _variations(base: Workload) -> Iterator[Workload]:
+    if base.group == "packed":
+        yield _vary(base, "segments", "segments", layout="segments")
+    if base.group == "decode":
+        yield from _decode_variations(base)
+    if base.name in ("d128-4k-causal", "gqa-8k-causal", "packed-mixed"):
+        rivals = {"peers": ("flash-attn-4",), "baseline": None, "passes": ("step",)}
+        yield _vary(base, "deterministic", "deterministic", deterministic=True, **rivals)
+    if base.name == "d128-16k-causal":
+        yield _vary(base, "window1k", "window", window=1024, peers=PEERS, baseline=None)
+        sizes = {"batch": 1, "queries": 131072, "keys": 131072, "heads": 4, "kv_heads": 4}
+        yield dataclasses.replace(_vary(base, "", "long", **sizes), name="d128-128k-causal")
+    if base.name == "gqa-8k-causal":
+        yield _vary(base, "fp8", "prefill", fp8=True, scales="head", passes=("forward",))
+        # The peers cast the cache first. It has no scales, so that is all they have to do.
+        chunk = {"batch": 4, "queries": 256, "keys": 32768, "causal": False, "fp8": True}
+        yield dataclasses.replace(
+            base, name="chunk-256-on-32k-fp8", group="prefill", passes=("forward",), **chunk
+        )
+
+
+def _decode_variations(base: Workload) -> Iterator[Workload]:
+    fp8 = _vary(base, "fp8", "decode", fp8=True, scales="head")
+    yield fp8
+    yield from (
+        _vary(fp8, f"page{n}", "decode", page_size=n) for n in (64, 16) if base.keys % n == 0
+    )
+    yield _vary(fp8, "token-scales", "decode", scales="token")
+    if base.name == "decode-b64-8k":
+        spread = np.random.default_rng(0).permutation(np.linspace(128, 32768, 32).astype(int))
+        uneven = {"batch": 32, "keys": 32768, "lengths": tuple(spread.tolist())}
+        yield from (_vary(even, "uneven", "decode", **uneven) for even in (base, fp8))

@@ -1,0 +1,73 @@
+"""`python -m jax_fa4 check`."""
+
+from __future__ import annotations
+
+import fnmatch
+import time
+
+import jax
+from absl import flags
+
+from jax_fa4._backends.choice import BACKENDS, default_backend, requested_backend
+from jax_fa4._cli import UsageError, precompile
+from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases
+from jax_fa4._runtime import dirty_outputs
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_enum("backend", "auto", BACKENDS, "As in `attention`.", flag_values=FLAGS)
+flags.DEFINE_bool("interpret", False, "Run the kernels in the CPU simulator.", flag_values=FLAGS)
+flags.DEFINE_enum_class(
+    "tier",
+    None,
+    Tier,
+    "How far to go; a tier includes those before it, and `gpu` needs 45 GB of device memory. "
+    "The default is `quick` on a CPU and `rare` elsewhere.",
+    flag_values=FLAGS,
+)
+flags.DEFINE_list("cases", None, "Names or shell patterns, of any tier.", flag_values=FLAGS)
+flags.DEFINE_bool("compile_only", False, precompile.FLAG_HELP, flag_values=FLAGS)
+
+
+def run() -> int:
+    try:
+        backend = requested_backend(FLAGS.backend, FLAGS.interpret)
+    except ValueError as error:
+        raise UsageError(error) from error
+    cases = _chosen_cases()
+    if FLAGS.compile_only:
+        calls = (call for case in cases for call in case.calls())
+        return precompile.fill_cache((program(call, backend), (call.arrays,)) for call in calls)
+    place = "the simulator" if FLAGS.interpret else jax.local_devices()[0].device_kind
+    print(f"Backend {default_backend() if backend == 'auto' else backend} on {place}", flush=True)
+    started, failures = time.monotonic(), 0
+    with dirty_outputs():
+        for case, verdict in run_cases(cases, backend, FLAGS.interpret):
+            failures += bool(verdict.faults)
+            print(_line(case, verdict), *verdict.faults, sep="\n        ", flush=True)
+    seconds = time.monotonic() - started
+    print(f"{len(cases) - failures} of {len(cases)} cases passed in {seconds:.0f} s")
+    return 1 if failures else 0
+
+
+def _chosen_cases() -> list[Case]:
+    names: set[str] = set()
+    for pattern in FLAGS.cases or ():
+        if not (matches := fnmatch.filter(CASES, pattern)):
+            raise UsageError(f"no case matches {pattern!r}; there are: {', '.join(CASES)}")
+        names.update(matches)
+    tier = FLAGS.tier
+    if tier is None:
+        on_cpu = jax.default_backend() == "cpu" and not FLAGS.compile_only
+        tier = Tier.GPU if names else Tier.QUICK if on_cpu or FLAGS.interpret else Tier.RARE
+    cases = [c for c in CASES.values() if c.tier <= tier and (c.name in names or not names)]
+    if not cases:
+        raise UsageError(f"none of those cases is within --tier={tier.name.lower()}")
+    return cases
+
+
+def _line(case: Case, verdict: Verdict) -> str:
+    line = f"{'FAILED' if verdict.faults else 'ok':8}{case.name:36}"
+    if not verdict.shares:
+        return line.rstrip()
+    worst = max(verdict.shares, key=verdict.shares.__getitem__)
+    return f"{line} {worst} uses {verdict.shares[worst]:.0%} of its tolerance"

@@ -1,0 +1,28 @@
+"""`--compile_only`: fills the kernel cache on a machine that need not have a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from jax_fa4._cli import UsageError
+from jax_fa4._runtime import ARCHITECTURES, cache, local_architecture
+
+FLAG_HELP = (
+    "Run nothing: put the kernels for JAX_FA4_ARCH in the cache, and print their files. "
+    "This needs no GPU."
+)
+
+
+def fill_cache(programs: Iterable[tuple[Callable[..., Any], tuple[Any, ...]]]) -> int:
+    """Lowers each `(function, arguments)` for one GPU, which compiles its kernels."""
+    if not (os.environ.get("JAX_FA4_ARCH") or local_architecture()):
+        raise UsageError(f"set JAX_FA4_ARCH to one of {', '.join(ARCHITECTURES)}")
+    for function, arguments in programs:
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    for kernel in cache.loaded_kernels():
+        print(cache.entry_path(cache.cache_directory(), kernel.symbol, kernel.cuda_major))
+    return 0
