@@ -34,9 +34,12 @@ class Scales(NamedTuple):
 
     def at(self, row: Value, head: Value) -> Float32:
         """The scale of a row of k or v. Any row may be asked for."""
+        return ptx.load("global.nc", self.address(row, head), Float32)[0]
+
+    def address(self, row: Value, head: Value) -> Value:
         rows, heads = self.array.shape
         index = ptx.clamp(row // self.rows_per_scale, 0, rows - 1), ptx.clamp(head, 0, heads - 1)
-        return ptx.load("global.nc", ptx.address_of(self.array, *index), Float32)[0]
+        return ptx.address_of(self.array, *index)
 
 
 class SplitScale(NamedTuple):

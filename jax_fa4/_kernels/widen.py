@@ -12,9 +12,13 @@ know the special codes: NaN and infinity come out as finite values beyond the ty
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.ptx import Value
 
 _BFLOAT16_BIAS = 127
 _BFLOAT16_MANTISSA_BITS = 7
@@ -44,7 +48,8 @@ class Widening:
             return _into_high_bytes(word, *first), _into_high_bytes(word, *second)
         if self.wide is cutlass.BFloat16 and not self._has_bfloat16_conversion():
             return self._move_bits(word, *first), self._move_bits(word, *second)
-        return self._convert(permute_bytes(word, word, (*first, *second)))
+        order = (*first, *second)
+        return self._convert(word if order == (0, 1, 2, 3) else permute_bytes(word, word, order))
 
     def _has_bfloat16_conversion(self) -> bool:
         """The instruction came with PTX 9.2, which the DSL's CUDA 12 build does not have."""
@@ -54,13 +59,9 @@ class Widening:
         wide = "f16x2" if self.wide is cutlass.Float16 else "bf16x2"
         stored = "e4m3x2" if self.stored is cutlass.Float8E4M3FN else "e5m2x2"
         convert = f"cvt.rn.{wide}.{stored}"
-        return cute.arch.inline_ptx(
-            "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
-            f"{convert} {{$w0}}, low; {convert} {{$w1}}, high; }}",
-            write_only_types=[Int32, Int32],
-            read_only_args=[word],
-            has_side_effects=False,
-        )
+        text = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; {convert} $0, a; {convert} $1, b; }}"
+        first, second = ptx.asm(text, word, results=[Int32, Int32], pure=True)
+        return first, second
 
     def _move_bits(self, word: Int32, low: int, high: int) -> Int32:
         """Puts each code's fields where bfloat16 has them, then corrects the exponent's bias.
@@ -69,32 +70,25 @@ class Widening:
         """
         mantissa_bits, bias = (3, 7) if self.stored is cutlass.Float8E4M3FN else (2, 15)
         shift = _BFLOAT16_MANTISSA_BITS - mantissa_bits
-        sign_and_fields = (0x8000 | 0x7F << shift) * _IN_BOTH_HALVES
+        kept = (0x8000 | 0x7F << shift) * _IN_BOTH_HALVES
         bias_change = (2 * _BFLOAT16_BIAS - bias << _BFLOAT16_MANTISSA_BITS) * _IN_BOTH_HALVES
         extended = permute_bytes(word, word, (low, low + _SIGN_OF, high, high + _SIGN_OF))
-        return cute.arch.inline_ptx(
-            "{ .reg .b32 bits, factor; "
-            f"shl.b32 bits, {{$r0}}, {shift}; and.b32 bits, bits, {sign_and_fields:#x}; "
-            f"mov.b32 factor, {bias_change:#x}; mul.rn.bf16x2 {{$w0}}, bits, factor; }}",
-            write_only_types=[Int32],
-            read_only_args=[extended],
-            has_side_effects=False,
+        fields = ptx.asm(
+            f"{{ .reg .b32 moved; shl.b32 moved, $1, {shift}; and.b32 $0, moved, {kept:#x}; }}",
+            extended,
+            results=[Int32],
+            pure=True,
         )
+        text = f"{{ .reg .b32 by; mov.b32 by, {bias_change:#x}; mul.rn.bf16x2 $0, $1, by; }}"
+        return ptx.asm(text, *fields, results=[Int32], pure=True)[0]
 
 
-def permute_bytes(low: Int32, high: Int32, chosen: tuple[int, ...]) -> Int32:
+def permute_bytes(low: Value, high: Value, chosen: Sequence[Value]) -> Int32:
     """The word made of the four `chosen` bytes, of which 0 to 3 are `low`'s and 4 to 7 `high`'s."""
-    if chosen == (0, 1, 2, 3):
-        return low
     selector = sum(byte << 4 * place for place, byte in enumerate(chosen))
-    return cute.arch.inline_ptx(
-        f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector:#x};",
-        write_only_types=[Int32],
-        read_only_args=[low, high],
-        has_side_effects=False,
-    )
+    return ptx.asm("prmt.b32 $0, $1, $2, $3;", low, high, selector, results=[Int32], pure=True)[0]
 
 
 def _into_high_bytes(word: Int32, low: int, high: int) -> Int32:
     """An e5m2 code is the upper byte of the float16 of the same value."""
-    return permute_bytes(word, Int32(0), (4, low, 4, high))
+    return permute_bytes(word, 0, (4, low, 4, high))

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass import Float32, Numeric
+from cutlass import Float32, Int32, Numeric, cute
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Fragment, Value
@@ -58,28 +58,37 @@ class TmemTile:
             ptx.asm(text, self.address + first, *row[first : first + count])
 
 
-def lay_out(*widths: int) -> list[TmemTile]:
-    """Tiles of these numbers of columns, side by side from column 0."""
+def lay_out(*widths: int, start: Value = 0) -> list[TmemTile]:
+    """Tiles of these numbers of columns, side by side."""
     if sum(widths) > COLUMNS:
         raise ValueError(f"the kernel needs {sum(widths)} columns of tensor memory")
-    return [TmemTile(sum(widths[:index]), width) for index, width in enumerate(widths)]
+    return [TmemTile(start + sum(widths[:i]), width) for i, width in enumerate(widths)]
 
 
-def allocate(answer: Value) -> None:
-    """Takes all of tensor memory. One warp calls this, before a barrier of the whole CTA.
+def allocate(answer: Value, columns: int = COLUMNS) -> None:
+    """Takes tensor memory, by default all. One warp calls this, before a barrier of the whole CTA.
 
-    The whole can only start at 0, so addresses are constants and nothing reads `answer`, the word
-    of shared memory to which the instruction writes the start.
+    `answer` is a word of shared memory, for `start_of`.
     """
-    ptx.asm("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;", answer, COLUMNS)
+    ptx.asm("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;", answer, columns)
     ptx.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
     release()
 
 
-def free() -> None:
+def start_of(answer: Value) -> Value:
+    """Where the allocation starts, once the CTA has passed the barrier.
+
+    The whole of tensor memory can only start at 0. But an MMA takes its addresses from uniform
+    registers, and the assembler spends two instructions on each constant that it puts there.
+    """
+    acquire()
+    return cute.arch.make_warp_uniform(ptx.load("shared", answer, Int32)[0])
+
+
+def free(start: Value = 0, columns: int = COLUMNS) -> None:
     """The warp that allocated calls this, after a barrier with every warp that used the memory."""
     acquire()
-    ptx.asm("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, $1;", 0, COLUMNS)
+    ptx.asm("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, $1;", start, columns)
 
 
 def acquire() -> None:

@@ -1,0 +1,130 @@
+"""Attention of a few queries on a long cache: shapes the decode kernel and plans its work."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._backends import plan
+from jax_fa4._backends.batch import Batch
+from jax_fa4._backends.forward_call import scale_or_one, scales_vary_by_key
+from jax_fa4._kernels.decode import split
+from jax_fa4._kernels.decode.split import Tiling, ceil_div
+from jax_fa4._runtime import Target, run_kernel
+
+MAX_QUERIES = 16
+
+_PANEL = 64  # head dims round up to whole panels of shared memory
+_WIDE_COLUMNS = 32  # the most, beside a head dim above 128
+_INDEX_LIMIT = 2**30  # places on the line of blocks, and rows of the output, are 32-bit
+# XLA turns a running total into a tree of kernels. Up to here, adding all pairs in one is faster.
+_ALL_PAIRS_LIMIT = 1024
+
+
+class _Kernel(NamedTuple):
+    name: str
+    rows: int  # of a matrix instruction: the keys in a block, and a step of the value dim
+    least_columns: int
+    most_columns: int  # that the registers hold
+
+
+_SM90 = _Kernel("sm90.decode", rows=64, least_columns=8, most_columns=64)
+_SM100 = _Kernel("sm100.decode", rows=128, least_columns=16, most_columns=32)
+
+
+class _UnitShape(NamedTuple):
+    """What a worker takes in one pass over the keys. The product fits the scores' columns."""
+
+    queries: int
+    heads: int
+
+
+def applies(batch: Batch, target: Target) -> bool:
+    """Whether `batch` is a decode step. `forward` is right on others too, but not fast."""
+    (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
+    if _queries_per_sequence(batch) > MAX_QUERIES:
+        return False
+    # Packed self-attention may have few rows per slot only because most of its slots are spare.
+    if batch.queries.size is None and batch.page_table is None and key_rows <= query_rows:
+        return False
+    tiling, unit = _choose_shape(batch, _kernel_for(target))
+    units = query_rows // unit.queries + batch.queries.count
+    longest = split.stretch(ceil_div(batch.keys.size or key_rows, tiling.keys))
+    return units * max(longest, unit.queries * heads) < _INDEX_LIMIT
+
+
+def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
+    """`out` and `lse`."""
+    kernel = _kernel_for(target)
+    tiling, unit = _choose_shape(batch, kernel)
+    units, tiles = plan.plan_decode(batch, unit.queries, tiling.box_rows if batch.page_size else 1)
+    (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
+    max_shares = max(1, split.MAX_WORKERS // (kv_heads * ceil_div(batch.group, unit.heads)))
+    partial_rows = split.spare_row(rows, max_shares, unit.queries)
+    results = run_kernel(
+        kernel.name,
+        target,
+        options={"tiling": tiling},
+        inputs={
+            "q": batch.q,
+            "k": batch.k,
+            "v": batch.v,
+            "k_scale": scale_or_one(batch, batch.k_scale),
+            "v_scale": scale_or_one(batch, batch.v_scale),
+            "page_table": batch.page_table,
+            "sinks": batch.sinks,
+            "table": units.table,
+            "intervals": units.intervals,
+            "stops": _running_total(split.stretch(split.block_count(tiles, tiling.keys))),
+        },
+        outputs={
+            "out": jax.ShapeDtypeStruct((rows, heads, value_dim), batch.q.dtype),
+            "lse": jax.ShapeDtypeStruct((rows, heads), jnp.float32),
+            "partial_out": jax.ShapeDtypeStruct((partial_rows, heads, value_dim), jnp.float32),
+            "partial_softmax": jax.ShapeDtypeStruct((partial_rows, heads, 2), jnp.float32),
+        },
+        scalars={
+            "unit_heads": unit.heads,
+            "max_shares": max_shares,
+            "page_size": batch.page_size or 0,
+            **batch.score_scalars,
+        },
+    )
+    return results["out"], results["lse"]
+
+
+def _kernel_for(target: Target) -> _Kernel:
+    return _SM90 if target.arch == "sm_90a" else _SM100
+
+
+def _queries_per_sequence(batch: Batch) -> int:
+    """Exact where queries are dense. Where they are packed, only the mean is known."""
+    return batch.queries.size or ceil_div(batch.q.shape[0], batch.queries.count)
+
+
+def _choose_shape(batch: Batch, kernel: _Kernel) -> tuple[Tiling, _UnitShape]:
+    key_width = ceil_div(batch.k.shape[2], _PANEL) * _PANEL
+    value_width = ceil_div(batch.v.shape[2], kernel.rows) * kernel.rows
+    most_columns = kernel.most_columns if max(key_width, value_width) <= 128 else _WIDE_COLUMNS
+    # What does not fit is divided by heads: those workers run side by side, and meet in L2.
+    queries = min(_queries_per_sequence(batch), MAX_QUERIES)
+    heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
+    tiling = Tiling(
+        keys=kernel.rows,
+        columns=max(kernel.least_columns, 1 << (heads * queries - 1).bit_length()),
+        key_width=key_width,
+        value_width=value_width,
+        box_rows=plan.box_rows(batch, kernel.rows),
+        token_scales=scales_vary_by_key(batch),
+    )
+    if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
+        queries = tiling.columns // heads
+    return tiling, _UnitShape(queries, heads)
+
+
+def _running_total(values: jax.Array) -> jax.Array:
+    if len(values) > _ALL_PAIRS_LIMIT:
+        return jnp.cumsum(values, dtype=jnp.int32)
+    return jnp.where(jnp.tri(len(values), dtype=bool), values, 0).sum(axis=1, dtype=jnp.int32)

@@ -1,0 +1,80 @@
+"""The warps that stream a share's keys, values and scales into shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cutlass import cute
+
+from jax_fa4._kernels import ptx, tma
+from jax_fa4._kernels.barriers import Barrier, Ring
+from jax_fa4._kernels.decode.pieces import Share
+from jax_fa4._kernels.decode.storage import WORD_BYTES, Storage
+from jax_fa4._kernels.fp8_blocks import Scales
+from jax_fa4._kernels.kv_source import KeyRows
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.records import QueryTile
+from jax_fa4._kernels.tiles import SharedTile
+
+
+@cute.jit
+def load_blocks(
+    share: Share, key_rows: KeyRows, array: tma.Rows, head: Value, ring: Ring, stages: SharedTile
+) -> None:
+    slots = ring.producer()
+    piece = share.first()
+    while piece.exists:
+        first_key = piece.start
+        while first_key < piece.end:
+            key_rows.load(array, ring, slots, stages, piece.unit, first_key, head)
+            first_key += share.block_keys
+        piece = share.after(piece)
+
+
+@cute.jit
+def load_scales(
+    share: Share, key_rows: KeyRows, scales: tuple[Scales, Scales], head: Value, storage: Storage
+) -> None:
+    """One head's scales are strided words, which TMA cannot gather."""
+    slots = storage.key_scales.producer()
+    piece = share.first()
+    while piece.exists:
+        first_key = piece.start
+        while first_key < piece.end:
+            sources = _scale_sources(key_rows, scales, head, piece.unit, first_key, storage.k.rows)
+            stage = slots.wait()
+            _copy_scales(storage, stage, sources, storage.key_scales.full(stage))
+            first_key += share.block_keys
+        piece = share.after(piece)
+    ptx.asm("cp.async.wait_all;")
+
+
+class _Source(NamedTuple):
+    key: Value  # within the block
+    size: Value  # 0 past the unit's last key, which reads nothing and writes a zero
+    addresses: list[Value]
+
+
+def _scale_sources(
+    key_rows: KeyRows,
+    scales: tuple[Scales, Scales],
+    head: Value,
+    unit: QueryTile,
+    first_key: Value,
+    keys: int,
+) -> list[_Source]:
+    sources = []
+    for key in (first + ptx.lane() for first in range(0, keys, 32)):
+        is_real = first_key + key < unit.end
+        row = key_rows.row_of(unit, first_key + key)
+        addresses = [scale.address(row, head) for scale in scales]
+        sources.append(_Source(key, ptx.where(is_real, WORD_BYTES, 0), addresses))
+    return sources
+
+
+def _copy_scales(storage: Storage, stage: Value, sources: list[_Source], full: Barrier) -> None:
+    copy = f"cp.async.ca.shared.global [$0], [$1], {WORD_BYTES}, $2;"
+    for key, size, addresses in sources:
+        for place, address in enumerate(addresses):
+            ptx.asm(copy, storage.scale_address(stage, key) + place * WORD_BYTES, address, size)
+    ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full.address)

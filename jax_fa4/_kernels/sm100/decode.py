@@ -1,0 +1,196 @@
+"""The matrix products of the Blackwell decode kernel. `decode.worker` is the rest.
+
+A thread holds one key's scores and, for each 128 of the value dim, one row of O'. A 16-bit block is
+the left operand where it lies. An fp8 block is widened in registers and stored to tensor memory as
+the left operand, so shared memory, whose bandwidth would set the pace, never holds it in 16 bits.
+
+    tensor memory, from the worker's first column
+    left      the widened block: K, then V' in the same place
+    scores    S'
+    sums      O', one tile for each 128 rows
+
+The first warp issues the MMAs, and every warp waits for each product before it goes on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32, cute
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.barriers import Barrier, Cursor
+from jax_fa4._kernels.decode import worker
+from jax_fa4._kernels.decode.column_softmax import Grid, Places, meet
+from jax_fa4._kernels.decode.storage import Storage
+from jax_fa4._kernels.ptx import Fragment, Value, Variable
+from jax_fa4._kernels.sm100 import mma, tmem
+from jax_fa4._kernels.sm100.tmem import LANES, TmemTile
+from jax_fa4._kernels.tiles import SharedTile
+from jax_fa4._kernels.widen import Widening, permute_bytes
+
+_TMEM_COLUMNS = tmem.COLUMNS // 2  # two workers share an SM
+_CHUNK_BYTES = 16
+_STORE_COLUMNS = 32  # widened and stored at a time, which bounds the registers that this takes
+
+_Product = tuple[TmemTile, SharedTile | TmemTile, SharedTile]  # result, left, right
+
+
+@dataclass(frozen=True)
+class BlackwellProducts:
+    """O' stays in tensor memory, so its `sums` hold nothing."""
+
+    storage: Storage
+    warp: Value
+    left: TmemTile
+    score_tile: TmemTile
+    sum_tiles: list[TmemTile]
+    scored: Cursor
+    summed: Cursor
+
+    @classmethod
+    def lay_out(cls, storage: Storage, warp: Value, start: Value) -> BlackwellProducts:
+        columns, parts = storage.q.rows, storage.v.columns // LANES
+        widths = [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
+        assert sum(widths) <= _TMEM_COLUMNS
+        left, scores, *sums = (
+            TmemTile(start + x.address, x.columns) for x in tmem.lay_out(*widths)
+        )
+        cursors = (Cursor(x, 1, 0, Variable(Int32)) for x in (storage.scored, storage.summed))
+        return cls(storage, warp, left, scores, sums, *cursors)
+
+    @property
+    def widening(self) -> Widening | None:
+        stored, wide = self.storage.k.dtype, self.storage.q.dtype
+        return None if stored is wide else Widening(stored, wide, blackwell=True)
+
+    @property
+    def row(self) -> Value:
+        return 32 * self.warp + ptx.lane()
+
+    @property
+    def places(self) -> Places:
+        return Places(self.warp, [self.row], list(range(self.storage.q.rows)), column_lanes=1)
+
+    @property
+    def value_rows(self) -> list[Value]:
+        row, lane = self.row, ptx.lane()
+        if self.widening:  # see `_widened_values`
+            chunk = 2 * (lane & 3) + (self.warp & 1)
+            row = _CHUNK_BYTES * chunk + 2 * (lane >> 2) + (self.warp >> 1)
+        return [first + row for first in range(0, self.storage.v.columns, LANES)]
+
+    def order_query(self, words: Fragment) -> Fragment:
+        return words
+
+    def scores(self, k: SharedTile) -> Grid:
+        left: SharedTile | TmemTile = k
+        if self.widening:
+            left = self.left.column_slice(0, k.columns // 2)
+            self._store(left, self._widened_keys(k, self.widening))
+            meet()
+        self._multiply([(self.score_tile, left, self.storage.q.T)], self.scored, accumulate=False)
+        return [self._load(self.score_tile)]
+
+    def zero_sums(self) -> Fragment:
+        for tile in self.sum_tiles:
+            self._store(tile, iter([Float32(0.0)] * tile.columns))
+        return []
+
+    def rescale(self, sums: Fragment, factors: Fragment) -> Fragment:
+        for tile in self.sum_tiles:
+            self._store(tile, (x * by for x, by in zip(self._load(tile), factors, strict=True)))
+        return sums
+
+    def add_values(self, sums: Fragment, v: SharedTile, weights: Grid) -> Fragment:
+        self._store_weights(weights[0])
+        products: list[_Product] = []
+        for part, result in enumerate(self.sum_tiles):
+            left: SharedTile | TmemTile = v.panel_slice(2 * part, 2).T
+            if self.widening:
+                left = self.left.column_slice(0, v.rows // 2)[part]
+                self._store(left, self._widened_values(v.panel_slice(part, 1), self.widening))
+            products.append((result, left, self.storage.p.T))
+        ptx.fence_shared_for_async()
+        meet()
+        self._multiply(products, self.summed, accumulate=True)
+        return sums
+
+    def read(self, sums: Fragment) -> Grid:
+        return [self._load(tile) for tile in self.sum_tiles]
+
+    def _multiply(self, products: list[_Product], done: Cursor, accumulate: bool) -> None:
+        _in_first_warp(self.warp, functools.partial(_start, products, done.first, accumulate))
+        done.wait()
+        tmem.acquire()
+
+    def _load(self, tile: TmemTile) -> Fragment:
+        row = tile.of_warp(self.warp).load()
+        tmem.finish_loads()
+        return row
+
+    def _store(self, tile: TmemTile, row: Iterator[Value]) -> None:
+        for first in range(0, tile.columns, _STORE_COLUMNS):
+            part = tile.column_slice(first, min(_STORE_COLUMNS, tile.columns - first))
+            part.of_warp(self.warp).store([next(row) for _ in range(part.columns)])
+        tmem.finish_stores()
+
+    def _store_weights(self, weights: Fragment) -> None:
+        p, key = self.storage.p, self.row
+        text = (
+            f"{{ .reg .b16 rounded; cvt.rn.{ptx.TYPE_NAMES[p.dtype]}.f32 rounded, $1;"
+            " st.shared.b16 [$0], rounded; }"
+        )
+        for column, weight in enumerate(weights):
+            # Sliced so that eight addresses in registers serve all columns.
+            chunk = p.row_slice(column & ~7, 8).chunk_address(column & 7, key >> 3)
+            ptx.asm(text, chunk + 2 * (key & 7), weight)
+
+    def _widened_keys(self, k: SharedTile, widening: Widening) -> Iterator[Value]:
+        for chunk in range(k.columns // _CHUNK_BYTES):
+            for word in ptx.load("shared", k.chunk_address(self.row, chunk), Int32, 4):
+                yield from widening.adjacent(word)
+
+    def _widened_values(self, v: SharedTile, widening: Widening) -> Iterator[Value]:
+        """One dim of all keys, where shared memory has all dims of one key.
+
+        Each matrix of a transposing load is here two keys by four chunks, in turn, so that every
+        lane gets two dims of the same two keys. Two warps load the same, and keep one dim each.
+        """
+        lane, dim = ptx.lane(), self.warp >> 1
+        key, chunk = 2 * (lane >> 3) + (lane & 1), (lane & 6) + (self.warp & 1)
+        for first in range(0, v.rows, 8):
+            words = ptx.load_matrices(v.row_slice(first, 8).chunk_address(key, chunk), ".trans")
+            for low, high in (words[:2], words[2:]):
+                four_keys = permute_bytes(low, high, [dim + 2 * i for i in range(4)])
+                yield from widening.adjacent(four_keys)
+
+
+def _start(products: list[_Product], done: Barrier, accumulate: bool) -> None:
+    tmem.acquire()
+    for product in products:
+        mma.multiply(*product, accumulate)
+    mma.commit(done)
+
+
+@cute.jit
+def _in_first_warp(warp: Value, action: Callable[[], None]) -> None:
+    if warp == 0:
+        action()
+
+
+@contextmanager
+def _open_products(storage: Storage, warp: Value) -> Iterator[BlackwellProducts]:
+    _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_answer, _TMEM_COLUMNS))
+    meet()
+    tmem.acquire()
+    (start,) = ptx.load("shared", storage.tmem_answer, Int32)
+    yield BlackwellProducts.lay_out(storage, warp, start)
+    meet()
+    _in_first_warp(warp, functools.partial(tmem.free, start, _TMEM_COLUMNS))
+
+
+launch = functools.partial(worker.launch, _open_products)

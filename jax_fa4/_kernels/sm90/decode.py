@@ -1,0 +1,113 @@
+"""The matrix products of the Hopper decode kernel. `decode.worker` is the rest.
+
+A 16-bit block is the left operand where it lies. An fp8 block goes through registers: 16-bit matrix
+loads fetch it, four codes to a word, and the widened words are the left operand. That leaves the
+head dim in another order, which Q and the output follow.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.decode import worker
+from jax_fa4._kernels.decode.column_softmax import Grid, Places, meet
+from jax_fa4._kernels.decode.storage import Storage
+from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.tiles import SharedTile
+from jax_fa4._kernels.widen import Widening
+
+_CHUNK_BYTES = 16
+
+
+@dataclass(frozen=True)
+class HopperProducts:
+    """Its sums are a fragment for each 64 rows of O'."""
+
+    storage: Storage
+    warp: Value
+
+    @property
+    def widening(self) -> Widening | None:
+        stored, wide = self.storage.k.dtype, self.storage.q.dtype
+        return None if stored is wide else Widening(stored, wide, blackwell=False)
+
+    @property
+    def places(self) -> Places:
+        first = 2 * (ptx.lane() & 3)
+        columns = [first + 8 * (i // 2) + i % 2 for i in range(self.storage.q.rows // 4)]
+        return Places(self.warp, wgmma.thread_rows(self.warp), columns, column_lanes=4)
+
+    @property
+    def value_rows(self) -> list[Value]:
+        rows = wgmma.thread_rows(self.warp)
+        if self.widening:  # the even bytes went to the upper row, and the odd ones to the lower
+            even = 16 * self.warp + 2 * (ptx.lane() >> 2)
+            rows = [even, even + 1]
+        return [
+            first + row for first in range(0, self.storage.v.columns, wgmma.ROWS) for row in rows
+        ]
+
+    def order_query(self, words: Fragment) -> Fragment:
+        """Lane `t` of four loads codes `4t` to `4t + 3`, but supplies pairs `t` and `t + 4`."""
+        return words[0::2] + words[1::2] if self.widening else words
+
+    def scores(self, k: SharedTile) -> Grid:
+        left = self._widened_keys(k, self.widening) if self.widening else k
+        return wgmma.split_rows(wgmma.multiply(left, self.storage.q.T).wait())
+
+    def zero_sums(self) -> list[Fragment]:
+        return [wgmma.zeros(self.storage.q.rows)] * (self.storage.v.columns // wgmma.ROWS)
+
+    def rescale(self, sums: list[Fragment], factors: Fragment) -> list[Fragment]:
+        by_entry = wgmma.join_rows([factors, factors])
+        return [[x * factor for x, factor in zip(part, by_entry, strict=True)] for part in sums]
+
+    def add_values(self, sums: list[Fragment], v: SharedTile, weights: Grid) -> list[Fragment]:
+        p, widening = self.storage.p, self.widening
+        packed = ptx.pack(wgmma.join_rows(weights), p.dtype)
+        wgmma.store_transposed(p, packed + [0] * (p.rows // 4 - len(packed)), self.warp)
+        lefts: list[SharedTile | Fragment]
+        if widening:
+            lefts = [self._widened_values(v, part, widening) for part in range(len(sums))]
+        else:
+            lefts = [v.panel_slice(part, 1).T for part in range(len(sums))]
+        ptx.fence_shared_for_async()
+        meet()
+        right = p.row_slice(0, self.storage.q.rows).T
+        running = [
+            wgmma.multiply(left, right, part) for left, part in zip(lefts, sums, strict=True)
+        ]
+        return [product.wait() for product in running]
+
+    def read(self, sums: list[Fragment]) -> Grid:
+        return [row for part in sums for row in wgmma.split_rows(part)]
+
+    def _widened_keys(self, k: SharedTile, widening: Widening) -> Fragment:
+        lane = ptx.lane()
+        fragment: Fragment = []
+        for chunk in range(0, k.columns // _CHUNK_BYTES, 2):
+            address = k.chunk_address(16 * self.warp + (lane & 15), chunk + (lane >> 4))
+            pairs = [widening.adjacent(word) for word in ptx.load_matrices(address)]
+            for upper, lower in (pairs[:2], pairs[2:]):
+                fragment += [upper[0], lower[0], upper[1], lower[1]]
+        return fragment
+
+    def _widened_values(self, v: SharedTile, part: int, widening: Widening) -> Fragment:
+        """A transposing load gives each lane two dims of two keys, so a warp takes 16 dims."""
+        chunk = part * wgmma.WARPS + self.warp
+        addresses = [v.chunk_address(first + ptx.lane(), chunk) for first in range(0, v.rows, 32)]
+        words = [word for address in addresses for word in ptx.load_matrices(address, ".trans")]
+        return [pair for word in words for pair in widening.alternate(word)]
+
+
+@contextmanager
+def _open_products(storage: Storage, warp: Value) -> Iterator[HopperProducts]:
+    yield HopperProducts(storage, warp)
+
+
+launch = functools.partial(worker.launch, _open_products)
