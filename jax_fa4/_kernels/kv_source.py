@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 
 from jax_fa4._kernels import ptx, tma
-from jax_fa4._kernels.barriers import Barrier, Cursor, Ring
+from jax_fa4._kernels.barriers import Barrier
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.records import QueryTile
 from jax_fa4._kernels.tiles import SharedTile
@@ -32,23 +32,8 @@ class KeyRows:
         page = ptx.clamp(key // self.page_size, 0, self.page_table.shape[1] - 1)
         return self.page_table[queries.sequence, page] * self.page_size + key % self.page_size
 
-    def load(
-        self,
-        array: tma.Rows,
-        ring: Ring,
-        slots: Cursor,
-        stages: SharedTile,
-        queries: QueryTile,
-        first_key: Value,
-        head: Value,
-    ) -> None:
-        """Fills the ring's next stage with a block. Keys from `queries.end` on read as zeros."""
-        rows = self.box_starts(queries, first_key, stages.rows)  # looked up while the stage drains
-        stage = slots.wait()
-        ring.full(stage).arrive_expecting(stages.size)
-        self.copy(array, stages[stage], rows, queries.end - first_key, head, ring.full(stage))
-
     def box_starts(self, queries: QueryTile, first_key: Value, keys: int) -> list[Value]:
+        """The first row of each box of a block of `keys` keys."""
         if self.page_table is None:
             return [self.row_of(queries, first_key)]
         by_lane = self.row_of(queries, first_key + ptx.lane() * self.box_rows)
@@ -63,6 +48,7 @@ class KeyRows:
         head: Value,
         full: Barrier,
     ) -> None:
+        """Loads the block's first `keys` keys. The others read as zeros."""
         for box, row in enumerate(box_starts):
             first = box * self.box_rows
             array.load(block.row_slice(first, self.box_rows), row, keys - first, head, full)

@@ -180,12 +180,12 @@ class Differentiator:
         scores = capped
         if flags & NEEDS_MASK != 0:
             scores = _masked(capped, keys.upper, notes.intervals)
-        return _exponentials(scores, capped, scale, _by_column(notes.log_totals, len(scores)))
+        return _exponentials(scores, capped, scale, wgmma.by_column(notes.log_totals, len(scores)))
 
     def score_gradients(
         self, dp: Fragment, slopes: Fragment, keys: Keys, notes: StepNotes
     ) -> Fragment:
-        terms = zip(slopes, _times(dp, keys.value_factors), _by_column(notes.deltas, len(dp)), strict=True)
+        terms = zip(slopes, _times(dp, keys.value_factors), wgmma.by_column(notes.deltas, len(dp)), strict=True)
         return _times([slope * (x - delta) for slope, x, delta in terms], keys.key_factors)
 
     @cute.jit
@@ -258,13 +258,6 @@ def _join(parts: list[wgmma.Pending], later: int) -> Fragment:
 
 def _times(fragment: Fragment, row_factors: list[Value] | None) -> Fragment:
     return fragment if row_factors is None else wgmma.scale_rows(fragment, row_factors)
-
-
-def _by_column(vector: Value, entries: int) -> Fragment:
-    """For each entry of a fragment, its column's float in `vector`."""
-    mine = vector + 8 * (ptx.lane() & 3)
-    pairs = [ptx.load("shared", mine + 32 * i, Float32, 2) for i in range(entries // 4)]
-    return [pairs[i // 4][i % 2] for i in range(entries)]
 
 
 def _masked(scores: Fragment, upper_key: Value, intervals: Value) -> Fragment:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
 def tile_width(head_dim: int) -> int:
     """TMA fills a head up to whole panels of 64 columns."""
     return -(-head_dim // 64) * 64
+
+
+class Registers(NamedTuple):
+    """Per thread, by role. Over the CTA's warpgroups they add up to 512 at most."""
+
+    moving: int
+    products: int
+    widening: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,10 +28,26 @@ class ForwardConfig:
     query_stages: int
     key_stages: int = 2
     value_stages: int = 2
+    widens: bool = False  # the cache is fp8
+    scales_by_key: bool = False
+    q_regs: bool = False
+    pin: bool = True
+    turns: bool = True
 
     @property
     def queries(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def registers(self) -> Registers:
+        if self.widens:
+            return Registers(moving=32, products=216, widening=48)
+        return Registers(40, 232) if self.warpgroups == 2 else Registers(32, 160)
+
+    def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
+        """A warpgroup that widens takes the place, or the registers, of some of the products."""
+        keys = 64 if self.value_width == 256 else self.keys
+        return replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:

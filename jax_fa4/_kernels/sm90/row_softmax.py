@@ -60,7 +60,7 @@ def masked(scores: Fragment, intervals: list[list[Value]], first_key: Value) -> 
     for row, (start, end) in zip(wgmma.split_rows(scores), intervals, strict=True):
         # Bit tests of one word assemble to a move into seven predicates at a time.
         visible = _entries_before(end - first_key) & ~_entries_before(start - first_key)
-        rows.append([_keep_if_bit(x, visible, bit) for bit, x in enumerate(row)])
+        rows.append([ptx.where_bit(visible, bit, x, -math.inf) for bit, x in enumerate(row)])
     return wgmma.join_rows(rows)
 
 
@@ -69,14 +69,6 @@ def _entries_before(column: Value) -> Value:
     past_first = ptx.clamp(column - 2 * (ptx.lane() & 3), 0, 128)
     count = (past_first >> 3 << 1) + ptx.clamp(past_first & 7, 0, 2)
     return ~ptx.asm("shl.b32 $0, -1, $1;", count, results=[Int32], pure=True)[0]  # 32 gives 0
-
-
-def _keep_if_bit(score: Value, bits: Value, bit: int) -> Value:
-    text = (
-        f"{{ .reg .b32 set; .reg .pred keep; and.b32 set, $2, {1 << bit};"
-        " setp.ne.b32 keep, set, 0; selp.f32 $0, $1, $3, keep; }"
-    )
-    return ptx.asm(text, score, bits, -math.inf, results=[Float32], pure=True)[0]
 
 
 def _fold(combine: Callable[[Value, Value], Value], values: Fragment) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Numeric
+from cutlass import Boolean, Float32, Int32, Numeric
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Fragment, Value
@@ -46,8 +46,7 @@ def multiply(
     depth, columns = (right.columns, right.rows) if right.transposed else (right.rows, right.columns)
     # The fence orders earlier writes of the registers, so the compiler has to finish them first.
     in_registers = [] if isinstance(left, SharedTile) else left
-    fenced = ptx.asm("wgmma.fence.sync.aligned;", updated=[*in_registers, *(onto or [])])
-    in_registers, result = fenced[: len(in_registers)], fenced[len(in_registers) :]
+    result = ptx.asm("wgmma.fence.sync.aligned;", *in_registers, updated=onto or [])
 
     right_words = _descriptor_words(right, depth, along_rows=not right.transposed)
     if isinstance(left, SharedTile):
@@ -109,6 +108,17 @@ def scale_rows(fragment: Fragment, factors: list[Value]) -> Fragment:
     return [x * factors[row_of(i)] for i, x in enumerate(fragment)]
 
 
+def by_column(vector: Value, entries: int) -> Fragment:
+    """For each entry of a fragment, its column's float in the shared-memory `vector`."""
+    mine = vector + 8 * (ptx.lane() & 3)
+    pairs = [ptx.load("shared", mine + 32 * i, Float32, 2) for i in range(entries // 4)]
+    return [pairs[i // 4][i % 2] for i in range(entries)]
+
+
+def scale_columns(fragment: Fragment, vector: Value) -> Fragment:
+    return [x * y for x, y in zip(fragment, by_column(vector, len(fragment)), strict=True)]
+
+
 def keep_rows(packed: Fragment, keep: list[Value]) -> Fragment:
     """Zeroes the other rows by selection, as a product with 0 would keep a NaN."""
     return [ptx.where(keep[i % 2], word, 0) for i, word in enumerate(packed)]
@@ -120,13 +130,24 @@ def thread_rows(warp: Value) -> list[Value]:
     return [upper, upper + 8]
 
 
+def load(tile: SharedTile, warp: Value) -> Fragment:
+    """The packed fragment of rows `16 * warp` on."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {ptx.operands(0, 4)}, [$4];"
+    squares = _squares(tile, warp, tile.columns // 16)
+    return [word for address in squares for word in ptx.asm(text, address, results=[Int32] * 4)]
+
+
 def store(tile: SharedTile, packed: Fragment, warp: Value) -> None:
     """Writes a warp's 16 rows of a packed fragment, as rows `16 * warp` on."""
+    for i, address in enumerate(_squares(tile, warp, len(packed) // 4)):
+        _store_matrices("", address, packed[4 * i : 4 * i + 4])
+
+
+def _squares(tile: SharedTile, warp: Value, count: int) -> list[Value]:
+    """This lane's address in each of the first 16 x 16 squares of a warp's rows."""
     lane = ptx.lane()
     first = tile.chunk_address(warp * 16 + (lane & 15), lane >> 4)
-    for i in range(len(packed) // 4):
-        address = (first ^ (i % 4 * 32)) + i // 4 * tile.panel_bytes
-        _store_matrices("", address, packed[4 * i : 4 * i + 4])
+    return [(first ^ (i % 4 * 32)) + i // 4 * tile.panel_bytes for i in range(count)]
 
 
 def store_transposed(tile: SharedTile, packed: Fragment, warp: Value) -> None:

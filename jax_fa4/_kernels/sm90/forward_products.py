@@ -1,0 +1,218 @@
+"""The warpgroups of the Hopper forward: S = Q K', the softmax, and O += P V.
+
+They take turns to start a pair of products, Q K' of one block and P V of the one before, and do the
+softmax while the others have their turns. With two stages of Q that rhythm carries on across work
+items: the first Q K' of one pairs with the last P V of the previous.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
+
+from jax_fa4._kernels import ptx
+from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90.forward_storage import Arguments, Storage
+from jax_fa4._kernels.sm90.row_softmax import Rescale, RowSoftmax, masked
+
+
+class Item(NamedTuple):
+    """A work item as a thread of a warpgroup holds it."""
+
+    work: Work
+    query_stage: Value
+    intervals: list[list[Value]]  # of this thread's two rows
+    scales: list[Value] | None  # of an fp8 K and V, where all the item's keys share them
+    q: Fragment | None
+
+
+class Running(NamedTuple):
+    """A product in flight, and the stage of K or V that it reads."""
+
+    product: wgmma.Pending
+    stage: Value
+
+
+@dataclass(frozen=True)
+class Attender:
+    """The role of a warpgroup."""
+
+    storage: Storage
+    arguments: Arguments
+    warp: Value  # among the warps of this role
+    queries: Cursor
+    keys: Cursor
+    values: Cursor
+
+    @classmethod
+    def start(cls, storage: Storage, arguments: Arguments, warp: Value) -> Attender:
+        rings = storage.queries, storage.keys.ready, storage.values.ready
+        return cls(storage, arguments, warp, *(ring.consumer() for ring in rings))
+
+    @cute.jit
+    def run(self) -> None:
+        config, inbox = self.storage.config, self.storage.scheduler.inbox()
+        if self.warpgroup == config.warpgroups - 1:
+            self.pass_turn()
+        out = wgmma.zeros(config.value_width)
+        work = inbox.receive()
+        while work.exists:
+            item = self.open(work)
+            self.take_turn()
+            scoring = self.start_scores(item)
+            self.pass_turn()
+            softmax, weights, _ = self.weigh(scoring, item, work.tile.start, RowSoftmax.empty(), 0)
+            p = ptx.pack(weights, self.storage.q.dtype)
+
+            softmax, p, out = self.later_blocks(item, softmax, p, out)
+            work = inbox.receive()
+            if const_expr(config.query_stages == 2):
+                while work.exists:
+                    item, softmax, p, out = self.change_item(item, work, softmax, p, out)
+                    softmax, p, out = self.later_blocks(item, softmax, p, out)
+                    work = inbox.receive()
+
+            self.take_turn()
+            summing = self.start_last_values(item, p, out)
+            self.pass_turn()
+            out = self.finish_values(summing)
+            self.write_results(item, softmax, out)
+        if self.warpgroup == 0:  # takes up the turn that the last warpgroup passed on
+            self.take_turn()
+
+    @cute.jit
+    def later_blocks(
+        self, item: Item, softmax: RowSoftmax, p: Fragment, out: Fragment
+    ) -> tuple[RowSoftmax, Fragment, Fragment]:
+        """The main loop. `p` is one block ahead of `out`, before and after."""
+        tile, keys = item.work.tile, self.storage.config.keys
+        first_key, accumulate = tile.start + keys, Boolean(False)
+        while first_key < tile.end:
+            self.take_turn()
+            scoring = self.start_scores(item)
+            summing = self.start_values(p, out, accumulate)
+            self.pass_turn()
+            softmax, weights, rescale = self.weigh(scoring, item, first_key, softmax, 1)
+            if const_expr(self.storage.config.pin):
+                softmax.complete()
+            out = self.finish_values(summing)
+            p = ptx.pack(weights, self.storage.q.dtype)
+            if rescale.needed:
+                out = wgmma.scale_rows(out, rescale.factors)
+            first_key, accumulate = first_key + keys, Boolean(True)
+        return softmax, p, out
+
+    def change_item(
+        self, item: Item, work: Work, softmax: RowSoftmax, p: Fragment, out: Fragment
+    ) -> tuple[Item, RowSoftmax, Fragment, Fragment]:
+        """Ends `item` while it takes in the first block of `work`."""
+        following = self.open(work)
+        self.take_turn()
+        scoring = self.start_scores(following)
+        summing = self.start_last_values(item, p, out)
+        self.pass_turn()
+        fresh, weights, _ = self.weigh(scoring, following, work.tile.start, RowSoftmax.empty(), 1)
+        fresh.complete()
+        out = self.finish_values(summing)
+        p = ptx.pack(weights, self.storage.q.dtype)
+        self.write_results(item, softmax, out)
+        return following, fresh, p, out
+
+    @property
+    def warpgroup(self) -> Value:
+        return self.warp >> 2
+
+    def take_turn(self) -> None:
+        if self.storage.config.turns:
+          ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
+
+    def pass_turn(self) -> None:
+        is_last = self.warpgroup == self.storage.config.warpgroups - 1
+        if self.storage.config.turns:
+          ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
+
+    def open(self, work: Work) -> Item:
+        arguments, config = self.arguments, self.storage.config
+        rows = wgmma.thread_rows(self.warp)
+        addresses = [ptx.address_of(arguments.intervals, work.index, row) for row in rows]
+        # Not "global.nc": the assembler would move those loads down to their first use.
+        intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
+        scales = None
+        if config.widens and not config.scales_by_key:
+            place = work.tile.key_row, work.head // arguments.group
+            scales = [of_array.at(*place) for of_array in (arguments.k_scale, arguments.v_scale)]
+        stage = self.queries.wait()
+        q = wgmma.load(self.storage.query(stage), self.warp) if config.q_regs else None
+        return Item(work, stage, intervals, scales, q)
+
+    def start_scores(self, item: Item) -> Running:
+        q = self.storage.query(item.query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
+        stage = self.keys.wait()
+        return Running(wgmma.multiply(item.q or q, self.storage.keys.tiles[stage].T), stage)
+
+    @cute.jit
+    def weigh(
+        self, scoring: Running, item: Item, first_key: Value, softmax: RowSoftmax, later: Constexpr
+    ) -> tuple[RowSoftmax, Fragment, Rescale]:
+        """The softmax of a block, whose product has `later` others running behind it."""
+        config, scale = self.storage.config, self.arguments.scale
+        products, release = scoring.product.wait(later), self.storage.keys.ready.empty(scoring.stage)
+        key_scales, value_scales = self.storage.scale_vectors(scoring.stage)
+        if const_expr(config.scales_by_key):
+            products = wgmma.scale_columns(products, key_scales)
+        else:
+            release.arrive()
+        if const_expr(item.scales is not None):
+            # Only a positive scale can wait until after the maximum and the mask.
+            is_positive = cute.arch.vote_all_sync(item.scales[0] > 0.0)
+            scale = scale.times(ptx.where(is_positive, item.scales[0], 1.0))
+            if ~is_positive:
+                products = wgmma.scale_rows(products, [item.scales[0]] * 2)
+
+        scores = scale.capped(products)
+        needs_mask = item.work.tile.needs_mask(first_key, config.keys)
+        if needs_mask:
+            scores = masked(scores, item.intervals, first_key)
+        softmax, weights, rescale = softmax.absorb(scores, scale.outer)
+        if const_expr(config.scales_by_key):
+            weights = wgmma.scale_columns(weights, value_scales)
+            release.arrive()
+        return softmax, weights, rescale
+
+    def start_values(self, p: Fragment, out: Fragment, accumulate: Value) -> Running:
+        stage = self.values.wait()
+        return Running(wgmma.multiply(p, self.storage.values.tiles[stage], out, accumulate), stage)
+
+    def start_last_values(self, item: Item, p: Fragment, out: Fragment) -> Running:
+        tile = item.work.tile
+        return self.start_values(p, out, tile.end - tile.start > self.storage.config.keys)
+
+    def finish_values(self, summing: Running) -> Fragment:
+        out = summing.product.wait()
+        self.storage.values.ready.empty(summing.stage).arrive()
+        return out
+
+    def write_results(self, item: Item, softmax: RowSoftmax, out: Fragment) -> None:
+        tile, head, sinks = item.work.tile, item.work.head, self.arguments.sinks
+        rows = wgmma.thread_rows(self.warp)
+        sink = None if sinks is None else sinks[head]
+        results = softmax.finish(sink, [row < tile.rows for row in rows])
+
+        value_scale = Float32(1.0) if item.scales is None else item.scales[1]
+        out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
+        packed = ptx.pack(out, self.storage.q.dtype)
+        packed = wgmma.keep_rows(packed, [result.has_keys for result in results])
+        wgmma.store(self.storage.output(item.query_stage), packed, self.warp)
+        ptx.fence_shared_for_async()
+        self.storage.queries.empty(item.query_stage).arrive()
+
+        for row, result in zip(rows, results, strict=True):
+            writes = (row < tile.slot_rows) & (ptx.lane() & 3 == 0)
+            address = ptx.address_of(self.arguments.lse, tile.row + row, head)
+            ptx.asm("@$2 st.global.f32 [$0], $1;", address, result.lse, writes)

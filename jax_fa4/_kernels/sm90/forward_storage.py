@@ -1,0 +1,92 @@
+"""What the roles of the Hopper forward share: its arguments and its shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32, Numeric
+
+from jax_fa4._kernels.barriers import Ring
+from jax_fa4._kernels.fp8_blocks import Scales
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.records import QueryTile
+from jax_fa4._kernels.scheduler import Scheduler
+from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90.config import ForwardConfig
+from jax_fa4._kernels.softmax import ScoreScale
+from jax_fa4._kernels.tiles import SharedMemory, SharedTile
+
+
+class Arguments(NamedTuple):
+    q: cute.CopyAtom
+    k: cute.CopyAtom
+    v: cute.CopyAtom
+    out: cute.CopyAtom
+    lse: cute.Tensor
+    table: cute.Tensor
+    intervals: cute.Tensor
+    counter: cute.Tensor
+    page_table: cute.Tensor | None
+    page_size: Int32
+    k_scale: Scales | None
+    v_scale: Scales | None
+    sinks: cute.Tensor | None
+    scale: ScoreScale
+    group: Int32
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The stages of K or of V."""
+
+    tiles: SharedTile
+    ready: Ring
+    landed: Ring  # only its full barriers count. It is `ready` unless the block must be widened
+
+    @classmethod
+    def of(cls, memory: SharedMemory, config: ForwardConfig, tiles: SharedTile, stages: int) -> Blocks:
+        readers = config.warpgroups * wgmma.WARPS
+        if not config.widens:
+            ring = memory.ring(stages, 1, readers)
+            return cls(tiles, ring, ring)
+        return cls(tiles, memory.ring(stages, wgmma.WARPS, readers), memory.ring(stages, 1, 1))
+
+
+@dataclass(frozen=True)
+class Storage:
+    q: SharedTile
+    queries: Ring
+    keys: Blocks
+    values: Blocks
+    key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
+    scheduler: Scheduler
+    config: ForwardConfig
+
+    @classmethod
+    def allocate(cls, memory: SharedMemory, config: ForwardConfig, dtype: type[Numeric]) -> Storage:
+        warps = config.warpgroups * wgmma.WARPS
+        width = max(config.key_width, config.value_width)
+        q = memory.tile(config.queries, width, dtype, config.query_stages)
+        k = memory.tile(config.keys, config.key_width, dtype, config.key_stages)
+        v = memory.tile(config.keys, config.value_width, dtype, config.value_stages)
+        return cls(
+            q=q,
+            queries=memory.ring(config.query_stages, 1, warps),
+            keys=Blocks.of(memory, config, k, config.key_stages),
+            values=Blocks.of(memory, config, v, config.value_stages),
+            key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
+            scheduler=Scheduler.allocate(memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS),
+            config=config,
+        )
+
+    def query(self, stage: Value) -> SharedTile:
+        return self.q[stage].panel_slice(0, self.keys.tiles.panels)
+
+    def output(self, stage: Value) -> SharedTile:
+        return self.q[stage].panel_slice(0, self.values.tiles.panels)
+
+    def scale_vectors(self, stage: Value) -> tuple[Value, Value]:
+        first = self.key_scales + stage * 8 * self.config.keys
+        return first, first + 4 * self.config.keys

@@ -1,0 +1,90 @@
+"""The tile tables against a dense mask, on seeded random batches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_fa4._backends import plan
+from jax_fa4._backends.batch import Batch, Slots
+from jax_fa4._kernels.records import KeyTile, QueryTile, Run
+
+SEQUENCES, SLOT, QUERY_ROWS, KEY_ROWS = 5, 12, 4, 8
+ROWS = SEQUENCES * SLOT
+WINDOW = (9, 2)
+
+
+def random_slots(rng, dense):
+    inner = np.arange(1, SEQUENCES) * SLOT if dense else rng.integers(0, ROWS, SEQUENCES - 1)
+    offsets = np.array([0, *sorted(inner), ROWS], np.int32)
+    return offsets, rng.integers(0, np.diff(offsets) + 1).astype(np.int32)
+
+
+def dense_mask(queries, keys, ranges):
+    """Which row of k each row of q sees."""
+    mask = np.zeros((ROWS, ROWS), bool)
+    for q_row, q_used, k_row, k_used in zip(*queries, *keys):  # noqa: B905
+        for i, j in np.ndindex(q_used, k_used):
+            diagonal, (start, end) = i + k_used - q_used, ranges[:, q_row + i]
+            in_window = diagonal - WINDOW[0] <= j <= diagonal + WINDOW[1]
+            mask[q_row + i, k_row + j] = in_window and start <= j < end
+    return mask
+
+
+@jax.jit(static_argnames="size")
+def tables(queries, keys, ranges, size):
+    x = jnp.zeros((ROWS, 2, 8), jnp.bfloat16)
+    batch = Batch(x, x, x, Slots(*queries, size), Slots(*keys, size), 1.0, WINDOW, *ranges)
+    return plan.plan_forward(batch, QUERY_ROWS), plan.plan_backward(batch, QUERY_ROWS, KEY_ROWS, 1)
+
+
+def read(table, kind):
+    rows = np.asarray(table).tolist()
+    return [kind(*row[len(Run._fields) :][: len(kind._fields)]) for row in rows]
+
+
+@pytest.fixture(params=[(dense, seed) for dense in (False, True) for seed in range(20)], ids=str)
+def planned(request):
+    dense, seed = request.param
+    rng = np.random.default_rng(seed)
+    queries, keys = random_slots(rng, dense), random_slots(rng, dense)
+    ranges = np.stack([rng.integers(-3, 4, ROWS), rng.integers(0, 30, ROWS)]).astype(np.int32)
+    return dense_mask(queries, keys, ranges), *tables(queries, keys, ranges, SLOT if dense else None)
+
+
+def test_tiles_write_every_row_once(planned):
+    _, forward, backward = planned
+    for tiles in read(forward.table, QueryTile), read(backward.keys, KeyTile):
+        written = [row for tile in tiles for row in range(tile.row, tile.row + tile.slot_rows)]
+        assert sorted(written) == list(range(ROWS))
+
+
+def test_unused_table_rows_come_last(planned):
+    _, forward, _ = planned
+    is_used = [Run(*row[:4]).tiles > 0 for row in np.asarray(forward.table)]
+    assert is_used == sorted(is_used, reverse=True)
+    assert is_used == [tile.slot_rows > 0 for tile in read(forward.table, QueryTile)]
+
+
+def test_query_tiles_describe_the_mask_tightly(planned):
+    mask, forward, _ = planned
+    for tile, intervals in zip(read(forward.table, QueryTile), forward.intervals, strict=True):
+        seen = mask[tile.row : tile.row + tile.rows, tile.key_row :]
+        by_row = [np.flatnonzero(row).tolist() for row in seen]
+        by_row += [[]] * (QUERY_ROWS - tile.rows)
+        assert [list(range(*interval)) for interval in np.asarray(intervals)] == by_row
+        by_some = np.flatnonzero(seen.any(axis=0))
+        assert (tile.start, tile.end) == ((by_some[0], by_some[-1] + 1) if by_some.size else (0, 0))
+        by_all = np.flatnonzero(seen.all(axis=0)).tolist() if tile.rows else []
+        assert list(range(tile.clear_start, tile.clear_end)) == by_all
+
+
+def test_key_tiles_visit_every_query_that_sees_them(planned):
+    mask, _, backward = planned
+    query_tiles = read(backward.queries.table, QueryTile)
+    for keys in read(backward.keys, KeyTile):
+        candidates = query_tiles[keys.first_query_tile : keys.last_query_tile + 1]
+        visited = [tile for tile in candidates if tile.overlaps(keys.first_key, KEY_ROWS)]
+        assert len(visited) == keys.query_tiles
+        rows = {row for tile in visited for row in range(tile.row, tile.row + tile.rows)}
+        assert rows >= set(np.flatnonzero(mask[:, keys.row : keys.row + keys.rows].any(axis=1)))
