@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_fa4._backends import decode, sm90, sm100
+from jax_fa4._backends import decode, sm90, sm100, sm100_backward
 from jax_fa4._backends.batch import Batch
 from jax_fa4._runtime import Target
 
@@ -57,4 +57,5 @@ def backward(
     target: Target,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
-    return sm90.backward(batch, out, lse, dout, dlse, target)
+    backend = sm90 if target.arch == "sm_90a" else sm100_backward
+    return backend.backward(batch, out, lse, dout, dlse, target)

@@ -27,6 +27,11 @@ def wait_for(turn: Turn, counter: Int64, deterministic: Value) -> None:
 def wait_for_copies(turn: Turn, counter: Int64, deterministic: Value) -> None:
     """As `wait_for`, where the contribution is a bulk copy."""
     wait_for(turn, counter, deterministic)
+    order_copies()
+
+
+def order_copies() -> None:
+    """Goes between bulk copies and the counter that orders them."""
     ptx.asm("fence.proxy.async.global;")
 
 
@@ -38,7 +43,7 @@ def pass_on(counter: Int64) -> None:
 def pass_on_copies(counter: Int64) -> None:
     """As `pass_on`, once this warp's bulk copies have landed."""
     tma.finish_writes()
-    ptx.asm("fence.proxy.async.global;")
+    order_copies()
     pass_on(counter)
 
 
@@ -67,10 +72,14 @@ def store_vectors(space: str, first: Value, stride: int, values: Fragment) -> No
         ptx.store(space, first + i * stride, values[4 * i : 4 * i + 4])
 
 
+def load_vectors(space: str, first: Value, stride: int, count: int) -> Fragment:
+    """The `count` floats that `store_vectors` put there."""
+    return [x for i in range(count // 4) for x in ptx.load(space, first + i * stride, Float32, 4)]
+
+
 def add_stored(space: str, first: Value, stride: int, values: Fragment) -> Fragment:
-    """`values` plus what `store_vectors` put there."""
-    vectors = [ptx.load(space, first + i * stride, Float32, 4) for i in range(len(values) // 4)]
-    return [x + vectors[i // 4][i % 4] for i, x in enumerate(values)]
+    stored = load_vectors(space, first, stride, len(values))
+    return [x + y for x, y in zip(values, stored, strict=True)]
 
 
 def _add_vectors(first: Int64, values: Fragment) -> None:

@@ -25,9 +25,10 @@ from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Int32, Int64
 
-from jax_fa4._kernels import prepare_backward, ptx, tma, turns
+from jax_fa4._kernels import backward_arguments, ptx, tma, turns
+from jax_fa4._kernels.backward_arguments import Arguments
 from jax_fa4._kernels.backward_steps import Step, Steps
 from jax_fa4._kernels.barriers import Cursor, Ring
 from jax_fa4._kernels.ptx import Value, Variable
@@ -39,41 +40,26 @@ from jax_fa4._kernels.sm90.backward_storage import (
     LAST_AT_DQ,
     NEEDS_MASK,
     WARPGROUPS,
-    Arguments,
     Storage,
     dq_block_bytes,
 )
 from jax_fa4._kernels.sm90.config import BackwardConfig
-from jax_fa4._kernels.softmax import ScoreScale
 from jax_fa4._kernels.tiles import SharedMemory, SharedTile
 
 _MOVING_REGISTERS, _PRODUCT_REGISTERS = 40, 232
 
 
-def launch(
-    stream: CUstream,
-    sm_count: Int32,
-    *,
-    config: BackwardConfig,
-    softcap: Float32 | None = None,
-    **given: Value,
-) -> None:
-    given["counters"] = given["counter"], given["dq_counters"], given["dkv_counters"]
-    arrays = prepare_backward.Arrays(*(given[name] for name in prepare_backward.Arrays._fields))
-    prepare_backward.start(stream, arrays, config.queries, config.value_width)
-
-    dtype = given["q"].element_type
+def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
     box_rows = {
         **dict.fromkeys(["q", "dout"], config.queries),
         **dict.fromkeys(["k", "v"], config.keys),
         **dict.fromkeys(["dk", "dv"], wgmma.ROWS),
         "dq": config.dq_block[0],
     }
-    given |= {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
-    given["score_scale"] = ScoreScale.of(given["scale"], softcap)
-    memory = SharedMemory()
+    arguments = backward_arguments.prepare(stream, given, box_rows, config.value_width)
+    dtype, memory = given["q"].element_type, SharedMemory()
     Storage.allocate(memory, config, dtype)
-    attention_backward(Arguments(*(given[name] for name in Arguments._fields)), config, dtype).launch(
+    attention_backward(arguments, config, dtype).launch(
         grid=(sm_count, 1, 1),
         block=((1 + WARPGROUPS) * wgmma.THREADS, 1, 1),
         smem=memory.size,
@@ -87,15 +73,13 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, dtype)
     memory.initialise_barriers()
-    steps = Steps(
-        arguments.query_table, config.keys, arguments.heads_per_item, arguments.items_per_kv_head
-    )
+    steps = arguments.steps(config.keys)
 
     warp = ptx.warp()
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_decrease(_MOVING_REGISTERS)
         if warp == 0:
-            items_per_tile = arguments.statistics.shape[1] // arguments.heads_per_item
+            items_per_tile = arguments.items_per_key_tile
             storage.scheduler.serve(arguments.key_table, arguments.counter, items_per_tile)
         elif warp == 1:
             Loader(storage, arguments, steps, storage.steps.producer()).run()

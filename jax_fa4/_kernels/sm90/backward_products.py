@@ -15,6 +15,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
 from jax_fa4._kernels import ptx, turns
+from jax_fa4._kernels.backward_arguments import Arguments
 from jax_fa4._kernels.backward_steps import Steps
 from jax_fa4._kernels.barriers import Cursor
 from jax_fa4._kernels.ptx import Fragment, Value
@@ -24,7 +25,6 @@ from jax_fa4._kernels.sm90.backward_storage import (
     FIRST_AT_DQ,
     LAST_AT_DQ,
     NEEDS_MASK,
-    Arguments,
     StepNotes,
     Storage,
 )

@@ -1,12 +1,11 @@
-"""What the roles of the Hopper backward share: its arguments and its shared memory."""
+"""What the roles of the Hopper backward share: its shared memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import cutlass.cute as cute
-from cutlass import Int32, Numeric
+from cutlass import Numeric
 
 from jax_fa4._kernels.barriers import Ring
 from jax_fa4._kernels.ptx import Value
@@ -14,38 +13,12 @@ from jax_fa4._kernels.records import KeyTile
 from jax_fa4._kernels.scheduler import Scheduler
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.sm90.config import BackwardConfig
-from jax_fa4._kernels.softmax import ScoreScale
 from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedMemory, SharedTile
 
 WARPGROUPS = 2
 STEP_STAGES = 2
 # What the loading warp tells the warpgroups about a step.
 NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ = 1, 2, 4
-
-
-class Arguments(NamedTuple):
-    q: cute.CopyAtom
-    k: cute.CopyAtom
-    v: cute.CopyAtom
-    dout: cute.CopyAtom
-    dq: cute.CopyAtom
-    dk: cute.CopyAtom
-    dv: cute.CopyAtom
-    query_table: cute.Tensor
-    key_table: cute.Tensor
-    intervals: cute.Tensor
-    statistics: cute.Tensor
-    kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
-    counter: cute.Tensor
-    dq_sums: cute.Tensor  # [query tiles, heads, warpgroups, floats], as they lie in registers
-    dq_counters: cute.Tensor
-    dkv_sums: cute.Tensor  # [key tiles, KV heads, warps, floats], likewise
-    dkv_counters: cute.Tensor
-    scale: Value
-    score_scale: ScoreScale
-    heads_per_item: Int32
-    items_per_kv_head: Int32
-    deterministic: Int32
 
 
 class StepNotes(NamedTuple):

@@ -1,0 +1,61 @@
+"""What the main backward kernel of either architecture is launched with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32
+
+from jax_fa4._kernels import prepare_backward, tma
+from jax_fa4._kernels.backward_steps import Steps
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.softmax import ScoreScale
+
+
+class Arguments(NamedTuple):
+    q: cute.CopyAtom
+    k: cute.CopyAtom
+    v: cute.CopyAtom
+    dout: cute.CopyAtom
+    dq: cute.CopyAtom
+    dk: cute.CopyAtom
+    dv: cute.CopyAtom
+    query_table: cute.Tensor
+    key_table: cute.Tensor
+    intervals: cute.Tensor
+    statistics: cute.Tensor
+    kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
+    counter: cute.Tensor
+    dq_sums: cute.Tensor  # [query tiles, heads, blocks, floats], as they lie in registers
+    dq_counters: cute.Tensor
+    dkv_sums: cute.Tensor  # [key tiles, KV heads, blocks, floats], likewise
+    dkv_counters: cute.Tensor
+    scale: Value
+    score_scale: ScoreScale
+    heads_per_item: Int32
+    items_per_kv_head: Int32
+    deterministic: Int32
+
+    @property
+    def items_per_key_tile(self) -> Value:
+        return self.statistics.shape[1] // self.heads_per_item
+
+    def steps(self, tile_keys: int) -> Steps:
+        return Steps(self.query_table, tile_keys, self.heads_per_item, self.items_per_kv_head)
+
+
+def prepare(
+    stream: CUstream, given: dict[str, Value], box_rows: dict[str, int], value_width: int
+) -> Arguments:
+    """Starts `prepare_backward`, and describes the arrays named in `box_rows` for TMA.
+
+    `given` is what `_backends.backward_call` passes.
+    """
+    given = given | {"counters": (given["counter"], given["dq_counters"], given["dkv_counters"])}
+    arrays = prepare_backward.Arrays(*(given[name] for name in prepare_backward.Arrays._fields))
+    prepare_backward.start(stream, arrays, box_rows["q"], value_width)
+    given |= {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
+    given["score_scale"] = ScoreScale.of(given["scale"], given.get("softcap"))
+    return Arguments(*(given[name] for name in Arguments._fields))

@@ -1,0 +1,279 @@
+"""The Blackwell backward kernel: its launch, its loads, and the order of its five products.
+
+It is persistent. A work item is 128 keys, whose dK and dV stay in tensor memory while the query
+tiles that see them go by (`backward_steps`). Each step also yields a part of a dQ, and the items sum
+those in turns (`records.Turn`), so no kernel runs after this one. Keys are the rows of S, P, dP and
+dS, which lets P and dS feed their products from tensor memory:
+
+    S = K Q'     dP = V dO'     dV += P dO     dK += dS Q     dQ = dS' K
+
+    warps       role
+    0           claims work items
+    1           loads K and V, and each step's Q, notes and dO
+    2           starts the products
+    3           writes dQ, dK and dV (`backward_results`)
+    4-7         drain them from tensor memory (`backward_results`)
+    8-15        S to P, and dP to dS (`backward_elementwise`)
+
+    ring                a stage is          filled by       emptied by
+    keys_values         K or V              TMA             the item's last dQ (K) or dP (V)
+    queries             Q and the notes     TMA             dK and elementwise
+    cotangents          dO                  TMA             dV
+    scores              S                   its product     elementwise, once S is in registers
+    weight_gradients    dP, then P and dS   dP's product    dK
+    weights             P                   elementwise
+    score_gradients     dS                  elementwise
+    query_gradients     dQ                  its product     drain
+    key_gradients       dV or dK            the last step   drain
+    staged              a piece of those    drain           write
+
+S and dQ take turns in one region of tensor memory, and P and dS replace dP in another:
+
+    tensor cores    | dP(t) |  dV(t) | S(t+1) | dK(t) | dQ(t) | dP(t+1) |  dV(t+1) | S(t+2) | ...
+    elementwise     ... P(t) | dS(t)          | load S, P(t+1)           | dS(t+1)          | ...
+    drain           | dQ(t-1)        |                        | dQ(t)              |
+
+The ISA does not order products with different accumulators, so one that overwrites an operand of
+another has to wait for it. Here that is only dP after dK, and dQ runs during the wait.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32
+
+from jax_fa4._kernels import backward_arguments, ptx, tma
+from jax_fa4._kernels.backward_arguments import Arguments
+from jax_fa4._kernels.backward_steps import Step
+from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm100 import backward_masks, mma, tmem
+from jax_fa4._kernels.sm100.backward_config import TILE, BackwardConfig
+from jax_fa4._kernels.sm100.backward_elementwise import Elementwise
+from jax_fa4._kernels.sm100.backward_results import DK, DV, Drain, Writer
+from jax_fa4._kernels.sm100.backward_storage import (
+    ALL_WARPS,
+    HALF,
+    HALVES,
+    STATISTICS_BYTES,
+    WARPS,
+    Accumulators,
+    Storage,
+)
+from jax_fa4._kernels.tiles import SharedMemory
+
+_SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
+_DRAIN_WARPGROUP, _ELEMENTWISE_WARPGROUP = 1, 2
+_CONTROL_REGISTERS, _DRAIN_REGISTERS, _ELEMENTWISE_REGISTERS = 56, 136, 160
+
+
+def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
+    box_rows = dict.fromkeys(["q", "k", "v", "dout", "dq", "dk", "dv"], TILE)
+    arguments = backward_arguments.prepare(stream, given, box_rows, config.width)
+    dtype, memory = given["q"].element_type, SharedMemory()
+    Storage.allocate(memory, config, dtype)
+    attention_backward(arguments, config, dtype).launch(
+        grid=(sm_count, 1, 1),
+        block=(32 * ALL_WARPS, 1, 1),
+        smem=memory.size,
+        stream=stream,
+        min_blocks_per_mp=1,
+    )
+
+
+@cute.kernel
+def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> None:
+    memory = SharedMemory.of_kernel()
+    storage = Storage.allocate(memory, config, dtype)
+    warp = ptx.warp()
+    if warp == _MMA_WARP:
+        tmem.allocate(storage.tmem_answer)
+    memory.initialise_barriers()
+    tmem_start = tmem.start_of(storage.tmem_answer)
+    accumulators = Accumulators.at(tmem_start, config.width)
+
+    warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
+    if warpgroup == 0:
+        cute.arch.setmaxregister_decrease(_CONTROL_REGISTERS)
+        if warp == _SCHEDULE_WARP:
+            items = arguments.items_per_key_tile
+            storage.scheduler.serve(arguments.key_table, arguments.counter, items)
+        elif warp == _LOAD_WARP:
+            load(storage, arguments)
+        elif warp == _MMA_WARP:
+            Multiplier.start(storage, accumulators).run(arguments)
+        else:
+            Writer(storage, arguments, storage.staged.consumer()).run()
+    elif warpgroup == _DRAIN_WARPGROUP:
+        cute.arch.setmaxregister_increase(_DRAIN_REGISTERS)
+        Drain.start(storage, arguments, accumulators.of_warp(warp), row).run()
+    else:
+        cute.arch.setmaxregister_increase(_ELEMENTWISE_REGISTERS)
+        half, stages = warpgroup - _ELEMENTWISE_WARPGROUP, storage.queries.consumer()
+        Elementwise(storage, arguments, accumulators.of_warp(warp), half, row, stages).run()
+
+    cute.arch.sync_threads()
+    if warp == _MMA_WARP:
+        tmem.free(tmem_start)
+
+
+@cute.jit
+def load(storage: Storage, arguments: Arguments) -> None:
+    """An item needs K first and frees V first. So each item's K goes where the last one's V was."""
+    inbox, cursors = storage.scheduler.inbox(), (storage.queries.producer(), storage.cotangents.producer())
+    parity = Int32(0)  # counts the items that have steps, and is the stage of K
+    work = inbox.receive()
+    while work.exists:
+        if work.tile.query_tiles > 0:
+            loader = ItemLoader(storage, arguments, work, parity, *cursors)
+            loader.load_keys(arguments.k, parity)
+            arguments.steps(TILE).walk(work, loader)
+            parity ^= 1
+        storage.scheduler.request()
+        work = inbox.receive()
+
+
+@dataclass(frozen=True)
+class ItemLoader:
+    storage: Storage
+    arguments: Arguments
+    work: Work
+    parity: Value
+    query_slots: Cursor
+    cotangent_slots: Cursor
+
+    @cute.jit
+    def visit(self, step: Step) -> None:
+        self.load_queries(step)
+        self.load_cotangent(step)
+        first_head = self.work.head * self.arguments.heads_per_item
+        if (step.index == self.work.tile.last_query_tile) & (step.head == first_head):
+            self.load_keys(self.arguments.v, self.parity ^ 1)  # its stage is the last to come free
+
+    def load_keys(self, array: cute.CopyAtom, stage: Value) -> None:
+        storage, keys, full = self.storage, self.work.tile, self.storage.keys_values.full(stage)
+        head = self.arguments.steps(TILE).kv_head(self.work)
+        storage.keys_values.empty(stage).wait(self.parity ^ 1)
+        full.arrive_expecting(storage.kv.size)
+        tma.Rows.of(array).load(storage.kv[stage], keys.row, keys.rows, head, full)
+
+    @cute.jit
+    def load_queries(self, step: Step) -> None:
+        storage, arguments, queries = self.storage, self.arguments, step.queries
+        bounds = [Int32(0), Int32(0)]
+        if step.needs_mask:
+            intervals = ptx.address_of(arguments.intervals, step.index)
+            bounds = backward_masks.read_bounds(intervals, self.work.tile.first_key)
+        stage = self.query_slots.wait()
+        notes, full = storage.notes(stage), storage.queries.full(stage)
+        backward_masks.write_bounds(notes.bounds, bounds)
+        ptx.elected("st.shared.b32 [$0], $1;", notes.needs_mask, ptx.where(step.needs_mask, 1, 0))
+        full.arrive_expecting(storage.q.size + STATISTICS_BYTES)
+        tma.Rows.of(arguments.q).load(storage.q[stage], queries.row, queries.rows, step.head, full)
+        statistics = ptx.address_of(arguments.statistics, step.index, step.head)
+        tma.load_bytes(notes.log_totals, statistics, STATISTICS_BYTES, full)
+
+    def load_cotangent(self, step: Step) -> None:
+        stage, queries = self.cotangent_slots.wait(), step.queries
+        dout, full = self.storage.dout[stage], self.storage.cotangents.full(stage)
+        full.arrive_expecting(dout.size)
+        tma.Rows.of(self.arguments.dout).load(dout, queries.row, queries.rows, step.head, full)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """The role of the warp that starts the products."""
+
+    storage: Storage
+    accumulators: Accumulators
+    query_stages: Cursor
+    cotangent_stages: Cursor
+    score_slots: Cursor
+
+    @classmethod
+    def start(cls, storage: Storage, accumulators: Accumulators) -> Multiplier:
+        cursors = storage.queries.consumer(), storage.cotangents.consumer(), storage.scores.producer()
+        return cls(storage, accumulators, *cursors)
+
+    @cute.jit
+    def run(self, arguments: Arguments) -> None:
+        inbox, item_parity, parity = self.storage.scheduler.inbox(), Int32(0), Int32(0)
+        work = inbox.receive()
+        while work.exists:
+            steps = arguments.steps(TILE).count(work)
+            if steps > 0:
+                parity = self.item(steps, item_parity, parity)
+                item_parity ^= 1
+            work = inbox.receive()
+
+    @cute.jit
+    def item(self, steps: Value, item_parity: Value, parity: Value) -> Value:
+        """`parity` counts the CTA's steps. Returns what it is after the item's."""
+        storage, k_stage, v_stage = self.storage, item_parity, item_parity ^ 1
+        storage.keys_values.full(k_stage).wait(item_parity)
+        q_stage = self.start_scores(k_stage, parity)
+        storage.keys_values.full(v_stage).wait(item_parity)
+        for step in cutlass.range(steps, unroll=1):
+            dout_stage = self.start_weight_gradients(v_stage, parity)
+            if step == steps - 1:
+                mma.commit(storage.keys_values.empty(v_stage))
+            storage.key_gradients.empty(DV).wait(item_parity ^ 1)
+            self.start_value_gradient(dout_stage, parity, step > 0)
+            next_q_stage = q_stage
+            if step < steps - 1:
+                next_q_stage = self.start_scores(k_stage, parity)
+            storage.key_gradients.empty(DK).wait(item_parity ^ 1)
+            self.start_key_gradient(q_stage, parity, step > 0)
+            self.start_query_gradient(k_stage, parity)
+            q_stage, parity = next_q_stage, parity ^ 1
+        mma.commit(storage.keys_values.empty(k_stage))
+        mma.commit(storage.key_gradients.full(DV), storage.key_gradients.full(DK))
+        return parity
+
+    def start_scores(self, k_stage: Value, parity: Value) -> Value:
+        """Starts S with the next Q, whose stage it returns, once the last S and dQ are loaded."""
+        storage, stage = self.storage, self.query_stages.wait()
+        self.score_slots.wait()
+        storage.query_gradients.empty(0).wait(parity ^ 1)
+        tmem.acquire()
+        mma.multiply(self.accumulators.s, storage.kv[k_stage], storage.q[stage].T)
+        mma.commit(storage.scores.full(0))
+        return stage
+
+    def start_weight_gradients(self, v_stage: Value, parity: Value) -> Value:
+        """Starts dP with the next dO, whose stage it returns."""
+        storage, stage = self.storage, self.cotangent_stages.wait()
+        storage.weight_gradients.empty(0).wait(parity ^ 1)
+        tmem.acquire()
+        mma.multiply(self.accumulators.dp, storage.kv[v_stage], storage.dout[stage].T)
+        mma.commit(storage.weight_gradients.full(0))
+        return stage
+
+    def start_value_gradient(self, stage: Value, parity: Value, accumulate: Value) -> None:
+        self.storage.weights.wait(parity)
+        tmem.acquire()
+        for half in range(HALVES):
+            dout = self.storage.dout[stage].row_slice(half * HALF, HALF)
+            mma.multiply(self.accumulators.dv, self.accumulators.p(half), dout, half > 0 or accumulate)
+        mma.commit(self.storage.cotangents.empty(stage))
+
+    def start_key_gradient(self, stage: Value, parity: Value, accumulate: Value) -> None:
+        self.storage.score_gradients.wait(parity)
+        tmem.acquire()
+        for half in range(HALVES):
+            q = self.storage.q[stage].row_slice(half * HALF, HALF)
+            mma.multiply(self.accumulators.dk, self.accumulators.ds(half), q, half > 0 or accumulate)
+        mma.commit(self.storage.queries.empty(stage), self.storage.weight_gradients.empty(0))
+
+    def start_query_gradient(self, k_stage: Value, parity: Value) -> None:
+        storage = self.storage
+        self.score_slots.peek()
+        storage.query_gradients.empty(0).wait(parity ^ 1)
+        tmem.acquire()
+        mma.multiply(self.accumulators.dq, storage.ds.T, storage.kv[k_stage])
+        mma.commit(storage.query_gradients.full(0))

@@ -1,0 +1,117 @@
+"""Where the Blackwell backward keeps its tiles and barriers. `backward` says who uses which."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Numeric
+
+from jax_fa4._kernels.barriers import Barrier, Ring
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.records import KeyTile
+from jax_fa4._kernels.scheduler import Scheduler
+from jax_fa4._kernels.sm100 import tmem
+from jax_fa4._kernels.sm100.backward_config import TILE, BackwardConfig
+from jax_fa4._kernels.sm100.tmem import TmemTile
+from jax_fa4._kernels.tiles import SharedMemory, SharedTile
+
+WARPS = 4  # in a warpgroup
+ALL_WARPS = 4 * WARPS
+HALVES = 2  # of a step's queries, each with its elementwise warpgroup
+HALF = TILE // HALVES
+STATISTICS_BYTES = 8 * TILE
+_BOUNDS_BYTES = 2 * TILE
+_NOTES_BYTES = STATISTICS_BYTES + _BOUNDS_BYTES + 16
+
+
+class Notes(NamedTuple):
+    """The addresses of what comes with a step's Q."""
+
+    log_totals: Value  # followed by `deltas`, as in the statistics
+    deltas: Value
+    bounds: Value  # as `backward_masks` writes them, if the step needs a mask
+    needs_mask: Value
+
+
+@dataclass(frozen=True)
+class Accumulators:
+    """Tensor memory. dV and dK stay for an item, and two regions serve five tiles a step."""
+
+    s: TmemTile
+    dp: TmemTile
+    dv: TmemTile
+    dk: TmemTile
+
+    @classmethod
+    def at(cls, start: Value, width: int) -> Accumulators:
+        return cls(*tmem.lay_out(TILE, TILE, width, width, start=start))
+
+    def of_warp(self, warp: Value) -> Accumulators:
+        return Accumulators(*(x.of_warp(warp) for x in (self.s, self.dp, self.dv, self.dk)))
+
+    @property
+    def dq(self) -> TmemTile:
+        return self.s.column_slice(0, self.dk.columns)
+
+    def p(self, half: Value) -> TmemTile:
+        """A thread puts P and dS where it found dP, so it overwrites nothing of another's."""
+        return self.dp.column_slice(half * HALF, HALF // 2)
+
+    def ds(self, half: Value) -> TmemTile:
+        return self.p(half)[1]
+
+
+@dataclass(frozen=True)
+class Storage:
+    config: BackwardConfig
+    kv: SharedTile
+    q: SharedTile
+    dout: SharedTile
+    ds: SharedTile
+    results: SharedTile
+    step_notes: Value
+    tmem_answer: Value
+    keys_values: Ring
+    queries: Ring
+    cotangents: Ring
+    scores: Ring
+    weight_gradients: Ring
+    weights: Barrier
+    score_gradients: Barrier
+    query_gradients: Ring
+    key_gradients: Ring
+    staged: Ring
+    scheduler: Scheduler
+
+    @classmethod
+    def allocate(
+        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric]
+    ) -> Storage:
+        elementwise = HALVES * WARPS
+        return cls(
+            config,
+            kv=memory.tile(TILE, config.width, dtype, 2),
+            q=memory.tile(TILE, config.width, dtype, config.query_stages),
+            dout=memory.tile(TILE, config.width, dtype, config.cotangent_stages),
+            ds=memory.tile(TILE, TILE, dtype),
+            results=memory.tile(TILE, 64, dtype, config.result_stages),
+            step_notes=memory.reserve(config.query_stages * _NOTES_BYTES),
+            tmem_answer=memory.reserve(4),
+            keys_values=memory.ring(2, 1, 1),
+            queries=memory.ring(config.query_stages, 1, 1 + elementwise),
+            cotangents=memory.ring(config.cotangent_stages, 1, 1),
+            scores=memory.ring(1, 1, elementwise),
+            weight_gradients=memory.ring(1, 1, 1),
+            weights=memory.barrier(elementwise),
+            score_gradients=memory.barrier(elementwise),
+            query_gradients=memory.ring(1, 1, WARPS),
+            key_gradients=memory.ring(2, 1, WARPS),
+            staged=memory.ring(config.result_stages, WARPS, 1),
+            scheduler=Scheduler.allocate(memory, KeyTile, ALL_WARPS - 1),
+        )
+
+    def notes(self, stage: Value) -> Notes:
+        first = self.step_notes + stage * _NOTES_BYTES
+        bounds = first + STATISTICS_BYTES
+        return Notes(first, first + STATISTICS_BYTES // 2, bounds, bounds + _BOUNDS_BYTES)
