@@ -4,7 +4,7 @@ project(jax_fa4 LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# `make` adds CMAKE_COMPILE_WARNING_AS_ERROR. Users' builds survive a newer compiler's warnings.
+# CI adds CMAKE_COMPILE_WARNING_AS_ERROR. Users' builds survive a newer compiler's warnings.
 add_compile_options(-Wall -Wextra)
 
 add_subdirectory(csrc/ffi)

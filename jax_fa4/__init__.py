@@ -1,6 +1,7 @@
 """FlashAttention-4 for JAX."""
 
 from jax_fa4._api import attention, check_metadata
+from jax_fa4._backends.choice import default_backend
 from jax_fa4._dense.dot_product import dot_product_attention
 from jax_fa4._merge import merge_attention
 from jax_fa4._paged_cache import PagedKVCache
@@ -11,8 +12,18 @@ __all__ = [
     "PagedKVCache",
     "attention",
     "check_metadata",
+    "default_backend",
     "dot_product_attention",
     "export_checks",
     "merge_attention",
     "quantize_kv",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports `jax_fa4.flax` on first use, since Flax is optional."""
+    if name != "flax":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module("jax_fa4.flax")

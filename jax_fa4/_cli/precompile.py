@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,11 @@ def fill_cache(programs: Iterable[tuple[Callable[..., Any], tuple[Any, ...]]]) -
         raise UsageError(f"set JAX_FA4_ARCH to one of {', '.join(ARCHITECTURES)}")
     for function, arguments in programs:
         jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    status, directory = 0, cache.cache_directory()
     for kernel in cache.loaded_kernels():
-        print(cache.entry_path(cache.cache_directory(), kernel.symbol, kernel.cuda_major))
-    return 0
+        if (path := cache.entry_path(directory, kernel.symbol, kernel.cuda_major)).is_file():
+            print(path)
+        else:
+            print(f"{kernel.symbol} was compiled, but is not in {directory}", file=sys.stderr)
+            status = 1
+    return status

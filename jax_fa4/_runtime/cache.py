@@ -106,7 +106,9 @@ def _compile_once(variant: Variant, directory: Path, symbol: str) -> CompiledKer
         if kernel := _loaded.get((directory, symbol)) or _find(directory, symbol):
             return kernel
         kernel = _loaded[directory, symbol] = _compile(variant, symbol)
-        if not sources.edited_since_import(variant.kernel):
+        if sources.edited_since_import(variant.kernel):
+            logger.warning("Not keeping %s: its source changed under this process", variant.name)
+        else:
             _store(kernel, directory)
         return kernel
 

@@ -103,7 +103,9 @@ def _cudnn(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:
 
     used, offsets = inputs["used"][None], inputs["offsets"][None]
     return cudnn.dot_product_attention(
-        *(x[None] for x in qkv),
+        q[None],
+        k[None],
+        v[None],
         q_seqlen=used,
         kv_seqlen=used,
         q_offsets=offsets,

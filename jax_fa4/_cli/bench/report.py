@@ -87,7 +87,7 @@ def _means(rows: Sequence[Row]) -> Iterator[str]:
     ratios = collections.defaultdict(list)
     for row in rows:
         if row["group"] in ("dense", "packed"):
-            ratios[row["group"], row["pass"]].append(row.get("over_best_peer"))
+            ratios[row["group"], row["pass"]].append(row.get("over_best_peer", 0))
     for (group, timed_pass), values in ratios.items():
         if all(values):  # a mean that left out failures would flatter
             yield (

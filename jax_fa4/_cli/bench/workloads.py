@@ -171,7 +171,13 @@ def _variations(base: Workload) -> Iterator[Workload]:
     if base.name == "gqa-8k-causal":
         yield _vary(base, "fp8", "prefill", fp8=True, scales="head", passes=("forward",))
         # The peers cast the cache first. It has no scales, so that is all they have to do.
-        chunk = {"batch": 4, "queries": 256, "keys": 32768, "causal": False, "fp8": True}
+        chunk: dict[str, Any] = {
+            "batch": 4,
+            "queries": 256,
+            "keys": 32768,
+            "causal": False,
+            "fp8": True,
+        }
         yield dataclasses.replace(
             base, name="chunk-256-on-32k-fp8", group="prefill", passes=("forward",), **chunk
         )

@@ -1,0 +1,47 @@
+# Every target sets up .venv first. BUILD.md has the details.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+JOBS ?= auto
+
+# The extra that matches the driver: `cuda13`, `cuda12`, or nothing without a GPU.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/cuda\1/p' | sed 's/cuda1[4-9]/cuda13/')
+comma := ,
+INSTALLED := $(VENV)/installed
+CXX_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: demo test verify lint format install clean
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/train_packed.py $(ARGS)
+
+test: $(INSTALLED)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'not verify and not gpu' $(ARGS)
+	$(if $(CUDA),$(BIN)/pytest -m gpu $(ARGS))
+
+verify: $(INSTALLED)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'verify and not gpu' $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+install: $(INSTALLED)
+
+$(INSTALLED): $(BUILD_INPUTS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check \
+		--config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(WERROR),ON,OFF) \
+		--editable '.[dev$(if $(CUDA),$(comma)$(CUDA))]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache .hypothesis

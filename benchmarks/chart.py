@@ -1,0 +1,76 @@
+"""Draws the JSON of `python -m jax_fa4 bench --json` as bar charts.
+
+python benchmarks/chart.py RUN.json CHART.svg [--groups=dense,packed]
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from absl import app, flags
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLORS = {"jax_fa4": "#d1495b", "flash-attn-4": "#30638e", "fa4-jax": "#8fb8de", "cudnn": "#9a9a9a"}
+PANELS = {
+    "forward": "Forward, TFLOP/s",
+    "step": "Forward and backward, TFLOP/s",
+    "decode": "Decode, ms (lower is better)",
+}
+
+Row = dict[str, Any]
+
+
+def draw(run: dict[str, Any], groups: Sequence[str]) -> Figure:
+    panels: dict[str, list[Row]] = {}
+    for row in run["rows"]:
+        if row["group"] in groups:
+            panels.setdefault("decode" if row["group"] == "decode" else row["pass"], []).append(row)
+    if not panels:
+        raise ValueError(f"it has no workload of the groups {', '.join(groups)}")
+    figure = Figure(figsize=(12, 3.4 * len(panels)), layout="constrained")
+    axes = figure.subplots(len(panels), squeeze=False)[:, 0]
+    for axis, (panel, rows) in zip(axes, panels.items(), strict=True):
+        draw_panel(axis, panel, rows)
+    bars = {bar.get_label(): bar for axis in axes for bar in axis.containers}
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
+    figure.suptitle(
+        f"{run['machine']['devices']}, {run['date']}; labels are ours over the best peer"
+    )
+    return figure
+
+
+def draw_panel(axis: Axes, panel: str, rows: Sequence[Row]) -> None:
+    width = 0.8 / len(COLORS)
+    for place, row in enumerate(rows):
+        timed = {name: cell["ms"] for name, cell in row["contenders"].items() if "ms" in cell}
+        for index, (name, ms) in enumerate(timed.items()):
+            x = place + (index - (len(timed) - 1) / 2) * width
+            height = ms if panel == "decode" else row["flops"] / ms / 1e9
+            bar = axis.bar(x, height, width, color=COLORS[name], label=name)
+            if name == "jax_fa4" and "over_best_peer" in row:
+                axis.bar_label(bar, [f"{row['over_best_peer']:.2f}"], fontsize=8)
+    names = [row["workload"].removeprefix("decode-") for row in rows]
+    axis.set_xticks(range(len(rows)), names, rotation=20, ha="right", fontsize=8)
+    axis.set_title(PANELS[panel], loc="left", fontsize=10)
+    axis.spines[["top", "right"]].set_visible(False)
+
+
+def main(arguments: Sequence[str]) -> None:
+    if len(arguments) != 3:
+        raise app.UsageError("give the run's JSON file and the chart's file")
+    try:
+        figure = draw(json.loads(Path(arguments[1]).read_bytes()), flags.FLAGS.groups)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise app.UsageError(f"cannot draw {arguments[1]} as a run of bench: {error!r}") from error
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jax_fa4"}):
+        figure.savefig(arguments[2], metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    flags.DEFINE_list("groups", "dense,packed,window,decode", "The groups of workloads to draw.")
+    app.run(main)

@@ -1,0 +1,71 @@
+"""`python -m jax_fa4 info` and `check`, and the usage errors of every command."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import pytest
+
+from jax_fa4._cli import main
+from jax_fa4._conformance import CASES
+from jax_fa4._runtime import cache, toolkit
+from tests.runtime.axpy_call import finish, start_python
+
+
+def test_info_needs_no_gpu_driver_or_dsl():
+    hide_dsl = "import sys; sys.modules['cutlass'] = sys.modules['nvidia_cutlass_dsl'] = None"
+    program = f"{hide_dsl}; import runpy; runpy.run_module('jax_fa4', run_name='__main__')"
+    output = finish(start_python("-c", program, "info", JAX_FA4_RUNTIME_LIB="", JAX_FA4_ARCH=""))
+    facts = {line[:20].strip(): line[20:] for line in output.splitlines()}
+    assert facts["jax"] == jax.__version__
+    assert facts["backend"].startswith("xla")
+    assert facts["runtime library"] == f"missing; {toolkit.INSTALL_HINT}"
+
+
+def test_check_passes_right_results_and_fails_wrong_ones(capsys, monkeypatch):
+    case = CASES["dense-d64"]
+    wrong = [call.but(expected={"out": 7.0}) for call in case.calls()]
+    monkeypatch.setitem(
+        CASES, "wrong", dataclasses.replace(case, name="wrong", calls=lambda: wrong)
+    )
+    assert main(["check", "--backend=xla", "--cases=dense-d64"]) == 0
+    assert main(["check", "--backend=xla", "--cases=dense-d64,wro*"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED  wrong" in output and "1 of 2 cases passed" in output
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["check", "--cases=dense-d64"], ["bench", "--workloads=d64-4k", "--passes=forward"]],
+    ids=lambda command: command[0],
+)
+def test_compile_only_fills_the_cache_and_names_the_entries(command):
+    process = start_python("-m", "jax_fa4", *command, "--compile_only", JAX_FA4_ARCH="sm_90a")
+    paths = [Path(line) for line in finish(process).splitlines() if line.endswith(".zip")]
+    assert any(cache.read_entry(path).description.startswith("sm90.forward") for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "usage:"),
+        (["bnech"], "unknown command 'bnech'"),
+        (["info", "now"], "unexpected argument 'now'"),
+        (["check", "--cases=nothing"], "no case matches 'nothing'"),
+        (["check", "--backend=xla", "--interpret"], "names none"),
+        (["bench", "--workloads=d128"], "no workload matches 'd128'"),
+        (["bench", "--peers=torch"], "--peers has 'torch'"),
+        (["bench", "--workloads=decode", "--passes=step"], "none of the chosen workloads"),
+        (["bench", "--rounds=0"], "--rounds"),
+        (["bench", "--file=/nowhere.json"], "cannot read workloads from /nowhere.json"),
+    ],
+)
+def test_usage_errors(capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("command", "text"), [([], "bench"), (["check"], "--tier")])
+def test_help(capsys, command, text):
+    assert main([*command, "--help"]) == 0
+    assert text in capsys.readouterr().out
