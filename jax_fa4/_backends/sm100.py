@@ -11,6 +11,11 @@ from jax_fa4._runtime import Target
 
 
 def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
-    dims = batch.q.shape[2], batch.v.shape[2]
-    config = ForwardConfig.choose(*dims, target.arch, scales_vary_by_key(batch))
+    config = ForwardConfig.choose(
+        batch.q.shape[2],
+        batch.v.shape[2],
+        target.arch,
+        fp8=batch.k.dtype.itemsize == 1,
+        scales_by_key=scales_vary_by_key(batch),
+    )
     return run_forward("sm100.forward", config, batch, target)

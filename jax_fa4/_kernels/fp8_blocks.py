@@ -17,7 +17,7 @@ from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.tiles import SharedTile
 from jax_fa4._kernels.widen import Widening
 
-_CHUNKS_PER_PANEL = 4  # of 16 bytes, in the part of an fp8 row that fills one 16-bit panel
+_CHUNKS_PER_PANEL = 8  # of 16 bytes, in each row
 _EXPONENT_FIELD = 0x7F800000
 _FLOAT16_POWERS = ((127 - 24) << 23, (127 + 15) << 23)  # the extremes, as float32 bits
 
@@ -70,18 +70,24 @@ def stored_block(block: SharedTile) -> SharedTile:
 
 def widen_row(block: SharedTile, row: Value, widening: Widening, power: Value | None) -> None:
     """Replaces a row of `stored_block(block)` by that row of `block`, times a float16 `power`."""
-    stored = stored_block(block)
     factors = None if power is None else ptx.pack([power, power], Float16)[0]
-    for panel in range(block.panels):
-        # All of a panel's source is read before the panel, which may hold it, is written.
-        chunks = range(panel * _CHUNKS_PER_PANEL, (panel + 1) * _CHUNKS_PER_PANEL)
-        loaded = [ptx.load("shared", stored.chunk_address(row, i), Int32, 4) for i in chunks]
+    row_start = block.chunk_address(row, 0)
+    first_stored = (block.panels - stored_block(block).panels) * _CHUNKS_PER_PANEL
+
+    def address(chunk: int) -> Value:  # of one register, where `chunk_address` would keep eight
+        panel, within = divmod(chunk, _CHUNKS_PER_PANEL)
+        return (row_start ^ 16 * within) + panel * block.panel_bytes
+
+    # All of a panel's source is read before the panel, which may hold it, is written.
+    for first in range(0, block.columns // 16, _CHUNKS_PER_PANEL // 2):
+        chunks = range(first, first + _CHUNKS_PER_PANEL // 2)
+        loaded = [ptx.load("shared", address(first_stored + i), Int32, 4) for i in chunks]
         for chunk, words in zip(chunks, loaded, strict=True):
             pairs = [pair for word in words for pair in widening.adjacent(word)]
             if factors is not None:
                 pairs = [_multiply_halves(pair, factors) for pair in pairs]
-            ptx.store("shared", block.chunk_address(row, 2 * chunk), pairs[:4])
-            ptx.store("shared", block.chunk_address(row, 2 * chunk + 1), pairs[4:])
+            ptx.store("shared", address(2 * chunk), pairs[:4])
+            ptx.store("shared", address(2 * chunk + 1), pairs[4:])
 
 
 def _multiply_halves(a: Value, b: Value) -> Int32:

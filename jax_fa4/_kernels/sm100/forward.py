@@ -19,8 +19,8 @@ block of its keys, and the steps run on from each item into the next without a p
     scales      a block's scales    widen           softmax
     scores      a tile's S          Q K'            softmax, once S is in registers
     factors     a tile's factors    softmax         correction
-    weights     a tile's P          softmax         P V
-    sums        a tile's O          P V             correction
+    weights     a tile's P and O    softmax and     P V
+                                    correction
     staged      a panel of output   correction      store
 
 Tensor memory holds each tile's O and P, and one S that the tiles take turns to use:
@@ -35,7 +35,7 @@ order of two products with different accumulators, which the ISA leaves open.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -48,6 +48,7 @@ from jax_fa4._kernels.barriers import Cursor, Ring
 from jax_fa4._kernels.fp8_blocks import Scales, SplitScale
 from jax_fa4._kernels.kv_source import KeyRows
 from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.records import QueryTile
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm100 import mma, packed, tmem
 from jax_fa4._kernels.sm100.config import TILE_ROWS, ForwardConfig
@@ -62,20 +63,8 @@ _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
 _CORRECTION_WARPGROUP, _SOFTMAX_WARPGROUP = 1, 2
 # The next item is claimed this many blocks of K before the end, which covers the claim's latency.
 _CLAIM_AHEAD = 3
+_STORED_KEYS = 32  # of P, packed and stored at a time
 _CORRECTION_COLUMNS = 16  # of O, in registers at a time
-
-
-class Registers(NamedTuple):
-    """Per thread. Five warpgroups start with 96 each, and four with 128."""
-
-    control: int
-    correction: int
-    softmax: int
-    widening: int
-
-
-_REGISTERS = Registers(56, 56, 200, 0)
-_REGISTERS_WITH_FP8 = Registers(40, 40, 176, 48)
 
 
 class Arguments(NamedTuple):
@@ -128,7 +117,7 @@ def launch(
     storage = Storage.allocate(memory, config, *dtypes)
     attention_forward(arguments, config, box_rows, dtypes).launch(
         grid=(sm_count, 1, 1),
-        block=(32 * storage.warps, 1, 1),
+        block=(32 * WARPS * config.warpgroups, 1, 1),
         smem=memory.size,
         stream=stream,
         min_blocks_per_mp=1,
@@ -142,15 +131,15 @@ def attention_forward(
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, *dtypes)
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
-    registers = _REGISTERS_WITH_FP8 if const_expr(storage.is_fp8) else _REGISTERS
     warp = ptx.warp()
     if warp == _MMA_WARP:
-        tmem.allocate(storage.tmem_start)
+        tmem.allocate(storage.tmem_answer)
     memory.initialise_barriers()
+    storage = replace(storage, tmem_start=tmem.start_of(storage.tmem_answer))
 
     warpgroup = warp >> 2
     if warpgroup == 0:
-        cute.arch.setmaxregister_decrease(registers.control)
+        cute.arch.setmaxregister_decrease(config.registers.control)
         if warp == _SCHEDULE_WARP:
             storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
         elif warp == _LOAD_WARP:
@@ -160,18 +149,18 @@ def attention_forward(
         else:
             store(storage, tma.Rows.of(arguments.out))
     elif warpgroup == _CORRECTION_WARPGROUP:
-        cute.arch.setmaxregister_decrease(registers.correction)
+        cute.arch.setmaxregister_decrease(config.registers.correction)
         correct(storage, warp)
     elif warpgroup < _SOFTMAX_WARPGROUP + config.tiles:
-        cute.arch.setmaxregister_increase(registers.softmax)
+        cute.arch.setmaxregister_increase(config.registers.softmax)
         SoftmaxRole(storage, arguments, warp, storage.scales.consumer()).run()
-    elif const_expr(storage.is_fp8):
-        cute.arch.setmaxregister_decrease(registers.widening)
+    elif const_expr(config.fp8):
+        cute.arch.setmaxregister_decrease(config.registers.widening)
         widen(storage, arguments, key_rows, thread_row(warp))
 
     cute.arch.sync_threads()
     if warp == _MMA_WARP:
-        tmem.free()
+        tmem.free(storage.tmem_start)
 
 
 def thread_row(warp: Value) -> Value:
@@ -222,7 +211,9 @@ class BlockLoader:
         stage = self.slots.wait()
         ring.full(stage).arrive_expecting(tile.size)
         keys = work.tile.end - first_key
-        self.key_rows.copy(self.array, self.stages.stored_at(stage), rows, keys, head, ring.full(stage))
+        self.key_rows.copy(
+            self.array, self.stages.stored_at(stage), rows, keys, head, ring.full(stage)
+        )
 
 
 @cute.jit
@@ -254,8 +245,14 @@ class Widener:
     scale_slots: Cursor
 
     @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value) -> Widener:
-        cursors = storage.k.loaded.consumer(), storage.v.loaded.consumer(), storage.scales.producer()
+    def start(
+        cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value
+    ) -> Widener:
+        cursors = (
+            storage.k.loaded.consumer(),
+            storage.v.loaded.consumer(),
+            storage.scales.producer(),
+        )
         return cls(storage, arguments, key_rows, row, *cursors)
 
     def keys(self, work: Work, block: Value) -> Value | None:
@@ -337,13 +334,12 @@ def start_scores(storage: Storage, tile: int, stage: Value, parity: Value) -> No
 
 
 def start_sums(storage: Storage, tile: int, stage: Value, parity: Value, accumulate: Value) -> None:
-    storage.sums.empty(tile).wait(parity ^ 1)
     storage.weights.full(tile).wait(parity)
     tmem.acquire()
-    mma.multiply(storage.o[tile], storage.p(tile), storage.v.tile[stage], accumulate)
+    mma.multiply(storage.o(tile), storage.p(tile), storage.v.tile[stage], accumulate)
     if tile == storage.config.tiles - 1:
         mma.commit(storage.v.ring.empty(stage))
-    mma.commit(storage.weights.empty(tile), storage.sums.full(tile))
+    mma.commit(storage.weights.empty(tile))
 
 
 class Row(NamedTuple):
@@ -372,23 +368,32 @@ class SoftmaxRole:
 
     @cute.jit
     def run(self) -> None:
-        keys, inbox = self.storage.config.keys, self.storage.scheduler.inbox()
-        parity = Int32(0)
+        config, inbox = self.storage.config, self.storage.scheduler.inbox()
+        keys, by_key = config.keys, config.scales_by_key
+        parity, normaliser = Int32(0), Float32(1.0)
         work = inbox.receive()
         while work.exists:
             row, softmax = self.open(work), RowSoftmax.empty()
             for block in cutlass.range(work.tile.blocks(keys), unroll=1):
-                softmax = self.step(row, softmax, block, parity)
+                scale_stage = self.scale_stages.wait() if const_expr(by_key) else None
+                first_key = work.tile.start + block * keys
+                scores = self.masked_scores(work.tile, row, first_key, scale_stage, parity)
+                softmax, factor = softmax.cover(scores, row.scale.outer)
+                # Until this step's P V, an item's first, O still holds the previous item's sums.
+                factor = ptx.where(block == 0, normaliser, factor)
+                softmax = RowSoftmax(
+                    self.send_factor(factor, parity, softmax.maximum), softmax.total
+                )
+                softmax, weights = softmax.absorb(scores, row.scale.outer, config.polynomial_period)
+                self.send_weights(weights, scale_stage, parity)
                 parity ^= 1
-            self.close(work, softmax, parity ^ 1)
+            normaliser = self.close(work, softmax)
             work = inbox.receive()
+        self.send_factor(normaliser, parity)
 
     def open(self, work: Work) -> Row:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_item)
-        start, end = (key - work.tile.start for key in ptx.load("global.nc", address, Int32, 2))
-        # Nothing is kept of a row of padding, so it need not make its warp mask every block.
-        is_real = self.row_in_item < work.tile.rows
-        interval = ptx.where(is_real, start, 0), ptx.where(is_real, end, 2**31 - 1)
+        interval = ptx.load("global.nc", address, Int32, 2)
         k_scale = self.sequence_scale(self.arguments.k_scale, work)
         if k_scale is None:
             return Row(*interval, self.arguments.scale, None)
@@ -402,89 +407,105 @@ class SoftmaxRole:
         return scales.at(work.tile.key_row, work.head // self.arguments.group)
 
     @cute.jit
-    def step(self, row: Row, softmax: RowSoftmax, block: Value, parity: Value) -> RowSoftmax:
-        storage, config = self.storage, self.storage.config
-        storage.scores.full(self.tile).wait(parity)
-        tmem.acquire()
-        scores = storage.s.of_warp(self.warp).load()
-        tmem.finish_loads()
-        storage.scores.empty(self.tile).arrive()
+    def masked_scores(
+        self, queries: QueryTile, row: Row, first_key: Value, scale_stage: Value, parity: Value
+    ) -> Fragment:
+        scores = [Float32(0.0)] * self.storage.config.keys
+        # With the wait outside the branches, the assembler would predicate the masking instead.
+        if queries.needs_mask(first_key, len(scores)):
+            scores = self.receive_scores(row, scale_stage, parity)
+            scores = masked(scores, row.start - first_key, row.end - first_key)
+        else:
+            scores = self.receive_scores(row, scale_stage, parity)
+        return scores
 
-        if const_expr(config.scales_by_key):
-            stage = self.scale_stages.wait()
-            scores = self.scaled_by_key(scores, stage, 0)
+    @cute.jit
+    def receive_scores(self, row: Row, scale_stage: Value | None, parity: Value) -> Fragment:
+        self.storage.scores.full(self.tile).wait(parity)
+        tmem.acquire()
+        scores = self.storage.s.of_warp(self.warp).load()
+        tmem.finish_loads()
+        self.storage.scores.empty(self.tile).arrive()
+        if const_expr(scale_stage is not None):
+            scores = scaled_by_key(scores, self.storage.scale_address(scale_stage, 0, 0))
         if const_expr(row.odd_k_scale is not None):
             if ~(row.odd_k_scale == 1.0):
                 scores = packed.multiply(scores, row.odd_k_scale)
-        scores = row.scale.capped(scores)
-        start, end = row.start - block * config.keys, row.end - block * config.keys
-        if cute.arch.vote_any_sync((start > 0) | (end < config.keys)):
-            scores = masked(scores, start, end)
+        return row.scale.capped(scores)
 
-        softmax, factor = softmax.cover(scores, row.scale.outer)
-        if block > 0:
-            self.send_factor(factor, parity ^ 1)
-        softmax, weights = softmax.absorb(scores, row.scale.outer, config.polynomial_period)
-        if const_expr(config.scales_by_key):
-            weights = self.scaled_by_key(weights, stage, 1)
-            storage.scales.empty(stage).arrive()
-        self.send_weights(ptx.pack(weights, storage.q.dtype), parity)
-        return softmax
+    def send_factor(self, factor: Value, parity: Value, maximum: Value = 0.0) -> Value:
+        """Sends what O is to be multiplied by before this step's P V, and returns `maximum`.
 
-    def scaled_by_key(self, values: Fragment, stage: Value, which: int) -> Fragment:
-        scaled = []
-        for key in range(0, len(values), 4):
-            scales = ptx.load("shared", self.storage.scale_address(stage, which, key), Float32, 4)
-            scaled += packed.multiply(values[key : key + 4], scales)
-        return scaled
-
-    def send_factor(self, factor: Value, parity: Value) -> None:
-        """What O is to be multiplied by after the P V of the step of this parity."""
+        That goes through shared memory too, because the exponentials depend on it. The assembler
+        would otherwise start with them, and leave the correction no time.
+        """
+        address = self.storage.factor_address(self.tile, thread_row(self.warp))
         self.storage.factors.empty(self.tile).wait(parity ^ 1)
-        ptx.store("shared", self.storage.factor_address(self.tile, thread_row(self.warp)), [factor])
+        ptx.store("shared", address, [factor, maximum])
         self.storage.factors.full(self.tile).arrive()
+        return ptx.load("volatile.shared", address + 4, Float32)[0]
 
-    def send_weights(self, p: Fragment, parity: Value) -> None:
-        ptx.asm("", *p)  # or the compiler may sink the exponentials below the wait
-        self.storage.weights.empty(self.tile).wait(parity ^ 1)
-        tmem.acquire()
-        self.storage.p(self.tile).of_warp(self.warp).store(p)
+    def send_weights(self, weights: Fragment, scale_stage: Value | None, parity: Value) -> None:
+        storage, p = self.storage, self.storage.p(self.tile).of_warp(self.warp)
+        for first in range(0, len(weights), _STORED_KEYS):
+            part = weights[first : first + _STORED_KEYS]
+            if scale_stage is not None:
+                part = scaled_by_key(part, storage.scale_address(scale_stage, 1, first))
+            words = ptx.pack(part, storage.q.dtype)
+            if first == 0:
+                storage.weights.empty(self.tile).wait(parity ^ 1)
+                tmem.acquire()
+            p.column_slice(first // 2, len(words)).store(words)
+        if scale_stage is not None:
+            storage.scales.empty(scale_stage).arrive()
         tmem.finish_stores()
         self.storage.weights.full(self.tile).arrive()
 
     @cute.jit
-    def close(self, work: Work, softmax: RowSoftmax, parity: Value) -> None:
+    def close(self, work: Work, softmax: RowSoftmax) -> Value:
+        """Writes the row's lse and returns its normaliser."""
         arguments, row = self.arguments, self.row_in_item
         sink = None if const_expr(arguments.sinks is None) else arguments.sinks[work.head]
         result = finish_row(softmax.maximum, softmax.total, sink, row < work.tile.rows)
         factor, v_scale = result.normaliser, self.sequence_scale(arguments.v_scale, work)
         if const_expr(v_scale is not None):
             factor *= v_scale
-        self.send_factor(ptx.where(result.has_keys, factor, 0.0), parity)
         if row < work.tile.slot_rows:
             address = ptx.address_of(arguments.lse, work.tile.row + row, work.head)
             ptx.store("global", address, [result.lse])
+        return ptx.where(result.has_keys, factor, 0.0)
+
+
+def scaled_by_key(row: Fragment, scales: Value) -> Fragment:
+    """`row` times the float32 values at the address `scales`."""
+    parts = ((row[key : key + 4], scales + 4 * key) for key in range(0, len(row), 4))
+    return [
+        x for part, at in parts for x in packed.multiply(part, ptx.load("shared", at, Float32, 4))
+    ]
 
 
 @cute.jit
 def correct(storage: Storage, warp: Value) -> None:
-    """Multiplies O by a factor after every P V. An item's last factor is its normaliser."""
+    """Multiplies O by a factor before every P V. Between two items, that is the normaliser."""
     config, inbox = storage.config, storage.scheduler.inbox()
     row, slots = thread_row(warp), storage.staged.producer()
-    parity = Int32(0)
+    for unused in cutlass.range_constexpr(config.tiles):  # before the first item, O holds nothing
+        receive_factor(storage, unused, row, 0)
+        storage.weights.full(unused).arrive()
+    parity = Int32(1)
     work = inbox.receive()
     while work.exists:
         for _ in cutlass.range(work.tile.blocks(config.keys) - 1, unroll=1):
             for tile in cutlass.range_constexpr(config.tiles):
                 factor = receive_factor(storage, tile, row, parity)
                 if cute.arch.vote_any_sync(~(factor == 1.0)):
-                    rescale(storage.o[tile].of_warp(warp), factor)
-                storage.sums.empty(tile).arrive()
+                    rescale(storage.o(tile).of_warp(warp), factor)
+                storage.weights.full(tile).arrive()
             parity ^= 1
         for last_of in cutlass.range(config.tiles, unroll=1):
             normaliser = receive_factor(storage, last_of, row, parity)
-            stage_output(storage, storage.o[last_of].of_warp(warp), row, normaliser, slots)
-            storage.sums.empty(last_of).arrive()
+            stage_output(storage, storage.o(last_of).of_warp(warp), row, normaliser, slots)
+            storage.weights.full(last_of).arrive()
         work, parity = inbox.receive(), parity ^ 1
 
 
@@ -493,7 +514,7 @@ def receive_factor(storage: Storage, tile: Value, row: Value, parity: Value) -> 
     storage.factors.full(tile).wait(parity)
     factor = ptx.load("shared", storage.factor_address(tile, row), Float32)[0]
     storage.factors.empty(tile).arrive()
-    storage.sums.full(tile).wait(parity)
+    storage.weights.empty(tile).wait(parity ^ 1)
     return factor
 
 
@@ -513,12 +534,12 @@ def stage_output(storage: Storage, o: TmemTile, row: Value, factor: Value, slots
     width, keep = storage.out.columns, ptx.where(factor == 0.0, 0, -1)
     for panel in range(0, o.columns, width):
         stage = slots.wait()
+        row_start = storage.out[stage].chunk_address(row, 0)  # the swizzle is an exclusive or
         for first in range(0, width, _CORRECTION_COLUMNS):
             values = o.column_slice(panel + first, _CORRECTION_COLUMNS).load()
             words = [x & keep for x in ptx.pack(packed.multiply(values, factor), storage.out.dtype)]
             for word in range(0, len(words), 4):
-                address = storage.out[stage].chunk_address(row, first // 8 + word // 4)
-                ptx.store("shared", address, words[word : word + 4])
+                ptx.store("shared", row_start ^ (2 * first + 4 * word), words[word : word + 4])
         ptx.fence_shared_for_async()
         storage.staged.full(stage).arrive()
     tmem.finish_loads()

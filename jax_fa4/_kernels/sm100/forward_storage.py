@@ -55,25 +55,21 @@ class Storage:
     """Where a ring has a stage for each tile of queries, each role counts the parity itself."""
 
     config: ForwardConfig
-    warps: int
     q: SharedTile
     k: BlockStages
     v: BlockStages
     out: SharedTile
-    o: TmemTile
-    s: TmemTile
-    p_slot: TmemTile
     row_factors: Value
     key_scales: Value
-    tmem_start: Value
+    tmem_answer: Value
     queries: Ring
     scales: Ring
     scores: Ring
     factors: Ring
     weights: Ring
-    sums: Ring
     staged: Ring
     scheduler: Scheduler
+    tmem_start: Value = 0
 
     @classmethod
     def allocate(
@@ -85,44 +81,44 @@ class Storage:
         v_dtype: type[Numeric],
     ) -> Storage:
         tiles = config.tiles
-        warps = WARPS * (2 + tiles + (k_dtype is not dtype))
         q = memory.tile(TILE_ROWS, config.key_width, dtype, tiles)
         k = memory.tile(config.keys, config.key_width, dtype, config.stages)
         v = memory.tile(config.keys, config.value_width, dtype, config.stages)
         out = memory.tile(TILE_ROWS, q.panel_columns, dtype, config.output_stages)
-        o, s, p = tmem.lay_out(tiles * config.value_width, _S_COLUMNS, tiles * _P_COLUMNS)
         return cls(
             config,
-            warps,
             q=q,
             k=BlockStages.around(memory, k, config.stages, k_dtype),
             v=BlockStages.around(memory, v, config.stages, v_dtype),
             out=out,
-            o=o.column_slice(0, config.value_width),
-            s=s.column_slice(0, config.keys),
-            p_slot=p.column_slice(0, _P_COLUMNS),
-            row_factors=memory.reserve(4 * config.queries),
-            key_scales=memory.reserve(config.scales_by_key * SCALE_STAGES * 8 * config.keys),
-            tmem_start=memory.reserve(4),
+            row_factors=memory.reserve(8 * config.queries),
+            key_scales=memory.reserve(config.scale_bytes),
+            tmem_answer=memory.reserve(4),
             queries=memory.ring(tiles, 1, 1),
             scales=memory.ring(SCALE_STAGES, WARPS, tiles * WARPS),
             scores=memory.ring(tiles, 1, WARPS),
             factors=memory.ring(tiles, WARPS, WARPS),
-            weights=memory.ring(tiles, WARPS, 1),
-            sums=memory.ring(tiles, 1, WARPS),
+            weights=memory.ring(tiles, 2 * WARPS, 1),
             staged=memory.ring(config.output_stages, WARPS, 1),
-            scheduler=Scheduler.allocate(memory, QueryTile, warps - 1),
+            scheduler=Scheduler.allocate(memory, QueryTile, WARPS * config.warpgroups - 1),
         )
 
     @property
-    def is_fp8(self) -> bool:
-        return self.k.widening is not None
+    def s(self) -> TmemTile:
+        return self._tmem_regions()[0].column_slice(0, self.config.keys)
 
     def p(self, tile: Value) -> TmemTile:
-        return self.p_slot[tile].column_slice(0, self.config.keys // 2)
+        return self._tmem_regions()[1].column_slice(tile * _P_COLUMNS, self.config.keys // 2)
+
+    def o(self, tile: Value) -> TmemTile:
+        return self._tmem_regions()[2].column_slice(0, self.config.value_width)[tile]
+
+    def _tmem_regions(self) -> list[TmemTile]:
+        tiles, width = self.config.tiles, self.config.value_width
+        return tmem.lay_out(_S_COLUMNS, 2 * _P_COLUMNS, tiles * width, start=self.tmem_start)
 
     def factor_address(self, tile: Value, row: Value) -> Value:
-        return self.row_factors + 4 * (tile * TILE_ROWS + row)
+        return self.row_factors + 8 * (tile * TILE_ROWS + row)
 
     def scale_address(self, stage: Value, which: int, key: Value) -> Value:
         """A stage holds the scales of K (0), then those of V (1)."""

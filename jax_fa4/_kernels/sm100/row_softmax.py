@@ -47,10 +47,11 @@ class RowSoftmax(NamedTuple):
 
 
 def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
-    """`scores` with -inf outside the columns `[start, end)`."""
+    """`scores` with -inf outside the columns `[start, end)`, where `start <= end`."""
     result = []
     for first in range(0, len(scores), _WORD_BITS):
-        visible = _bits_from(start - first) & ~_bits_from(end - first)
+        # With `& ~`, the assembler would fold this into every bit test instead of unpacking it once.
+        visible = _bits_from(start - first) - _bits_from(end - first)
         columns = enumerate(scores[first : first + _WORD_BITS])
         result += [ptx.where_bit(visible, bit, score, -math.inf) for bit, score in columns]
     return result

@@ -20,7 +20,8 @@ from jax_fa4._kernels.ptx import Fragment, Value
 LANES = 128
 COLUMNS = 512
 _LANE_SHIFT = 16
-_MOST_PER_INSTRUCTION = 32
+# Columns in one instruction. Its registers must be adjacent, so a wide store needs spare ones.
+_WIDEST_LOAD, _WIDEST_STORE = 32, 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class TmemTile:
     def load(self, dtype: type[Numeric] = Float32) -> Fragment:
         """This thread's row. The values may be used at once: the hardware tracks the registers."""
         row: Fragment = []
-        for first, count in _pieces(self.columns):
+        for first, count in _pieces(self.columns, _WIDEST_LOAD):
             registers = ptx.operands(0, count)
             text = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {registers}, [${count}];"
             row += ptx.asm(text, self.address + first, results=[dtype] * count)
@@ -53,7 +54,7 @@ class TmemTile:
     def store(self, row: Fragment) -> None:
         """Writes this thread's row, one 32-bit value to each column."""
         assert len(row) == self.columns
-        for first, count in _pieces(self.columns):
+        for first, count in _pieces(self.columns, _WIDEST_STORE):
             text = f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [$0], {ptx.operands(1, count)};"
             ptx.asm(text, self.address + first, *row[first : first + count])
 
@@ -113,11 +114,11 @@ def finish_stores() -> None:
     release()
 
 
-def _pieces(columns: int) -> list[tuple[int, int]]:
+def _pieces(columns: int, widest: int) -> list[tuple[int, int]]:
     """Each instruction's first column and count, which is a power of two."""
     pieces, first = [], 0
     while first < columns:
-        count = min(_MOST_PER_INSTRUCTION, 1 << (columns - first).bit_length() - 1)
+        count = min(widest, 1 << (columns - first).bit_length() - 1)
         pieces.append((first, count))
         first += count
     return pieces
