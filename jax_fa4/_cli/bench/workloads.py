@@ -92,7 +92,7 @@ class Workload:
 def load(path: Path) -> list[Workload]:
     """The file's workloads, each followed by its variations."""
     try:
-        groups = json.loads(path.read_text(encoding="utf-8-sig"))
+        groups = json.loads(path.read_bytes())
         listed = [_parse(group, **entry) for group, entries in groups.items() for entry in entries]
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read workloads from {path}: {error}") from error
