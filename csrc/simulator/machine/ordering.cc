@@ -1,0 +1,133 @@
+#include "machine/ordering.h"
+
+#include "machine/grid.h"
+
+namespace simulator {
+namespace {
+
+// Why two conflicting accesses are not ordered.
+struct Hazard {
+  const char* reason = nullptr;
+  std::optional<Rule> rule = {};
+};
+
+bool is_atomic(Mode mode) { return mode == Mode::kAtomicRead || mode == Mode::kAtomicWrite; }
+
+bool conflict(const Stamp& before, const Stamp& now) {
+  if (!writes(before.mode) && !writes(now.mode)) return false;
+  if (is_atomic(before.mode) && is_atomic(now.mode)) return false;
+  return before.agent != now.agent || before.epoch != now.epoch ||
+         before.instruction != now.instruction;
+}
+
+const char* missing_wait(Unit unit) {
+  switch (unit) {
+    case Unit::kThread:
+      return "no barrier orders them";
+    case Unit::kCpAsync:
+      return "no cp.async wait or mbarrier orders them";
+    case Unit::kBulkLoad:
+      return "no wait on that phase of the copy's mbarrier orders them";
+    case Unit::kBulkStore:
+      return "no cp.async.bulk.wait_group by the issuing thread orders them";
+    case Unit::kWgmma:
+      return "no wgmma.wait_group, with a barrier after it, orders them";
+    case Unit::kTensorMma:
+      return "no tcgen05.commit, with a wait on its mbarrier, orders them";
+    case Unit::kTensorLoad:
+      return "no tcgen05.wait::ld, with a barrier after it, orders them";
+    case Unit::kTensorStore:
+      return "no tcgen05.wait::st, with a barrier after it, orders them";
+  }
+  return "";
+}
+
+Hazard shared_hazard(const Stamp& before, const Access& access) {
+  const Stamp& now = access.stamp;
+  if (access.clock->done(before.agent) < before.epoch) return {missing_wait(before.unit)};
+  if (in_generic_proxy(before.unit) && !in_generic_proxy(now.unit) &&
+      access.clock->fenced(before.agent) < before.epoch) {
+    const char* reason = "no fence.proxy.async lies between them";
+    return writes(before.mode) ? Hazard{reason} : Hazard{reason, Rule::kProxyFenceAfterRead};
+  }
+  if (!writes(now.mode) && before.layout && now.layout && before.layout != now.layout) {
+    return {"they use different swizzles", Rule::kSwizzle};
+  }
+  return {};
+}
+
+Hazard tensor_hazard(const Stamp& before, const Access& access) {
+  const Stamp& now = access.stamp;
+  if (access.clock->done(before.agent) < before.epoch) {
+    if (before.unit == Unit::kTensorLoad && access.warp->grid().settings.enforces(Rule::kTensorLoadWait)) {
+      return {missing_wait(before.unit), Rule::kTensorLoadWait};
+    }
+    if (before.unit != Unit::kTensorMma || before.agent != now.agent) {
+      return {missing_wait(before.unit)};
+    }
+    if (before.layout == now.layout && writes(before.mode) && writes(now.mode)) return {};
+    return {"MMAs run in order only when they have the same accumulator and shape",
+            Rule::kMmaOrder};
+  }
+  if (now.unit == Unit::kThread || access.warp->tensor.owns(before.agent)) return {};
+  if (before.unit != Unit::kTensorMma && access.clock->fenced(before.agent) < before.epoch) {
+    return {"no tcgen05.fence::before_thread_sync follows the earlier one's wait",
+            Rule::kTensorFences};
+  }
+  if (access.warp->tensor.after_fence.done(before.agent) < before.epoch) {
+    return {"no tcgen05.fence::after_thread_sync follows the barrier between them",
+            Rule::kTensorFences};
+  }
+  return {};
+}
+
+const char* verb(Mode mode) { return writes(mode) ? "write" : "read"; }
+
+}  // namespace
+
+void Shadow::touch(size_t cell, uint32_t parts, const Access& access) {
+  const Stamp& now = access.stamp;
+  const Settings& settings = access.warp->grid().settings;
+  std::vector<Record>& records = cells_[cell];
+  uint32_t written = 0;
+  size_t kept = 0;
+  for (Record record : records) {
+    const Stamp& before = record.stamp;
+    if (record.parts & parts) {
+      if (writes(before.mode)) written |= record.parts;
+      Hazard hazard = !conflict(before, now)       ? Hazard{}
+                      : memory_ == Memory::kShared ? shared_hazard(before, access)
+                                                   : tensor_hazard(before, access);
+      if (hazard.reason && (!hazard.rule || settings.enforces(*hazard.rule))) {
+        fail(hazard.rule == Rule::kSwizzle ? "layout mismatch" : "race", " on ",
+             describe(cell, record.parts & parts), ": this ", verb(now.mode), " follows a ",
+             verb(before.mode), " by ", access.warp->cluster().agents[before.agent].name, ", and ",
+             hazard.reason, hazard.rule ? cite(*hazard.rule) : "", "\n  earlier: ",
+             before.instruction->location);
+      }
+      if (now.mode == Mode::kWrite || (before.agent == now.agent && before.mode == now.mode)) {
+        record.parts &= ~parts;
+      }
+    }
+    if (record.parts) records[kept++] = record;
+  }
+  bool reads = !writes(now.mode) || access.reads_too;
+  if (reads && (parts & ~written) && settings.enforces(Rule::kUninitialised)) {
+    fail("uninitialised read of ", describe(cell, parts & ~written), cite(Rule::kUninitialised));
+  }
+  records.erase(records.begin() + kept, records.end());
+  records.push_back({now, parts});
+}
+
+void Shadow::forget(size_t first_cell, size_t count) {
+  for (size_t cell = first_cell; cell < first_cell + count; ++cell) cells_[cell].clear();
+}
+
+std::string Shadow::describe(size_t cell, uint32_t parts) const {
+  int part = std::countr_zero(parts);
+  if (memory_ == Memory::kShared) return describe_shared(cell * kSharedCellBytes + part);
+  return text("tensor memory column ", cell / kWarpsPerGroup, ", lane ",
+              cell % kWarpsPerGroup * kLanes + part);
+}
+
+}  // namespace simulator

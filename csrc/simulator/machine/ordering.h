@@ -1,0 +1,139 @@
+// Happens-before, by vector clocks.
+//
+// Every operation takes effect when it is issued. What makes it asynchronous is its agent: a
+// sequence of operations that complete in order, each with a rising epoch. A warp is one agent, and
+// so are its TMA stores, its MMAs, or the copies that complete on one mbarrier. A clock says up to
+// which epoch each agent's work is known to be complete, and travels through barriers and waits.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "machine/kernel.h"
+#include "session.h"
+
+namespace simulator {
+
+using Agent = uint16_t;
+
+// The launch before this one. Epoch 1 is its completion.
+inline constexpr Agent kPriorGrid = 0;
+
+enum class Unit : uint8_t {
+  kThread,
+  kCpAsync,
+  kBulkLoad,
+  kBulkStore,
+  kWgmma,
+  kTensorMma,
+  kTensorLoad,
+  kTensorStore,
+};
+
+inline bool in_generic_proxy(Unit unit) { return unit == Unit::kThread || unit == Unit::kCpAsync; }
+
+struct AgentInfo {
+  Unit unit;
+  std::string name;
+};
+
+class Clock {
+ public:
+  uint32_t done(Agent agent) const { return agent < size() ? entries_[agent].done : 0; }
+
+  // The epochs that are also behind the fence that their unit needs: fence.proxy.async for the
+  // generic proxy, tcgen05.fence::before_thread_sync for tensor memory loads and stores.
+  uint32_t fenced(Agent agent) const { return agent < size() ? entries_[agent].fenced : 0; }
+
+  size_t size() const { return entries_.size(); }
+  void clear() { entries_.clear(); }
+
+  void learn(Agent agent, uint32_t epoch) {
+    if (agent >= size()) entries_.resize(agent + 1);
+    entries_[agent].done = std::max(entries_[agent].done, epoch);
+  }
+
+  void fence(Agent agent) {
+    if (agent < size()) entries_[agent].fenced = entries_[agent].done;
+  }
+
+  // Knows what either clock knew.
+  void join(const Clock& other) {
+    if (other.size() > size()) entries_.resize(other.size());
+    for (size_t i = 0; i < other.size(); ++i) {
+      entries_[i].done = std::max(entries_[i].done, other.entries_[i].done);
+      entries_[i].fenced = std::max(entries_[i].fenced, other.entries_[i].fenced);
+    }
+  }
+
+  // Knows what both clocks knew.
+  void meet(const Clock& other) {
+    entries_.resize(std::min(size(), other.size()));
+    for (size_t i = 0; i < size(); ++i) {
+      entries_[i].done = std::min(entries_[i].done, other.entries_[i].done);
+      entries_[i].fenced = std::min(entries_[i].fenced, other.entries_[i].fenced);
+    }
+  }
+
+ private:
+  struct Entry {
+    uint32_t done = 0;
+    uint32_t fenced = 0;
+  };
+  std::vector<Entry> entries_;
+};
+
+enum class Mode : uint8_t {
+  kRead,
+  kWrite,
+  kAtomicRead,  // Atomic accesses do not race with each other.
+  kAtomicWrite,
+};
+
+inline bool writes(Mode mode) { return mode == Mode::kWrite || mode == Mode::kAtomicWrite; }
+
+// One operation, as memory remembers it.
+struct Stamp {
+  const Instruction* instruction;
+  uint32_t epoch;
+  Agent agent;
+  Unit unit;
+  Mode mode;
+  uint32_t layout = 0;  // In shared memory the swizzle; in tensor memory an MMA's accumulator.
+};
+
+// An operation in progress, and what its issuer knows.
+struct Access {
+  Stamp stamp;
+  const Clock* clock;
+  const Warp* warp;
+  bool reads_too = false;  // A write that adds to what was there.
+};
+
+// The last write to each part of a memory, and the reads since. A cell has up to 32 parts: 16 bytes
+// of shared memory, or one column of 32 lanes of tensor memory.
+class Shadow {
+ public:
+  enum class Memory { kShared, kTensor };
+
+  Shadow(Memory memory, size_t cells) : memory_(memory), cells_(cells) {}
+
+  // Fails unless every conflicting access to these parts happens before this one.
+  void touch(size_t cell, uint32_t parts, const Access& access);
+  void forget(size_t first_cell, size_t count);
+
+ private:
+  struct Record {
+    Stamp stamp;
+    uint32_t parts;
+  };
+
+  std::string describe(size_t cell, uint32_t parts) const;
+
+  Memory memory_;
+  std::vector<std::vector<Record>> cells_;
+};
+
+}  // namespace simulator

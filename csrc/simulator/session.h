@@ -1,0 +1,65 @@
+// What a caller may set before a simulation, and what it learns afterwards.
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace simulator {
+
+// Demands that kernels in wide use on real hardware do not all meet, so that each can be relaxed.
+enum class Rule {
+  kUninitialised,
+  kSwizzle,
+  kProxyFenceAfterRead,
+  kPhaseOverrun,
+  kDrainBeforeExit,
+  kGridDependency,
+  kMmaOrder,
+  kTensorLoadWait,
+  kTensorFences,
+};
+
+inline constexpr std::string_view kRuleNames[] = {
+    "uninitialised",   "swizzle",   "proxy_fence_after_read", "phase_overrun",  "drain_before_exit",
+    "grid_dependency", "mma_order", "tcgen05_wait_ld",        "tcgen05_fences",
+};
+
+inline std::string cite(Rule rule) {
+  return " [rule " + std::string(kRuleNames[static_cast<int>(rule)]) + "]";
+}
+
+struct Settings {
+  int sm_count = 3;
+  uint64_t seed = 0;  // Zero runs warps in turn; anything else shuffles them.
+  std::bitset<std::size(kRuleNames)> relaxed;
+  std::vector<std::string> traced;  // Prefixes of the opcodes that are recorded as events.
+
+  bool enforces(Rule rule) const { return !relaxed[static_cast<int>(rule)]; }
+};
+
+// One traced instruction. It is complete for whoever knows of `epoch` of `agent`.
+struct Event {
+  std::string opcode;
+  int line;
+  int launch;
+  int cluster;
+  int block;
+  int warp;
+  int column;  // The first tensor memory column that it loads, stores or accumulates in, or -1.
+  int agent;
+  uint32_t epoch;
+  std::vector<uint32_t> known;  // The epoch of each agent that was complete when it started.
+};
+
+struct Report {
+  int launches = 0;
+  uint64_t instructions = 0;
+  std::set<std::string> forms;  // The tcgen05 opcodes and descriptor modes that ran.
+  std::vector<Event> events;
+};
+
+}  // namespace simulator
