@@ -39,7 +39,7 @@ another has to wait for it. Here that is only dP after dK, and dQ runs during th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
@@ -94,8 +94,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
     if warp == _MMA_WARP:
         tmem.allocate(storage.tmem_answer)
     memory.initialise_barriers()
-    tmem_start = tmem.start_of(storage.tmem_answer)
-    accumulators = Accumulators.at(tmem_start, config.width)
+    accumulators = Accumulators.at(tmem.start_of(storage.tmem_answer), config.width)
 
     warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
     if warpgroup == 0:
@@ -119,7 +118,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 
     cute.arch.sync_threads()
     if warp == _MMA_WARP:
-        tmem.free(tmem_start)
+        tmem.free(tmem.start_of(storage.tmem_answer))
 
 
 @cute.jit
@@ -214,26 +213,39 @@ class Multiplier:
     @cute.jit
     def item(self, steps: Value, item_parity: Value, parity: Value) -> Value:
         """`parity` counts the CTA's steps. Returns what it is after the item's."""
-        storage, k_stage, v_stage = self.storage, item_parity, item_parity ^ 1
+        storage, k_stage = self.storage, item_parity
         storage.keys_values.full(k_stage).wait(item_parity)
         q_stage = self.start_scores(k_stage, parity)
-        storage.keys_values.full(v_stage).wait(item_parity)
+        storage.keys_values.full(k_stage ^ 1).wait(item_parity)
         for step in cutlass.range(steps, unroll=1):
-            dout_stage = self.start_weight_gradients(v_stage, parity)
-            if step == steps - 1:
-                mma.commit(storage.keys_values.empty(v_stage))
-            storage.key_gradients.empty(DV).wait(item_parity ^ 1)
-            self.start_value_gradient(dout_stage, parity, step > 0)
-            next_q_stage = q_stage
-            if step < steps - 1:
-                next_q_stage = self.start_scores(k_stage, parity)
-            storage.key_gradients.empty(DK).wait(item_parity ^ 1)
-            self.start_key_gradient(q_stage, parity, step > 0)
-            self.start_query_gradient(k_stage, parity)
-            q_stage, parity = next_q_stage, parity ^ 1
+            # The assembler would compute all 60 addresses that no step changes ahead of the loop,
+            # and spill them. It cannot tell that this is 0.
+            zero = ptx.asm("shr.s32 $0, $1, 31;", step, results=[Int32])[0]
+            this = replace(self, accumulators=self.accumulators.shifted(zero))
+            q_stage = this.step(item_parity + zero, parity, q_stage, step == 0, step == steps - 1)
+            parity ^= 1
         mma.commit(storage.keys_values.empty(k_stage))
         mma.commit(storage.key_gradients.full(DV), storage.key_gradients.full(DK))
         return parity
+
+    @cute.jit
+    def step(
+        self, item_parity: Value, parity: Value, q_stage: Value, is_first: Value, is_last: Value
+    ) -> Value:
+        """Starts four products of this step, and S of the next. Returns the next Q's stage."""
+        storage, k_stage, v_stage = self.storage, item_parity, item_parity ^ 1
+        dout_stage = self.start_weight_gradients(v_stage, parity)
+        if is_last:
+            mma.commit(storage.keys_values.empty(v_stage))
+        storage.key_gradients.empty(DV).wait(item_parity ^ 1)
+        self.start_value_gradient(dout_stage, parity, ~is_first)
+        next_q_stage = q_stage
+        if ~is_last:
+            next_q_stage = self.start_scores(k_stage, parity)
+        storage.key_gradients.empty(DK).wait(item_parity ^ 1)
+        self.start_key_gradient(q_stage, parity, ~is_first)
+        self.start_query_gradient(k_stage, parity)
+        return next_q_stage
 
     def start_scores(self, k_stage: Value, parity: Value) -> Value:
         """Starts S with the next Q, whose stage it returns, once the last S and dQ are loaded."""

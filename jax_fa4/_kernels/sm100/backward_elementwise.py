@@ -113,13 +113,16 @@ class Elementwise:
         The last step's dQ has finished with that: it was started before this step's dP.
         """
         place, shared = self.accumulators.ds(self.half), self.storage.ds.panel_slice(self.half, 1)
-        dp, words = first_dp + place.load(), []
-        for first in range(0, HALF, 8):
-            queries, deltas = slice(first, first + 8), self.by_query(notes.deltas, first, 8)
-            centred = packed.subtract(_times(dp[queries], factors.value), deltas)
-            ds = _times(packed.multiply(slopes[queries], centred), factors.key)
-            words += ptx.pack(ds, shared.dtype)
-            ptx.store("shared", shared.chunk_address(self.key, first // 8), words[-4:])
+        words: Fragment = []
+        # No load moves above a store, so a part's stores follow all of its arithmetic.
+        for first, dp in (0, first_dp), (len(first_dp), place.load()):
+            deltas = self.by_query(notes.deltas, first, len(dp))
+            centred = packed.subtract(_times(dp, factors.value), deltas)
+            ds = packed.multiply(centred, slopes[first : first + len(dp)])
+            words += ptx.pack(_times(ds, factors.key), shared.dtype)
+            for chunk in range(first // 8, len(words) // 4):
+                address = shared.chunk_address(self.key, chunk)
+                ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])
         tmem.finish_loads()
         place.store(words)
         ptx.fence_shared_for_async()

@@ -22,7 +22,7 @@ HALVES = 2  # of a step's queries, each with its elementwise warpgroup
 HALF = TILE // HALVES
 STATISTICS_BYTES = 8 * TILE
 _BOUNDS_BYTES = 2 * TILE
-_NOTES_BYTES = STATISTICS_BYTES + _BOUNDS_BYTES + 16
+_MASK_BYTES = _BOUNDS_BYTES + 16
 
 
 class Notes(NamedTuple):
@@ -48,7 +48,10 @@ class Accumulators:
         return cls(*tmem.lay_out(TILE, TILE, width, width, start=start))
 
     def of_warp(self, warp: Value) -> Accumulators:
-        return Accumulators(*(x.of_warp(warp) for x in (self.s, self.dp, self.dv, self.dk)))
+        return Accumulators.at(self.s.of_warp(warp).address, self.dk.columns)
+
+    def shifted(self, columns: Value) -> Accumulators:
+        return Accumulators.at(self.s.address + columns, self.dk.columns)
 
     @property
     def dq(self) -> TmemTile:
@@ -70,7 +73,8 @@ class Storage:
     dout: SharedTile
     ds: SharedTile
     results: SharedTile
-    step_notes: Value
+    statistics: Value
+    masks: Value
     tmem_answer: Value
     keys_values: Ring
     queries: Ring
@@ -96,7 +100,8 @@ class Storage:
             dout=memory.tile(TILE, config.width, dtype, config.cotangent_stages),
             ds=memory.tile(TILE, TILE, dtype),
             results=memory.tile(TILE, 64, dtype, config.result_stages),
-            step_notes=memory.reserve(config.query_stages * _NOTES_BYTES),
+            statistics=memory.reserve(config.query_stages * STATISTICS_BYTES),
+            masks=memory.reserve(config.query_stages * _MASK_BYTES),
             tmem_answer=memory.reserve(4),
             keys_values=memory.ring(2, 1, 1),
             queries=memory.ring(config.query_stages, 1, 1 + elementwise),
@@ -112,6 +117,5 @@ class Storage:
         )
 
     def notes(self, stage: Value) -> Notes:
-        first = self.step_notes + stage * _NOTES_BYTES
-        bounds = first + STATISTICS_BYTES
+        first, bounds = self.statistics + stage * STATISTICS_BYTES, self.masks + stage * _MASK_BYTES
         return Notes(first, first + STATISTICS_BYTES // 2, bounds, bounds + _BOUNDS_BYTES)
