@@ -26,7 +26,11 @@ def load_blocks(
     while piece.exists:
         first_key = piece.start
         while first_key < piece.end:
-            key_rows.load(array, ring, slots, stages, piece.unit, first_key, head)
+            rows = key_rows.box_starts(piece.unit, first_key, stages.rows)
+            stage = slots.wait()
+            full = ring.full(stage)
+            full.arrive_expecting(stages.size)
+            key_rows.copy(array, stages[stage], rows, piece.unit.end - first_key, head, full)
             first_key += share.block_keys
         piece = share.after(piece)
 
