@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._backends import kernels
 from jax_fa4._problem import Pass, Problem, Shapes
 from jax_fa4._runtime import ARCHITECTURES, Target
 
@@ -35,7 +36,7 @@ def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None
     """Raises where the problem names kernels that cannot run it."""
     if problem.backend in ("auto", "xla"):
         return
-    if reason := _obstacle(problem.backend, direction, operands):
+    if reason := obstacle(problem.backend, direction, operands):
         error = TypeError if operands["q"].dtype == jnp.float32 else ValueError
         raise error(f'backend="{problem.backend}" cannot run this call: {reason}; "xla" can')
 
@@ -51,17 +52,22 @@ def choose_target(
     arch = _automatic_arch(platform)
     if arch is None:
         return None
-    if reason := _obstacle(_BACKEND_OF_ARCH[arch], direction, operands):
+    if reason := obstacle(_BACKEND_OF_ARCH[arch], direction, operands):
         warn_of_fallback(reason)
         return None
     return Target(arch)
 
 
-def default_backend(platform: str | None = None) -> str:
-    """What "auto" picks for a call that the kernels support, by default on JAX's default device."""
-    if platform is None:
-        platform = "cuda" if jax.default_backend() == "gpu" and _local_arch() else "cpu"
+def default_backend() -> str:
+    """What "auto" picks on JAX's default device, for a call that the kernels support."""
+    platform = "cuda" if jax.default_backend() == "gpu" and _local_arch() else "cpu"
     return _BACKEND_OF_ARCH.get(_automatic_arch(platform) or "", "xla")
+
+
+def warn_if_gpu_has_kernels(reason: str, platform: str) -> None:
+    """For a call that takes plain XLA whatever the device is, and so needs no architecture."""
+    if platform == "cuda" and (_arch_from_environment() or _local_arch()) in ARCHITECTURES:
+        warn_of_fallback(reason)
 
 
 @functools.cache
@@ -74,12 +80,9 @@ def warn_of_fallback(reason: str) -> None:
     )
 
 
-def _obstacle(backend: str, direction: Pass, operands: Shapes) -> str | None:
-    from jax_fa4._backends import kernels
-
+def obstacle(backend: str, direction: Pass, operands: Shapes) -> str | None:
+    """Why the kernels of `backend` cannot run this pass, or None if they can."""
     q, v = operands["q"], operands["v"]
-    if q.dtype == jnp.float32:
-        return "q has dtype float32, and the kernels take bfloat16 or float16"
     return kernels.unsupported(
         backend,
         q_dtype=q.dtype,

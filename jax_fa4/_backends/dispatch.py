@@ -6,7 +6,7 @@ import math
 
 import jax.numpy as jnp
 
-from jax_fa4._backends import xla
+from jax_fa4._backends import kernels, xla
 from jax_fa4._backends.flatten import flatten, merge_lanes, query_slots
 from jax_fa4._problem import Operands, Pass, Problem, lane_shape, result_types
 from jax_fa4._runtime import Target
@@ -25,9 +25,6 @@ def run_pass(
             name: jnp.full(kind.shape, -jnp.inf if name == "lse" else 0, kind.dtype)
             for name, kind in types.items()
         }
-
-    if target:
-        from jax_fa4._backends import kernels
 
     batch, lanes = flatten(problem, operands), lane_shape(operands)
     if direction is Pass.FORWARD:

@@ -44,7 +44,7 @@ class Verdict:
 
 
 def judge(call: Call, results: Named, verdict: Verdict) -> None:
-    """Adds what is wrong with `results` to `verdict`. Places are given as flat row, head, column."""
+    """Adds what is wrong with `results` to `verdict`. A place is (flat row, head, column)."""
     _check_types(call, results, verdict)
     tolerance = TOLERANCES[call.arrays["q"].dtype]
     for name, expected in call.expected.items():

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._api import attention
+from jax_fa4._backends.choice import obstacle
 from jax_fa4._conformance.case import Call, Case, Named, Program
 from jax_fa4._conformance.judge import Verdict, judge
-from jax_fa4._problem import FP8_DTYPES
+from jax_fa4._problem import FP8_DTYPES, Pass
 
 
 def program(call: Call, backend: str, interpret: bool = False) -> Any:
@@ -85,6 +86,11 @@ def _jitted(
     return jax.jit(direct if through is None else functools.partial(through, direct))
 
 
+def _forward_only(backend: str, arrays: Named) -> bool:
+    """Whether these kernels document that they have no backward pass at this head dim."""
+    return backend in ("sm90", "sm100") and bool(obstacle(backend, Pass.BACKWARD, arrays))
+
+
 def _results(keywords: Named, arrays: Named) -> Named:
     arrays = dict(arrays)
     cotangents = {name: arrays.pop(f"d{name}") for name in ("out", "lse") if f"d{name}" in arrays}
@@ -94,7 +100,7 @@ def _results(keywords: Named, arrays: Named) -> Named:
         results = {"out": out, "lse": lse}
         return {name: results[name] for name in cotangents}, results
 
-    if not cotangents:
+    if not cotangents or _forward_only(keywords["backend"], arrays):
         return attend({})[1]
     names = ("q", "sinks") if arrays["k"].dtype in FP8_DTYPES else ("q", "k", "v", "sinks")
     primals = {name: arrays[name] for name in names if name in arrays}

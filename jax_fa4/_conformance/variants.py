@@ -20,7 +20,7 @@ from jax_fa4._conformance.recipe import Layout, Recipe
 F16, E4M3, E5M2 = jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
 BOTH, START, END = (True, True), (True, False), (False, True)
 
-# Lengths on both sides of tile edges, with an empty sequence and one that has more queries than keys.
+# Lengths on both sides of tile edges, an empty sequence, and more queries than keys.
 _SELF = {"queries": (130, 0, 257, 31), "slack": 3}
 _CROSS = {"queries": (130, 0, 70, 33), "keys": (300, 17, 40, 0), "slack": 3}
 _SMALL = {"queries": (150, 60), "keys": (270, 60), "slack": 3}
@@ -52,7 +52,8 @@ QUICK = {
 }
 
 FULL = {
-    "single-d64-causal-ranges": _recipe("single", queries=(200,), keys=(330,), causal=True, ranges=END),
+    "single-d64-causal-ranges":
+        _recipe("single", queries=(200,), keys=(330,), causal=True, ranges=END),
     "single-d64-window-segments":
         _recipe("single", queries=(400,), window_size=(None, 20), segments=True),
     "dense-d64-causal-ranges-negative-scale":
@@ -66,7 +67,8 @@ FULL = {
     "packed-d96-deterministic-ranges":
         _recipe("packed", _CROSS, _dims(96), ranges=BOTH, deterministic=True, heads=(4, 2)),
     "dense-d64-f16-softcap-sinks":
-        _recipe("dense", _CROSS, dtype=F16, softcap=2.0, sinks=True, causal=True, lse_gradient=True),
+        _recipe("dense", _CROSS, dtype=F16, softcap=2.0, sinks=True, causal=True,
+                lse_gradient=True),
     "packed-d128-f16-softcap-sinks":
         _recipe("packed", _SMALL, _dims(128), dtype=F16, softcap=30.0, sinks=True),
     "packed-d192-128-causal": _recipe("packed", _SMALL, _dims(192, 128), causal=True, heads=(2, 2)),
@@ -74,7 +76,8 @@ FULL = {
     "dense-d128-fp8-per-head":
         _recipe("dense", _SMALL, _dims(128), fp8=E4M3, scales=("head", "tensor"), causal=True,
                 heads=(4, 2)),
-    "paged-d128-window-page48": _recipe("paged", _SMALL, _dims(128), window_size=(90, 5), page_size=48),
+    "paged-d128-window-page48":
+        _recipe("paged", _SMALL, _dims(128), window_size=(90, 5), page_size=48),
     "decode-d128-fp8-paged":
         _recipe("paged", _DRAFT, _dims(128), fp8=E4M3, scales=("token", "block"), heads=(8, 2)),
     "decode-d64-packed-window-ranges":
@@ -102,7 +105,8 @@ RARE = {
     "decode-d128-gqa7-sinks": _recipe("dense", _STEP, _dims(128), heads=(14, 2), sinks=True),
     "decode-d40-f16-softcap-paged":
         _recipe("packed-paged", _DRAFT, _dims(40), dtype=F16, softcap=3.0, heads=(6, 2)),
-    "decode-d192-128-fp8-unscaled": _recipe("dense", _STEP, _dims(192, 128), fp8=E5M2, heads=(16, 1)),
+    "decode-d192-128-fp8-unscaled":
+        _recipe("dense", _STEP, _dims(192, 128), fp8=E5M2, heads=(16, 1)),
     "decode-d256-fp8-per-sequence":
         _recipe("cache", _DRAFT, _dims(256), fp8=E4M3, scales=("block", "head"), heads=(4, 2)),
 }

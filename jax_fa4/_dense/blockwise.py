@@ -1,7 +1,7 @@
 """The `xla` path for what the kernels cannot do: masks with gaps, a bias and dropout.
 
 It takes a block of queries at a time and recomputes it for the gradient, so it never holds all the
-scores. That matters even to calls that do not take it: XLA reserves memory for both sides of a `cond`.
+scores. That matters even to calls that skip it: XLA reserves memory for both sides of a `cond`.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax_fa4 import _arguments
 from jax_fa4._api import describe_call
 from jax_fa4._backends.flatten import flatten
-from jax_fa4._dense.warning import warn_on_gpu
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import Operands, Problem
 from jax_fa4._quantize import dequantize
+from jax_fa4._transforms.lowering import warn_on_gpu
 
 _BLOCK_ROWS = 128
 
@@ -49,7 +49,7 @@ def blockwise_attention(
     options: dict[str, Any],
     warning: str | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)` under `attention`'s `options`, for q and k that are both dense or both packed."""
+    """`(out, lse)` under `attention`'s `options`, for q and k both dense or both packed."""
     # `attention` has no float64, but its checks of everything else apply.
     checked = (x.astype(jnp.float32) if x.dtype == jnp.float64 else x for x in (q, k, v))
     problem, arrays = describe_call(*checked, **options)
@@ -101,7 +101,7 @@ def _attend(
 def _geometry(
     problem: Problem, operands: Operands, q_shape: tuple[int, ...], k_shape: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Each query's keys `[start, end)` within its batch row, and which queries and keys are real."""
+    """Each query's keys `[start, end)` in its batch row, and which queries and keys are real."""
     batch = flatten(problem, operands)
     real = []
     for slots, shape in ((batch.keys, k_shape), (batch.queries, q_shape)):

@@ -8,30 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice
 from jax_fa4._problem import FP8_DTYPES, Operands, Pass, Problem
 from jax_fa4._transforms import batching
+from jax_fa4._transforms.mesh_types import reshard, vary_like
 
 CHECKPOINT_NAMES = ("jax_fa4_out", "jax_fa4_lse")
 
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`, differentiable in reverse mode."""
-    return _attend(problem, _vary_together(operands))
-
-
-def _vary_together(operands: Operands) -> Operands:
-    """Inside `shard_map`, casts all operands to vary over the same mesh axes.
-
-    The cast's transpose sums the gradient of an operand that devices share, such as MQA's keys.
-    """
-    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
-    union = frozenset().union(*varying.values())
-    return {
-        name: jax.lax.pcast(x, tuple(sorted(union - varying[name])), to="varying")
-        for name, x in operands.items()
-    }
+    # The cast's transpose sums the gradient of an operand that devices share, such as MQA's keys.
+    return _attend(problem, vary_like(operands, operands.values()))
 
 
 def _forward(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
@@ -77,14 +67,20 @@ def _backward_rule(
     gradients = batching.run_pass(Pass.BACKWARD, problem, operands)
     if "sinks" in saved:
         gradients["dsinks"] = _sinks_gradient(saved["sinks"], operands)
-    return ({name: gradients.get(f"d{name}") for name in saved if name not in ("out", "lse")},)
+    wanted: dict[str, jax.Array | None] = dict.fromkeys(saved.keys() - {"out", "lse"})
+    for name, gradient in gradients.items():
+        primal = name.removeprefix("d")
+        wanted[primal] = reshard(gradient, jax.typeof(saved[primal]).sharding)
+    return (wanted,)
 
 
 def _sinks_gradient(sinks: jax.Array, operands: Operands) -> jax.Array:
     """A sink is a key whose value is zero. Unless asked for, this is dead code."""
     out, dout, lse = operands["out"].astype(jnp.float32), operands["dout"], operands["lse"]
     pull = operands.get("dlse", 0.0) - jnp.sum(out * dout.astype(jnp.float32), axis=-1)
-    by_row = jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks[..., None, :] - lse) * pull)
+    rows = jax.typeof(lse).sharding
+    logits = reshard(sinks.ravel(), rows.update(spec=PartitionSpec(rows.spec[-1])))
+    by_row = jnp.where(lse == -jnp.inf, 0, jnp.exp(logits - lse) * pull)
     return by_row.sum(axis=tuple(range(lse.ndim - 1))).reshape(sinks.shape)
 
 

@@ -7,11 +7,11 @@ import functools
 from jax.custom_batching import custom_vmap
 
 from jax_fa4._problem import Operands, Pass, Problem
-from jax_fa4._transforms import primitives
+from jax_fa4._transforms import partitioning
 
 
 def run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands:
-    mappable = custom_vmap(functools.partial(primitives.bind, direction, problem))
+    mappable = custom_vmap(functools.partial(partitioning.run_pass, direction, problem))
 
     @mappable.def_vmap
     def add_lane(

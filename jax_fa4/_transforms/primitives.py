@@ -10,10 +10,12 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice, dispatch
 from jax_fa4._problem import MAX_ROWS, Operands, Pass, Problem, Shapes, lane_shape, result_types
+from jax_fa4._transforms.lowering import register_lowering
+from jax_fa4._transforms.mesh_types import without_mesh
 
 
 def bind(direction: Pass, problem: Problem, operands: Operands) -> Operands:
@@ -70,9 +72,9 @@ def _lower(
         operands = dict(zip(names, arrays, strict=True))
         return list(dispatch.run_pass(direction, problem, operands, target, platform).values())
 
-    # Backends are single-device code, and need not know of the mesh around them.
+    # Backends are single-device code, and need not know of the mesh or of 64-bit defaults.
     local = [jax.core.ShapedArray(x.shape, x.dtype) for x in shapes.values()]
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with without_mesh(), jax.enable_x64(False):
         return mlir.lower_fun(run)(context.replace(avals_in=local), *values)
 
 
@@ -86,9 +88,7 @@ def _define(direction: Pass) -> Primitive:
         with jax.disable_jit(False):
             return jax.jit(functools.partial(primitive.bind, **params))(*arrays)
 
-    mlir.register_lowering(primitive, functools.partial(_lower, direction, "another platform"))
-    for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(_lower, direction, platform), platform)
+    register_lowering(primitive, functools.partial(_lower, direction))
     return primitive
 
 
