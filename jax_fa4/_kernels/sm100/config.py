@@ -44,7 +44,7 @@ class ForwardConfig:
 
     @property
     def registers(self) -> Registers:
-        return Registers(56, 72, 192, 72) if self.warpgroups < 5 else Registers(40, 56, 160, 64)
+        return Registers(56, 72, 192, 72) if self.warpgroups < 5 else Registers(40, 48, 168, 56)
 
     @property
     def scale_bytes(self) -> int:
@@ -71,7 +71,8 @@ class ForwardConfig:
         # SM103's special unit is twice as fast as SM100's, and keeps up with the tensor cores.
         period = 0 if arch == "sm_103a" else 8
         config = cls(key_width, value_width, tiles, fp8, scales_by_key, period)
-        config = _first_that_fits(config, "keys", 128, 96, 80, 64)
+        blocks = (128, 96, 64) if fp8 else (128, 96, 80, 64)  # a warp widens 32 rows
+        config = _first_that_fits(config, "keys", *blocks)
         config = _first_that_fits(config, "output_stages", 2, 1)
         return _first_that_fits(config, "stages", 4, 3, 2)
 

@@ -35,7 +35,7 @@ order of two products with different accumulators, which the ISA leaves open.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
@@ -135,7 +135,6 @@ def attention_forward(
     if warp == _MMA_WARP:
         tmem.allocate(storage.tmem_answer)
     memory.initialise_barriers()
-    storage = replace(storage, tmem_start=tmem.start_of(storage.tmem_answer))
 
     warpgroup = warp >> 2
     if warpgroup == 0:
@@ -145,22 +144,22 @@ def attention_forward(
         elif warp == _LOAD_WARP:
             load(storage, arguments, key_rows)
         elif warp == _MMA_WARP:
-            multiply(storage)
+            multiply(storage.with_tmem())
         else:
             store(storage, tma.Rows.of(arguments.out))
     elif warpgroup == _CORRECTION_WARPGROUP:
         cute.arch.setmaxregister_decrease(config.registers.correction)
-        correct(storage, warp)
+        correct(storage.with_tmem(), warp)
     elif warpgroup < _SOFTMAX_WARPGROUP + config.tiles:
         cute.arch.setmaxregister_increase(config.registers.softmax)
-        SoftmaxRole(storage, arguments, warp, storage.scales.consumer()).run()
+        SoftmaxRole(storage.with_tmem(), arguments, warp, storage.scales.consumer()).run()
     elif const_expr(config.fp8):
         cute.arch.setmaxregister_decrease(config.registers.widening)
-        widen(storage, arguments, key_rows, thread_row(warp))
+        widen(storage, arguments, key_rows, warp)
 
     cute.arch.sync_threads()
     if warp == _MMA_WARP:
-        tmem.free(storage.tmem_start)
+        tmem.free(tmem.start_of(storage.tmem_answer))
 
 
 def thread_row(warp: Value) -> Value:
@@ -204,23 +203,29 @@ class BlockLoader:
     array: tma.Rows
     key_rows: KeyRows
 
+    @cute.jit
     def load(self, work: Work, block: Value, head: Value) -> None:
-        ring, tile = self.stages.loaded, self.stages.stored
-        first_key = work.tile.start + block * tile.rows
-        rows = self.key_rows.box_starts(work.tile, first_key, tile.rows)
-        stage = self.slots.wait()
-        ring.full(stage).arrive_expecting(tile.size)
+        stored, box_rows = self.stages.stored_at(0), self.key_rows.box_rows
+        first_key = work.tile.start + block * stored.rows
         keys = work.tile.end - first_key
-        self.key_rows.copy(
-            self.array, self.stages.stored_at(stage), rows, keys, head, ring.full(stage)
-        )
+        # Lane i looks up box i, while the stage drains.
+        rows = self.key_rows.row_of(work.tile, first_key + ptx.lane() * box_rows)
+        stage = self.slots.wait()
+        full, boxes = self.stages.loaded.full(stage), self.stages.stored_at(stage)
+        full.arrive_expecting(stored.size)
+        if const_expr(self.key_rows.page_table is None):
+            self.array.load(boxes, self.key_rows.row_of(work.tile, first_key), keys, head, full)
+        else:  # unrolled, this takes so many uniform registers that every role spills
+            for box in cutlass.range(stored.rows // box_rows, unroll=1):
+                first, row = box * box_rows, cute.arch.shuffle_sync(rows, box)
+                self.array.load(boxes.row_slice(first, box_rows), row, keys - first, head, full)
 
 
 @cute.jit
-def widen(storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value) -> None:
+def widen(storage: Storage, arguments: Arguments, key_rows: KeyRows, warp: Value) -> None:
     """Takes the blocks in the order in which they are loaded."""
     config, inbox = storage.config, storage.scheduler.inbox()
-    widener = Widener.start(storage, arguments, key_rows, row)
+    widener = Widener.start(storage, arguments, key_rows, warp)
     work = inbox.receive()
     while work.exists:
         blocks = work.tile.blocks(config.keys)
@@ -239,21 +244,29 @@ class Widener:
     storage: Storage
     arguments: Arguments
     key_rows: KeyRows
-    row: Value
+    warp: Value
     loaded_keys: Cursor
     loaded_values: Cursor
     scale_slots: Cursor
 
     @classmethod
     def start(
-        cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, row: Value
+        cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, warp: Value
     ) -> Widener:
         cursors = (
             storage.k.loaded.consumer(),
             storage.v.loaded.consumer(),
             storage.scales.producer(),
         )
-        return cls(storage, arguments, key_rows, row, *cursors)
+        return cls(storage, arguments, key_rows, warp, *cursors)
+
+    @property
+    def row(self) -> Value:
+        return thread_row(self.warp)
+
+    @property
+    def has_rows(self) -> Value:
+        return (self.warp & (WARPS - 1)) * 32 < self.storage.config.keys
 
     def keys(self, work: Work, block: Value) -> Value | None:
         """Widens K and passes its keys' scales on. Returns what this row of V is to take of them."""
@@ -277,14 +290,14 @@ class Widener:
 
     @cute.jit
     def _pass_scales(self, stage: Value, k_scale: Value, v_scale: Value) -> None:
-        if self.row < self.storage.config.keys:
+        if self.has_rows:
             ptx.store("shared", self.storage.scale_address(stage, 0, self.row), [k_scale])
             ptx.store("shared", self.storage.scale_address(stage, 1, self.row), [v_scale])
 
     @cute.jit
     def _widen(self, stages: BlockStages, loaded: Cursor, power: Value | None) -> None:
         stage = loaded.wait()
-        if self.row < stages.tile.rows:
+        if self.has_rows:
             fp8_blocks.widen_row(stages.tile[stage], self.row, stages.widening, power)
         ptx.fence_shared_for_async()
         stages.ring.full(stage).arrive()

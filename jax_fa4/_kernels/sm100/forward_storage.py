@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Numeric
 
@@ -40,10 +40,6 @@ class BlockStages:
         widening = Widening(stored, tile.dtype, blackwell=True)
         return cls(tile, memory.ring(stages, WARPS, 1), loaded, widening)
 
-    @property
-    def stored(self) -> SharedTile:
-        return self.stored_at(0)
-
     def stored_at(self, stage: Value) -> SharedTile:
         """What TMA fills."""
         block = self.tile[stage]
@@ -69,7 +65,7 @@ class Storage:
     weights: Ring
     staged: Ring
     scheduler: Scheduler
-    tmem_start: Value = 0
+    tmem_start: Value = None
 
     @classmethod
     def allocate(
@@ -102,6 +98,10 @@ class Storage:
             staged=memory.ring(config.output_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, QueryTile, WARPS * config.warpgroups - 1),
         )
+
+    def with_tmem(self) -> Storage:
+        """For a role that uses tensor memory. A register shared by all roles tends to spill."""
+        return replace(self, tmem_start=tmem.start_of(self.tmem_answer))
 
     @property
     def s(self) -> TmemTile:
