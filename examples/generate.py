@@ -206,11 +206,23 @@ def rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
     return frequencies * np.interp(turns, [few, many], [1 / rope["factor"], 1])
 
 
-def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
+class Tokenizer:
+    """The model's tokenizer, under `tokenizers` 0.x or 1.x."""
+
+    def __init__(self, folder: Path) -> None:
+        loaded: Any = tokenizers.Tokenizer.from_str(
+            json.dumps(read_json(folder / "tokenizer.json"))
+        )
+        self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._codec.decode(tokens)
 
 
-def encode_prompt(folder: Path, tokenizer: tokenizers.Tokenizer, prompt: str) -> list[int]:
+def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The prompt as a user's turn where the model has a chat template, and otherwise as it is."""
     settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     settings = read_json(settings_file) if settings_file.exists() else {}
@@ -225,7 +237,7 @@ def encode_prompt(folder: Path, tokenizer: tokenizers.Tokenizer, prompt: str) ->
             messages=[{"role": "user", "content": prompt}],
             add_generation_prompt=True,
         )
-    tokens = tokenizer.encode(prompt, add_special_tokens=not template).ids
+    tokens = tokenizer.encode(prompt, add_special_tokens=not template)
     if not tokens:
         raise ValueError("a prompt is empty")
     return tokens
@@ -253,7 +265,7 @@ def main() -> None:
     try:
         folder = find_model(args.model)
         model = load_model(folder, args.backend, args.interpret)
-        tokenizer = load_tokenizer(folder)
+        tokenizer = Tokenizer(folder)
         prompts = [encode_prompt(folder, tokenizer, prompt) for prompt in args.prompts]
         answers = generate(model, prompts, args.max_new_tokens, args.cache_dtype)
     except (OSError, ValueError) as error:

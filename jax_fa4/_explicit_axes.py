@@ -9,7 +9,7 @@ import jax
 
 
 def sharded_like(like: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with its inside left to XLA's partitioner and its results sharded as `like` is."""
+    """`function`, with its inside left to XLA's partitioner and its results sharded as `like`."""
     shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, like)
     axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
     if not axes:

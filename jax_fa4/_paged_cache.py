@@ -120,7 +120,7 @@ class PagedKVCache(NamedTuple):
         sets its `overflowed` flag.
 
         Args:
-            k: `[B, S, Hk, D]`, or `[T, Hk, D]` with `cu_seqlens`. It is rounded to the pages' dtype.
+            k: `[B, S, Hk, D]`, or `[T, Hk, D]` with `cu_seqlens`. It is cast to the pages' dtype.
             v: Likewise.
             cu_seqlens: int `[B + 1]`, the offsets of each sequence's slot in packed `k` and `v`.
             seqused: int `[B]`, the real tokens at the start of each slot. By default all are.

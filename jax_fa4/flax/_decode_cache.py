@@ -4,7 +4,7 @@
     cache_index                           int32 [batch...]: the tokens that each sequence holds
     cached_key_scale, cached_value_scale  float32 [batch..., max_length, Hk], for fp8 only
 
-Flax's own layers have the first three, with one `cache_index` for the whole batch. That is read too.
+Flax's own layers have the first three, with one `cache_index` for all sequences. That is read too.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ NAMES = ("cached_key", "cached_value", "cache_index", "cached_key_scale", "cache
 
 def initializers(key_shape: tuple[int, ...], dtype: DTypeLike) -> dict[str, Callable[[], Any]]:
     """A function for each variable of an empty cache."""
-    kinds = {name: (key_shape, dtype) for name in ("cached_key", "cached_value")}
+    kinds = dict.fromkeys(("cached_key", "cached_value"), (key_shape, dtype))
     if jnp.dtype(dtype) in FP8_DTYPES:
         kinds |= {f"{name}_scale": (key_shape[:-1], jnp.float32) for name in kinds}
     kinds["cache_index"] = (key_shape[:-3], jnp.int32)

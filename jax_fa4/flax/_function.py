@@ -109,8 +109,8 @@ def mask_and_bias(mask: Any, bias: Any, batch: tuple[int, ...]) -> dict[str, Any
         x = jnp.asarray(x, bool if name == "mask" else None)
         if x.ndim > len(batch) + 3:
             raise ValueError(
-                f"{name} has shape {x.shape}; it must broadcast to [batch..., heads, queries, keys] "
-                f"with the batch axes {batch}"
+                f"{name} has shape {x.shape}; it must broadcast to "
+                f"[batch..., heads, queries, keys] with the batch axes {batch}"
             )
         x = jnp.expand_dims(x, range(len(batch) + 3 - x.ndim))
         if len(batch) > 1 and math.prod(x.shape[:-3]) > 1:

@@ -69,14 +69,15 @@ class LinenAttention(linen.MultiHeadAttention):
         for name, array in (cache or {}).items():
             self.put_variable("cache", name, array)
         out = self._dense(
-            features=self.out_features or inputs_q.shape[-1],
-            axis=(-2, -1),
-            kernel_init=self.out_kernel_init or self.kernel_init,
-            bias_init=self.out_bias_init or self.bias_init,
+            "out",
+            out,
+            out.shape[-2:],
+            (self.out_features or inputs_q.shape[-1],),
+            self.out_kernel_init or self.kernel_init,
+            self.out_bias_init or self.bias_init,
             dot_general=self.out_dot_general,
             dot_general_cls=self.out_dot_general_cls,
-            name="out",
-        )(out)
+        )
         return out if lse is None else (out, lse)
 
     @linen.nowrap
@@ -88,17 +89,25 @@ class LinenAttention(linen.MultiHeadAttention):
                 f"num_heads is {heads}; it must divide qkv_features, {features}, "
                 f"and be a multiple of num_kv_heads, {kv_heads}"
             )
-        dense = functools.partial(
-            self._dense,
-            bias_init=self.bias_init,
-            dot_general=self.qkv_dot_general,
-            dot_general_cls=self.qkv_dot_general_cls,
-        )
-        query = dense((heads, features // heads), kernel_init=self.kernel_init, name="query")
         kv_init = self.kv_kernel_init or self.kernel_init
-        key = dense((kv_heads, features // heads), kernel_init=kv_init, name="key")
-        value = dense((kv_heads, features // heads), kernel_init=kv_init, name="value")
-        q, k, v = query(inputs[0]), key(inputs[1]), value(inputs[2])
+        projections = [
+            ("query", heads, self.kernel_init),
+            ("key", kv_heads, kv_init),
+            ("value", kv_heads, kv_init),
+        ]
+        q, k, v = (
+            self._dense(
+                name,
+                x,
+                x.shape[-1:],
+                (count, features // heads),
+                kernel_init,
+                self.bias_init,
+                dot_general=self.qkv_dot_general,
+                dot_general_cls=self.qkv_dot_general_cls,
+            )
+            for x, (name, count, kernel_init) in zip(inputs, projections, strict=True)
+        )
         if self.normalize_qk:
             norm = functools.partial(
                 linen.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
@@ -107,15 +116,28 @@ class LinenAttention(linen.MultiHeadAttention):
         return q, k, v
 
     @linen.nowrap
-    def _dense(self, features: Any, **settings: Any) -> linen.DenseGeneral:
+    def _dense(
+        self,
+        name: str,
+        x: jax.Array,
+        in_shape: tuple[int, ...],
+        out_shape: tuple[int, ...],
+        kernel_init: Initializer,
+        bias_init: Initializer,
+        **settings: Any,
+    ) -> jax.Array:
         return linen.DenseGeneral(
-            features,
+            out_shape,
+            axis=tuple(range(-len(in_shape), 0)),
+            kernel_init=_unflattened(kernel_init, in_shape + out_shape),
+            bias_init=_unflattened(bias_init, out_shape),
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             use_bias=self.use_bias,
             precision=self.precision,
+            name=name,
             **settings,
-        )
+        )(x)
 
     @linen.nowrap
     def _read_cache(self, key: jax.Array) -> _decode_cache.Cache | None:
@@ -127,3 +149,8 @@ class LinenAttention(linen.MultiHeadAttention):
         for name, make in makers.items():
             self.variable("cache", name, make)
         return None
+
+
+def _unflattened(initializer: Initializer, shape: tuple[int, ...]) -> Any:
+    """`DenseGeneral` makes a flat array, to which an annotation of `shape`'s axes cannot apply."""
+    return lambda *args: jax.tree.map(lambda flat: flat.reshape(shape), initializer(*args))

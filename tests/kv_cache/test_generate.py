@@ -1,0 +1,103 @@
+"""examples/generate.py against the recorded logits of Hugging Face transformers."""
+
+import dataclasses
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from examples import generate
+from tests.kv_cache import llama_reference
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return llama_reference.write_tiny_model(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return generate.find_model(generate.DEFAULT_MODEL)
+
+
+def recorded(name):
+    with np.load(llama_reference.DATA / f"transformers_{name}.npz") as arrays:
+        return dict(arrays) | {"prompts": json.loads(str(arrays["prompts"]))}
+
+
+def prefill(model, prompts, cache_dtype):
+    caches = model.empty_caches([len(p) + llama_reference.STEPS for p in prompts], cache_dtype)
+    states = model.feed(caches, prompts)
+    return caches, model.logits(states[np.cumsum([len(p) for p in prompts]) - 1])
+
+
+def assert_logits_match(folder, reference):
+    """Our distance from transformers in float32 is like that of transformers in bfloat16."""
+    model = generate.load_model(folder)
+    caches, first = prefill(model, reference["prompts"], "bfloat16")
+    steps = (model.feed(caches, tokens[:, None]) for tokens in reference["chosen"][:-1])
+    logits = np.stack([first, *map(model.logits, steps)])
+    error = np.sqrt(np.mean((llama_reference.kept(logits) - reference["logits"]) ** 2))
+    print(f"RMS error {error:.4f}; transformers in bfloat16 {reference['bfloat16_error']:.4f}")
+    assert error < 1.5 * reference["bfloat16_error"]
+    return logits
+
+
+def test_tiny_model_matches_transformers(tiny):
+    assert_logits_match(tiny, recorded("tiny"))
+
+
+def test_each_sequence_stops_at_its_own_end_token(tiny):
+    reference, model = recorded("tiny"), generate.load_model(tiny)
+    first, second = reference["chosen"].T.tolist()
+    config = dataclasses.replace(model.config, end_tokens=(first[1],))
+    model = dataclasses.replace(model, config=config)
+    assert generate.generate(model, reference["prompts"], 4, "bfloat16") == [first[:1], second[:4]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"config.json": b"{"}, "config.json is not valid JSON"),
+        ({"config.json": b'{"model_type": "gpt2"}'}, "model_type llama"),
+        ({"model-1.safetensors": b"version https://git-lfs"}, "model-1.safetensors is damaged"),
+        ({"model-1.safetensors": None}, "lacks 'model.layers.0"),
+        ({}, "tokenizer.json"),
+    ],
+)
+def test_a_bad_folder_is_explained(tiny, damage, message, monkeypatch, capsys):
+    for name, content in damage.items():
+        (tiny / name).unlink()
+        if content:
+            (tiny / name).write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["generate.py", "--model", str(tiny)])
+    with pytest.raises(SystemExit, match="1"):
+        generate.main()
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.verify
+def test_smollm2_matches_transformers(smollm2):
+    reference, tokenizer = recorded("smollm2"), generate.Tokenizer(smollm2)
+    prompts = [generate.encode_prompt(smollm2, tokenizer, p) for p in generate.DEFAULT_PROMPTS]
+    assert prompts == reference["prompts"]
+    logits = assert_logits_match(smollm2, reference)
+    np.testing.assert_array_equal(logits.argmax(-1), reference["chosen"])
+
+
+@pytest.mark.verify
+def test_the_example_answers_from_an_fp8_cache(smollm2, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["generate.py", f"--model={smollm2}", "--max-new-tokens=8"])
+    generate.main()
+    assert "The capital of France is Paris.\n" in capsys.readouterr().out
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+def test_a_simulated_decode_step_picks_the_same_token(smollm2, backend):
+    reference, model = recorded("smollm2"), generate.load_model(smollm2)
+    caches, _ = prefill(model, reference["prompts"], "float8_e4m3fn")
+    config = dataclasses.replace(model.config, backend=backend, interpret=True)
+    states = dataclasses.replace(model, config=config).feed(caches, reference["chosen"][0, :, None])
+    np.testing.assert_array_equal(model.logits(states).argmax(-1), reference["chosen"][1])
