@@ -8,6 +8,4 @@ find_package(pybind11 CONFIG REQUIRED)
 add_compile_options(-Wall -Wextra)
 
 add_subdirectory(csrc/ffi)
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/csrc/simulator/CMakeLists.txt" AND NOT FFI_ONLY)
-  add_subdirectory(csrc/simulator)
-endif()
+add_subdirectory(csrc/simulator)
