@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_fa4._backends import decode, sm90, sm100, sm100_backward
+from jax_fa4._backends import decode, mixed, sm90, sm100, sm100_backward
 from jax_fa4._backends.batch import Batch
 from jax_fa4._runtime import Target
 
@@ -43,9 +43,13 @@ def unsupported(
 
 def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`."""
+    sm100.note_use(target)
     if decode.applies(batch, target):
         return decode.forward(batch, target)
-    return (sm90 if target.arch == "sm_90a" else sm100).forward(batch, target)
+    general = (sm90 if target.arch == "sm_90a" else sm100).forward
+    if mixed.applies(batch):
+        return mixed.forward(batch, target, general)
+    return general(batch, target)
 
 
 def backward(

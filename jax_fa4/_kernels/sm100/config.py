@@ -1,4 +1,4 @@
-"""Tile shapes of the Blackwell forward. The host plans with them, so this does not import the DSL."""
+"""Tile shapes of the Blackwell forward. The host plans with them, so this needs no DSL."""
 
 from __future__ import annotations
 

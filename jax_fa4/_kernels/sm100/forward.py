@@ -10,7 +10,7 @@ block of its keys, and the steps run on from each item into the next without a p
     3           stores the output
     4-7         correction: rescales O when a row's maximum has moved, and normalises it at the end
     8-15        softmax, a warpgroup for each tile and a thread for each row: S to P
-    16-19       with an fp8 cache, widen K and V
+    16-19       with an fp8 cache, widen K and V (`forward_widening`)
 
     ring        a stage is          filled by       emptied by
     queries     a tile's Q          TMA             the item's last Q K'
@@ -19,8 +19,7 @@ block of its keys, and the steps run on from each item into the next without a p
     scales      a block's scales    widen           softmax
     scores      a tile's S          Q K'            softmax, once S is in registers
     factors     a tile's factors    softmax         correction
-    weights     a tile's P and O    softmax and     P V
-                                    correction
+    weights     a tile's P and O    both of those   P V
     staged      a panel of output   correction      store
 
 Tensor memory holds each tile's O and P, and one S that the tiles take turns to use:
@@ -41,23 +40,23 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
+from cutlass import Constexpr, Float32, Int32, const_expr
 
-from jax_fa4._kernels import fp8_blocks, ptx, tma
-from jax_fa4._kernels.barriers import Cursor, Ring
-from jax_fa4._kernels.fp8_blocks import Scales, SplitScale
+from jax_fa4._kernels import ptx, tma
+from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.fp8_blocks import Scales
 from jax_fa4._kernels.kv_source import KeyRows
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.records import QueryTile
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm100 import mma, packed, tmem
 from jax_fa4._kernels.sm100.config import TILE_ROWS, ForwardConfig
-from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage
+from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage, thread_row
+from jax_fa4._kernels.sm100.forward_widening import Widener
 from jax_fa4._kernels.sm100.row_softmax import RowSoftmax, masked
 from jax_fa4._kernels.sm100.tmem import TmemTile
 from jax_fa4._kernels.softmax import ScoreScale, finish_row
 from jax_fa4._kernels.tiles import SharedMemory
-from jax_fa4._kernels.widen import Widening
 
 _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
 _CORRECTION_WARPGROUP, _SOFTMAX_WARPGROUP = 1, 2
@@ -114,7 +113,7 @@ def launch(
     )
     dtypes = q.element_type, k.element_type, v.element_type
     memory = SharedMemory()
-    storage = Storage.allocate(memory, config, *dtypes)
+    Storage.allocate(memory, config, *dtypes)
     attention_forward(arguments, config, box_rows, dtypes).launch(
         grid=(sm_count, 1, 1),
         block=(32 * WARPS * config.warpgroups, 1, 1),
@@ -155,16 +154,12 @@ def attention_forward(
         SoftmaxRole(storage.with_tmem(), arguments, warp, storage.scales.consumer()).run()
     elif const_expr(config.fp8):
         cute.arch.setmaxregister_decrease(config.registers.widening)
-        widen(storage, arguments, key_rows, warp)
+        scales = arguments.k_scale, arguments.v_scale
+        Widener(storage, key_rows, scales, arguments.group, warp).run()
 
     cute.arch.sync_threads()
     if warp == _MMA_WARP:
         tmem.free(tmem.start_of(storage.tmem_answer))
-
-
-def thread_row(warp: Value) -> Value:
-    """The row of a tile or block that this thread of a warpgroup holds."""
-    return (warp & (WARPS - 1)) * 32 + ptx.lane()
 
 
 @cute.jit
@@ -219,88 +214,6 @@ class BlockLoader:
             for box in cutlass.range(stored.rows // box_rows, unroll=1):
                 first, row = box * box_rows, cute.arch.shuffle_sync(rows, box)
                 self.array.load(boxes.row_slice(first, box_rows), row, keys - first, head, full)
-
-
-@cute.jit
-def widen(storage: Storage, arguments: Arguments, key_rows: KeyRows, warp: Value) -> None:
-    """Takes the blocks in the order in which they are loaded."""
-    config, inbox = storage.config, storage.scheduler.inbox()
-    widener = Widener.start(storage, arguments, key_rows, warp)
-    work = inbox.receive()
-    while work.exists:
-        blocks = work.tile.blocks(config.keys)
-        power = widener.keys(work, 0)
-        for block in cutlass.range(blocks, unroll=1):
-            next_power = power
-            if block + 1 < blocks:
-                next_power = widener.keys(work, block + 1)
-            widener.values(power)
-            power = next_power
-        work = inbox.receive()
-
-
-@dataclass(frozen=True)
-class Widener:
-    storage: Storage
-    arguments: Arguments
-    key_rows: KeyRows
-    warp: Value
-    loaded_keys: Cursor
-    loaded_values: Cursor
-    scale_slots: Cursor
-
-    @classmethod
-    def start(
-        cls, storage: Storage, arguments: Arguments, key_rows: KeyRows, warp: Value
-    ) -> Widener:
-        cursors = (
-            storage.k.loaded.consumer(),
-            storage.v.loaded.consumer(),
-            storage.scales.producer(),
-        )
-        return cls(storage, arguments, key_rows, warp, *cursors)
-
-    @property
-    def row(self) -> Value:
-        return thread_row(self.warp)
-
-    @property
-    def has_rows(self) -> Value:
-        return (self.warp & (WARPS - 1)) * 32 < self.storage.config.keys
-
-    def keys(self, work: Work, block: Value) -> Value | None:
-        """Widens K and passes its keys' scales on. Returns what this row of V is to take of them."""
-        storage, arguments = self.storage, self.arguments
-        if not storage.config.scales_by_key:
-            self._widen(storage.k, self.loaded_keys, None)
-            return None
-        key = work.tile.start + block * storage.config.keys + self.row
-        place = self.key_rows.row_of(work.tile, key), work.head // arguments.group
-        scales = [scale.at(*place) for scale in (arguments.k_scale, arguments.v_scale)]
-        self._widen(storage.k, self.loaded_keys, None)  # while the scales are on their way
-        k_scale, v_scale = (ptx.where(key < work.tile.end, scale, 0.0) for scale in scales)
-        split = SplitScale.of(v_scale, storage.v.widening)
-        stage = self.scale_slots.wait()
-        self._pass_scales(stage, k_scale, split.for_weight)
-        storage.scales.full(stage).arrive()
-        return split.for_value
-
-    def values(self, power: Value | None) -> None:
-        self._widen(self.storage.v, self.loaded_values, power)
-
-    @cute.jit
-    def _pass_scales(self, stage: Value, k_scale: Value, v_scale: Value) -> None:
-        if self.has_rows:
-            ptx.store("shared", self.storage.scale_address(stage, 0, self.row), [k_scale])
-            ptx.store("shared", self.storage.scale_address(stage, 1, self.row), [v_scale])
-
-    @cute.jit
-    def _widen(self, stages: BlockStages, loaded: Cursor, power: Value | None) -> None:
-        stage = loaded.wait()
-        if self.has_rows:
-            fp8_blocks.widen_row(stages.tile[stage], self.row, stages.widening, power)
-        ptx.fence_shared_for_async()
-        stages.ring.full(stage).arrive()
 
 
 @cute.jit
@@ -392,11 +305,10 @@ class SoftmaxRole:
                 first_key = work.tile.start + block * keys
                 scores = self.masked_scores(work.tile, row, first_key, scale_stage, parity)
                 softmax, factor = softmax.cover(scores, row.scale.outer)
-                # Until this step's P V, an item's first, O still holds the previous item's sums.
+                # Before an item's first P V, O still holds the sums of the previous item.
                 factor = ptx.where(block == 0, normaliser, factor)
-                softmax = RowSoftmax(
-                    self.send_factor(factor, parity, softmax.maximum), softmax.total
-                )
+                maximum = self.send_factor(factor, parity, softmax.maximum)
+                softmax = softmax._replace(maximum=maximum)
                 softmax, weights = softmax.absorb(scores, row.scale.outer, config.polynomial_period)
                 self.send_weights(weights, scale_stage, parity)
                 parity ^= 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cutlass import Numeric
 
-from jax_fa4._kernels import fp8_blocks
+from jax_fa4._kernels import fp8_blocks, ptx
 from jax_fa4._kernels.barriers import Ring
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.records import QueryTile
@@ -19,6 +19,11 @@ from jax_fa4._kernels.widen import Widening
 
 WARPS = 4  # in a warpgroup
 _S_COLUMNS, _P_COLUMNS = 128, 64  # set aside, even for a smaller block
+
+
+def thread_row(warp: Value) -> Value:
+    """The row of a tile or block that this thread of a warpgroup holds."""
+    return (warp & (WARPS - 1)) * 32 + ptx.lane()
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Storage:
     weights: Ring
     staged: Ring
     scheduler: Scheduler
-    tmem_start: Value = None
+    tmem_start: Value = 0
 
     @classmethod
     def allocate(

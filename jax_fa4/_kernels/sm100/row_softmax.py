@@ -50,7 +50,7 @@ def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
     """`scores` with -inf outside the columns `[start, end)`, where `start <= end`."""
     result = []
     for first in range(0, len(scores), _WORD_BITS):
-        # With `& ~`, the assembler would fold this into every bit test instead of unpacking it once.
+        # With `& ~`, the assembler would fold this into every bit test, not unpack it once.
         visible = _bits_from(start - first) - _bits_from(end - first)
         columns = enumerate(scores[first : first + _WORD_BITS])
         result += [ptx.where_bit(visible, bit, score, -math.inf) for bit, score in columns]

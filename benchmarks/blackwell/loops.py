@@ -1,0 +1,83 @@
+"""Finds the loops in a kernel's SASS, and what one steady-state trip through each executes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import networkx as nx
+
+_LINE = re.compile(r"\s*(?:(\.L_\w+):|/\*\w+\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;)")
+_WORK = ("UTCHMMA", "UTMALDG", "UBLKCP", "UBLKRED", "MUFU.EX2")
+_SIGNALS = ("SYNCS.ARRIVE", "BAR.", "UTCBAR")
+
+
+class Instruction(NamedTuple):
+    opcode: str  # with its modifiers, as in "MUFU.EX2"
+    operands: str
+    predicated: bool
+
+
+Trip = list[Instruction]
+
+
+def count(instructions: Trip, *prefixes: str) -> int:
+    return sum(instruction.opcode.startswith(prefixes) for instruction in instructions)
+
+
+def steady_trips(sass: str) -> list[Trip]:
+    """One trip through each innermost loop, not counting the loops that spin on a barrier.
+
+    A trip takes the branches with the most products, copies and exponentials, then those with the
+    most signals to other warps, and then the fewest instructions. So every barrier is found ready,
+    and no block is masked or rescaled.
+    """
+    instructions, graph = _parse(sass)
+    return list(_trips(instructions, graph, graph))
+
+
+def _parse(sass: str) -> tuple[Trip, nx.DiGraph]:
+    """The instructions, and which can follow which."""
+    instructions: Trip = []
+    labels = {}
+    for match in filter(None, map(_LINE.match, sass.splitlines())):
+        label, predicate, opcode, operands = match.groups()
+        if label:
+            labels[label] = len(instructions)
+        else:
+            instructions.append(Instruction(opcode, operands, predicate is not None))
+    graph = nx.DiGraph()
+    for index, (opcode, operands, predicated) in enumerate(instructions):
+        jumps = opcode.startswith(("BRA", "BRX"))
+        if jumps:
+            graph.add_edges_from((index, labels[x]) for x in re.findall(r"\.L_\w+", operands))
+        conditional = predicated or (opcode.startswith("BRA") and "," in operands)
+        if conditional or not (jumps or opcode.startswith(("EXIT", "RET"))):
+            graph.add_edge(index, index + 1)
+    return instructions, graph
+
+
+def _trips(instructions: Trip, whole: nx.DiGraph, graph: nx.DiGraph) -> Iterator[Trip]:
+    for nodes in nx.strongly_connected_components(graph):
+        if not count([instructions[i] for i in nodes if i < len(instructions)], *_WORK, *_SIGNALS):
+            continue
+        if len(nodes) == 1:
+            continue
+        head = min(node for node in nodes if set(whole.predecessors(node)) - nodes)
+        body = nx.DiGraph(graph.subgraph(nodes))
+        tails = list(body.predecessors(head))
+        body.remove_edges_from((tail, head) for tail in tails)
+        inner = list(_trips(instructions, whole, body))
+        yield from inner or [_best_path(instructions, body, head, tails)]
+
+
+def _best_path(instructions: Trip, body: nx.DiGraph, head: int, tails: list[int]) -> Trip:
+    """Only loops without work or signals are left in `body`, so no cycle improves a path."""
+
+    def cost(_: int, node: int, __: object) -> int:
+        step = [instructions[node]]
+        return 1 - count(step, *_WORK) * 10**8 - count(step, *_SIGNALS) * 10**4
+
+    costs, paths = nx.single_source_bellman_ford(body, head, weight=cost)
+    return [instructions[node] for node in paths[min(tails, key=costs.__getitem__)]]

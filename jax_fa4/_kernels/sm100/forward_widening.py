@@ -1,0 +1,78 @@
+"""The Blackwell forward's role for an fp8 cache: a warpgroup that widens a key in each thread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+
+from jax_fa4._kernels import fp8_blocks, ptx
+from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.fp8_blocks import Scales, SplitScale
+from jax_fa4._kernels.kv_source import KeyRows
+from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage, thread_row
+
+
+@dataclass(frozen=True)
+class Widener:
+    storage: Storage
+    key_rows: KeyRows
+    scales: tuple[Scales, Scales]
+    group: Value
+    warp: Value
+
+    @cute.jit
+    def run(self) -> None:
+        """Takes the blocks in the order in which they are loaded: K is one ahead of V."""
+        storage, inbox = self.storage, self.storage.scheduler.inbox()
+        keys, values = storage.k.loaded.consumer(), storage.v.loaded.consumer()
+        scale_slots = storage.scales.producer()
+        work = inbox.receive()
+        while work.exists:
+            blocks = work.tile.blocks(storage.config.keys)
+            power = self.widen_keys(work, 0, keys, scale_slots)
+            for block in cutlass.range(blocks, unroll=1):
+                next_power = power
+                if block + 1 < blocks:
+                    next_power = self.widen_keys(work, block + 1, keys, scale_slots)
+                self.widen(storage.v, values, power)
+                power = next_power
+            work = inbox.receive()
+
+    @property
+    def has_keys(self) -> Value:
+        return (self.warp & (WARPS - 1)) * 32 < self.storage.config.keys
+
+    def widen_keys(self, work: Work, block: Value, keys: Cursor, slots: Cursor) -> Value | None:
+        """Also passes scales by key on to the softmax. Returns the part that V itself takes."""
+        storage = self.storage
+        if not storage.config.scales_by_key:
+            self.widen(storage.k, keys, None)
+            return None
+        key = work.tile.start + block * storage.config.keys + thread_row(self.warp)
+        place = self.key_rows.row_of(work.tile, key), work.head // self.group
+        loaded = [scales.at(*place) for scales in self.scales]
+        self.widen(storage.k, keys, None)  # while the scales are on their way
+        k_scale, v_scale = (ptx.where(key < work.tile.end, scale, 0.0) for scale in loaded)
+        split = SplitScale.of(v_scale, storage.v.widening)
+        self.send_scales(slots, k_scale, split.for_weight)
+        return split.for_value
+
+    @cute.jit
+    def widen(self, stages: BlockStages, loaded: Cursor, power: Value | None) -> None:
+        stage = loaded.wait()
+        if self.has_keys:
+            fp8_blocks.widen_row(stages.tile[stage], thread_row(self.warp), stages.widening, power)
+        ptx.fence_shared_for_async()
+        stages.ring.full(stage).arrive()
+
+    @cute.jit
+    def send_scales(self, slots: Cursor, k_scale: Value, v_scale: Value) -> None:
+        stage, key = slots.wait(), thread_row(self.warp)
+        if self.has_keys:
+            ptx.store("shared", self.storage.scale_address(stage, 0, key), [k_scale])
+            ptx.store("shared", self.storage.scale_address(stage, 1, key), [v_scale])
+        self.storage.scales.full(stage).arrive()
