@@ -7,7 +7,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._promotion import default_promotion
 
+
+@default_promotion()
 def merge_attention(
     outs: Sequence[jax.Array], lses: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from jax_fa4._arguments import Arrays, saturate_to_int32
+from jax_fa4._promotion import default_promotion
 
 _INDEX_NAMES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table")
 
@@ -35,6 +36,7 @@ def check_concrete_values(arrays: Arrays) -> None:
         _raise_if_broken(rule, known[rule.name])
 
 
+@default_promotion()
 def check_all_values(arrays: Arrays) -> None:
     """Checks segment ids too, and traced arrays through `checkify`."""
     check_concrete_values(arrays)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends import kernels, xla
+from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.flatten import flatten, merge_lanes, query_slots
 from jax_fa4._problem import Operands, Pass, Problem, lane_shape, result_types
+from jax_fa4._promotion import default_promotion
 from jax_fa4._runtime import Target
 
 
+@default_promotion()
 def run_pass(
     direction: Pass, problem: Problem, operands: Operands, target: Target | None, platform: str
 ) -> Operands:
@@ -27,15 +32,23 @@ def run_pass(
         }
 
     batch, lanes = flatten(problem, operands), lane_shape(operands)
-    if direction is Pass.FORWARD:
-        flat = kernels.forward(batch, target) if target else xla.forward(batch, platform)
-    else:
-        out, lse, dout = (merge_lanes(operands[name], lanes) for name in ("out", "lse", "dout"))
-        dlse = merge_lanes(operands["dlse"], lanes) if "dlse" in operands else None
-        given = batch, out, lse, dout, dlse
-        flat = kernels.backward(*given, target) if target else xla.backward(*given, platform)
+    saved = [
+        merge_lanes(operands[name], lanes) if name in operands else None
+        for name in ("out", "lse", "dout", "dlse")
+    ]
+    with jax.enable_x64(False):  # backends count on 32-bit indices
+        flat = _call_backend(direction, batch, saved, target, platform)
     present = (array for array in flat if array is not None)
     return {name: x.reshape(types[name].shape) for name, x in zip(types, present, strict=True)}
+
+
+def _call_backend(
+    direction: Pass, batch: Batch, saved: list[Any], target: Target | None, platform: str
+) -> tuple[jax.Array | None, ...]:
+    backend, place = (kernels, target) if target else (xla, platform)
+    if direction is Pass.FORWARD:
+        return backend.forward(batch, place)
+    return backend.backward(batch, *saved, place)
 
 
 def _has_no_scores(operands: Operands) -> bool:

@@ -70,9 +70,9 @@ def _check_types(call: Call, results: Named, verdict: Verdict) -> None:
     q, v = call.arrays["q"], call.arrays["v"]
     wanted = {"out": ((*q.shape[:-1], v.shape[-1]), q.dtype), "lse": (q.shape[:-1], np.float32)}
     wanted |= {f"d{x}": (a.shape, a.dtype) for x, a in call.arrays.items() if f"d{x}" in results}
-    for name, kind in wanted.items():
-        if (found := (results[name].shape, results[name].dtype)) != kind:
-            verdict.faults.append(f"{name} has shape and dtype {found}, not {kind}")
+    for name in sorted(wanted.keys() & results.keys()):
+        if (found := (results[name].shape, results[name].dtype)) != wanted[name]:
+            verdict.faults.append(f"{name} has shape and dtype {found}, not {wanted[name]}")
 
 
 def _flat(name: str, array: np.ndarray) -> np.ndarray:

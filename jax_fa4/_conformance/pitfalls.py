@@ -33,6 +33,10 @@ def _add(
     CASES.append(Case(name, tier, functools.partial(calls, *args, **kw)))
 
 
+def _int32(values: Sequence[Any]) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
 def _call(
     layout: Layout, queries: Sequence[int], keys: Sequence[int] | None, **fields: Any
 ) -> Call:
@@ -95,7 +99,7 @@ _add("nan-in-cache-tail-fp8-paged-decode", Tier.FULL, _cache_tail, "paged", 1, j
 def _packed(queries: Sequence[int], keys: Sequence[int], **fields: Any) -> Call:
     """400 rows of q and of k, in slots with these offsets."""
     call = _call("single", [400], [400], **fields)
-    return call.with_arrays(cu_seqlens_q=np.int32(queries), cu_seqlens_k=np.int32(keys))
+    return call.with_arrays(cu_seqlens_q=_int32(queries), cu_seqlens_k=_int32(keys))
 
 
 def _padding_is_written() -> list[Call]:
@@ -270,16 +274,14 @@ def _corrupted(call: Call, **corrupt: Any) -> list[Call]:
     """Runs with traced, corrupt metadata, which must be clamped to the call's own."""
 
     def substitute(program: Program, arrays: Named) -> Named:
-        return program(
-            arrays | {name: arrays[name] * 0 + np.int32(x) for name, x in corrupt.items()}
-        )
+        return program(arrays | {name: arrays[name] * 0 + _int32(x) for name, x in corrupt.items()})
 
     return [call.but(through=substitute)]
 
 
 def _bad_offsets() -> list[Call]:
     call = _packed([0, 150, 150, 400], [0, 0, 300, 400]).with_arrays(
-        seqused_q=np.int32([150, 0, 250]), seqused_k=np.int32([0, 300, 100])
+        seqused_q=_int32([150, 0, 250]), seqused_k=_int32([0, 300, 100])
     )
     return _corrupted(
         call,
@@ -295,7 +297,7 @@ def _bad_pages(queries: int) -> list[Call]:
     call = _call(
         "dense", [queries] * 2, [32, 32], fp8=jnp.float8_e4m3fn, scales=scales, gradients=False
     )
-    call = call.with_arrays(page_table=np.int32([[0, 1], [1, 0]]), seqused_k=np.int32([64, 0]))
+    call = call.with_arrays(page_table=_int32([[0, 1], [1, 0]]), seqused_k=_int32([64, 0]))
     return _corrupted(call, page_table=[[-3, _INT32.max], [2, 0]], seqused_k=[_INT32.max, -1])
 
 

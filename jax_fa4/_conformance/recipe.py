@@ -67,7 +67,7 @@ def fill_padding(call: Call, value: float) -> Call:
     for name in arrays.keys() & {"q", "dout", "dlse", "k", "v", "k_scale", "v_scale"}:
         array, in_use = arrays[name], real["k" if name[0] in "kv" else "q"]
         if array.ndim > in_use.ndim:
-            shared = tuple(np.flatnonzero(np.array(array.shape[: in_use.ndim]) == 1))
+            shared = tuple(axis for axis in range(in_use.ndim) if array.shape[axis] == 1)
             filled[name] = array.copy()
             filled[name][~in_use.any(shared, keepdims=True)] = value
     return call.with_arrays(**filled)

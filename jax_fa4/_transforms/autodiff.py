@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice
 from jax_fa4._problem import FP8_DTYPES, Operands, Pass, Problem
+from jax_fa4._promotion import default_promotion
 from jax_fa4._transforms import batching
 from jax_fa4._transforms.mesh_types import reshard, vary_like
 
@@ -74,6 +75,7 @@ def _backward_rule(
     return (wanted,)
 
 
+@default_promotion()
 def _sinks_gradient(sinks: jax.Array, operands: Operands) -> jax.Array:
     """A sink is a key whose value is zero. Unless asked for, this is dead code."""
     out, dout, lse = operands["out"].astype(jnp.float32), operands["dout"], operands["lse"]

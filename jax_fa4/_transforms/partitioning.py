@@ -142,7 +142,7 @@ def _sharding_rule(direction: Pass, operands: Operands) -> SdyShardingRule:
     Query heads are not written as (KV heads x group): Shardy cannot split such a product among
     more shards than there are KV heads.
     """
-    kin = {"key": "row", "kv_head": "head"}
+    kin: dict[Role, Role] = {"key": "row", "kv_head": "head"}
 
     def factors(name: str, array: Any) -> tuple[str, ...]:
         roles = axis_roles(name, operands)

@@ -65,16 +65,16 @@ def _lower(
     problem: Problem,
     names: Sequence[str],
 ) -> Any:
-    shapes = dict(zip(names, context.avals_in, strict=True))
+    shapes: Shapes = dict(zip(names, context.avals_in, strict=True))
     target = choice.choose_target(direction, problem, shapes, platform)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         operands = dict(zip(names, arrays, strict=True))
         return list(dispatch.run_pass(direction, problem, operands, target, platform).values())
 
-    # Backends are single-device code, and need not know of the mesh or of 64-bit defaults.
+    # Backends are single-device code, and need not know of the mesh around them.
     local = [jax.core.ShapedArray(x.shape, x.dtype) for x in shapes.values()]
-    with without_mesh(), jax.enable_x64(False):
+    with without_mesh():
         return mlir.lower_fun(run)(context.replace(avals_in=local), *values)
 
 

@@ -29,6 +29,7 @@ from jax_fa4._problem import (
     lane_shape,
     result_types,
 )
+from jax_fa4._promotion import default_promotion
 from jax_fa4._transforms.mesh_types import MeshAxes, entry_axes
 
 RunPass = Callable[[Pass, Problem, Operands], Operands]
@@ -125,6 +126,7 @@ def _dividing(axes: MeshAxes, size: int, mesh_shape: Mapping[str, int]) -> MeshA
     return axes
 
 
+@default_promotion()
 def run_shard(
     division: Division, run: RunPass, direction: Pass, problem: Problem, operands: Operands
 ) -> Operands:

@@ -310,7 +310,7 @@ def test_sequence_over_two_axes_with_odd_rows(recipe, lowered_for):
 
 
 def blocks_by_shard(balance, shards=8, tokens=8192):
-    """How many (query tile, key block) pairs the kernels' plan gives each shard of a causal call."""
+    """The (query tile, key block) pairs that the kernels' plan gives each causal shard."""
     mesh = make_mesh("auto", context=shards)
     operands = dict.fromkeys("qkv", np.zeros((tokens, 1, 1), np.float32))
     given = {"q": {"row": ("context",), "head": ()}, "k": {}}
