@@ -156,7 +156,9 @@ def train_step(graph: Any, attend: Any, state: Any, rows: Rows) -> tuple[Any, ja
 def first_state(shapes: Any) -> Any:
     """One small program for each shape compiles much faster than one for the whole model."""
     leaves, structure = jax.tree.flatten(shapes)
-    weights = structure.unflatten(first_weight(i, x.shape) for i, x in enumerate(leaves))
+    weights = jax.tree.unflatten(
+        structure, [first_weight(i, x.shape) for i, x in enumerate(leaves)]
+    )
     return weights, OPTIMIZER.init(weights)
 
 

@@ -12,7 +12,6 @@ Nothing about attention mentions the mesh: it follows the sharding of its inputs
 from __future__ import annotations
 
 import argparse
-import functools
 from typing import Any
 
 import jax
@@ -79,7 +78,7 @@ def next_token_loss(model: Model, tokens: jax.Array, segment_ids: jax.Array) -> 
     return losses.mean(where=has_next)
 
 
-@functools.partial(nnx.jit, donate_argnums=(0, 1))
+@nnx.jit(donate_argnums=(0, 1))
 def train_step(
     model: Model, optimizer: nnx.Optimizer, tokens: jax.Array, segment_ids: jax.Array
 ) -> jax.Array:

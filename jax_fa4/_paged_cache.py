@@ -150,7 +150,7 @@ class PagedKVCache(NamedTuple):
             k_pages, v_pages, self.page_table, lengths, overflowed, k_scale, v_scale
         )
 
-    def attend(self, q: ArrayLike, *, causal: bool = True, **options: Any) -> Any:
+    def attend(self, q: jax.Array | np.ndarray, *, causal: bool = True, **options: Any) -> Any:
         """`attention` of `q` over the cache. With `causal`, `q` is the newest tokens appended.
 
         `options` are `attention`'s other keywords, such as `cu_seqlens_q` and `window_size`.
@@ -227,7 +227,7 @@ def _scatter(
     rows = jnp.arange(len(tokens))
     sequence = jnp.searchsorted(offsets[1:-1], rows, side="right", method="scan_unrolled")
     position = rows - offsets[sequence]
-    entry, row = jnp.divmod(lengths[sequence] + position, pages.shape[1])
+    entry, row = jnp.divmod(jnp.maximum(lengths[sequence], 0) + position, pages.shape[1])
     is_real = (position >= 0) & (position < counts[sequence])
     page = jnp.where(is_real, table[sequence, entry], len(pages))  # past the pool: dropped
 

@@ -47,7 +47,7 @@ def blockwise_attention(
     bias: jax.Array | None,
     dropout: Dropout | None,
     options: dict[str, Any],
-    warning: str | None,
+    warning: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)` under `attention`'s `options`, for q and k both dense or both packed."""
     # `attention` has no float64, but its checks of everything else apply.

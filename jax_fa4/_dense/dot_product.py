@@ -69,7 +69,7 @@ def dot_product_attention(
     if isinstance(scale, jax.core.Tracer):  # the kernels' scale is static
         q, scale = (q * scale.astype(jnp.float32)).astype(q.dtype), 1.0
 
-    lengths = {
+    lengths: dict[str, Any] = {
         "seqused_q": _lengths("query_seq_lengths", query_seq_lengths, q),
         "seqused_k": _lengths("key_value_seq_lengths", key_value_seq_lengths, k),
     }

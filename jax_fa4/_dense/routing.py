@@ -13,6 +13,7 @@ from jax_fa4._api import attention
 from jax_fa4._dense.blockwise import Dropout, blockwise_attention
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._options import static_flag
+from jax_fa4._transforms.mesh_types import vary_like
 
 Results = tuple[jax.Array, jax.Array]
 
@@ -39,15 +40,13 @@ def dense_attention(
     backend = options.get("backend", "auto")
     names_kernels = backend in ("sm100", "sm90") or options.get("interpret", False)
 
-    def without_kernels(reason: str | None = None) -> Results:
-        return blockwise_attention(q, k, v, mask, bias, dropout, options, reason)
-
     if obstacle := _obstacle(q, bias, dropout):
         if names_kernels:
             raise ValueError(
                 f'the kernels that were named cannot run this call: {obstacle}; "xla" can'
             )
-        return without_kernels(obstacle if backend == "auto" else None)
+        warning = obstacle if backend == "auto" else None
+        return blockwise_attention(q, k, v, mask, bias, dropout, options, warning)
     if mask is None:
         return attention(q, k, v, return_lse=True, **options)
     if names_kernels and not mask_is_intervals:
@@ -55,16 +54,33 @@ def dense_attention(
             "the kernels take a mask only if each row is one interval of keys: promise that with "
             'mask_is_intervals=True, or pass the backend "auto" to have it tested'
         )
+    return _attend_with_mask(q, k, v, mask, mask_is_intervals, options)
 
-    start, end, no_holes = _intervals(mask, k.shape[1])
+
+def _attend_with_mask(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array,
+    mask_is_intervals: bool,
+    options: dict[str, Any],
+) -> Results:
+    # In `shard_map`, shards may take different paths, and must not wait for each other in them.
+    # This cast is where the gradients of arrays that they share get summed.
+    q, k, v = vary_like({"q": q, "k": k, "v": v}, [mask]).values()
+    if isinstance(options.get("sinks"), jax.Array):
+        options = options | vary_like({"sinks": options["sinks"]}, [mask])
+
+    start, end, no_gaps = _intervals(mask, k.shape[1])
     with_kernels = functools.partial(_attend_to_intervals, q, k, v, start, end, options)
-    if isinstance(no_holes, jax.core.Tracer):
+    without_kernels = functools.partial(blockwise_attention, q, k, v, mask, None, None, options)
+    if isinstance(no_gaps, jax.core.Tracer):
         if mask_is_intervals:
             return with_kernels()
-        return jax.lax.cond(no_holes, with_kernels, without_kernels)
-    if mask_is_intervals and not no_holes:
+        return jax.lax.cond(no_gaps, with_kernels, without_kernels)
+    if mask_is_intervals and not no_gaps:
         raise ValueError("mask_is_intervals is True, but a row of mask has a gap between its keys")
-    return with_kernels() if no_holes else without_kernels()
+    return with_kernels() if no_gaps else without_kernels()
 
 
 def _obstacle(q: jax.Array, bias: jax.Array | None, dropout: Dropout | None) -> str | None:

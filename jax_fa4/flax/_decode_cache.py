@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_fa4._explicit_axes import sharded_like
@@ -26,13 +27,22 @@ Cache = dict[str, jax.Array]
 NAMES = ("cached_key", "cached_value", "cache_index", "cached_key_scale", "cached_value_scale")
 
 
-def initializers(key_shape: tuple[int, ...], dtype: DTypeLike) -> dict[str, Callable[[], Any]]:
-    """A function for each variable of an empty cache."""
+def initializers(
+    key_shape: tuple[int, ...], dtype: DTypeLike, sharding: PartitionSpec | None
+) -> dict[str, Callable[[], Any]]:
+    """A function for each variable of an empty cache. `sharding` is that of the keys."""
     kinds = dict.fromkeys(("cached_key", "cached_value"), (key_shape, dtype))
     if jnp.dtype(dtype) in FP8_DTYPES:
         kinds |= {f"{name}_scale": (key_shape[:-1], jnp.float32) for name in kinds}
     kinds["cache_index"] = (key_shape[:-3], jnp.int32)
-    return {name: functools.partial(jnp.zeros, *kind) for name, kind in kinds.items()}
+    return {name: functools.partial(_zeros, *kind, sharding) for name, kind in kinds.items()}
+
+
+def _zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: PartitionSpec | None) -> jax.Array:
+    if sharding is None:
+        return jnp.zeros(shape, dtype)
+    leading_axes = PartitionSpec(*tuple(sharding)[: len(shape)])
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=leading_axes)()
 
 
 def check(cache: Cache, key: jax.Array) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_fa4._dense.blockwise import Dropout
@@ -28,7 +29,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
-    precision: jax.lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     module: linen.Module | nnx.Module | None = None,
     *,
     promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
@@ -141,7 +142,7 @@ def _sow_weights(
     bias: jax.Array | None,
     mask: jax.Array | None,
     is_causal: bool,
-    precision: jax.lax.PrecisionLike,
+    precision: PrecisionLike,
 ) -> None:
     """The kernels never hold the weights, so Flax computes them a second time."""
     weights = nnx.nn.attention.dot_product_attention_weights(

@@ -82,7 +82,7 @@ def attend(
     query, key, value = (x.astype(jnp.result_type(value)) for x in (query, key, value))
 
     batch = _function.batch_shape(query, key, value)
-    q, k, v, fits = query, key, value, None
+    q, k, v = query, key, value
     if options.get("cu_seqlens_q") is None:
         q, k, v = (_function.merge_batch(x, batch) for x in (q, k, v))
         options = _with_one_batch_axis(options, batch)
@@ -107,8 +107,8 @@ def attend(
         # A traced program cannot raise, and a sequence that lost tokens must not look right.
         out = jnp.where(fits[:, None, None, None], out, jnp.nan)
         cache = {name: x.reshape(*batch, *x.shape[1:]) for name, x in cache.items()}
-    lse = lse.reshape(query.shape[:-1]) if static_flag("return_lse", return_lse) else None
-    return Attended(out.reshape(*query.shape[:-1], out.shape[-1]), lse, cache)
+    out, lse = out.reshape(*query.shape[:-1], out.shape[-1]), lse.reshape(query.shape[:-1])
+    return Attended(out, lse if static_flag("return_lse", return_lse) else None, cache)
 
 
 def _refuse(options: dict[str, Any], names: tuple[str, ...], what: str) -> None:

@@ -145,7 +145,9 @@ class LinenAttention(linen.MultiHeadAttention):
         if self.has_variable("cache", "cached_key"):
             names = (name for name in _decode_cache.NAMES if self.has_variable("cache", name))
             return {name: self.get_variable("cache", name) for name in names}
-        makers = _decode_cache.initializers(key.shape, self.cache_dtype or key.dtype)
+        explicit = jax.typeof(key).sharding.spec
+        sharding = explicit if any(explicit) else None
+        makers = _decode_cache.initializers(key.shape, self.cache_dtype or key.dtype, sharding)
         for name, make in makers.items():
             self.variable("cache", name, make)
         return None

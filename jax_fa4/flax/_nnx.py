@@ -94,15 +94,24 @@ class Attention(nnx.MultiHeadAttention):
         out = self.out(out, out_sharding=out_sharding)
         return out if lse is None else (out, lse)
 
-    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
+    def init_cache(
+        self,
+        input_shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        *,
+        sharding: jax.sharding.PartitionSpec | None = None,
+    ) -> None:
         """Makes an empty decode cache.
 
         Args:
           input_shape: `[batch..., max_length, features]`.
           dtype: the layer's by default. An fp8 cache gets a scale for each token of each head.
+          sharding: of `[batch..., max_length, num_kv_heads, head_dim]`, on the current mesh.
         """
         shape = (*input_shape[:-1], self.num_kv_heads, self.head_dim)
-        makers = _decode_cache.initializers(shape, dtype or self.dtype or self.param_dtype)
+        makers = _decode_cache.initializers(
+            shape, dtype or self.dtype or self.param_dtype, sharding
+        )
         for name in _decode_cache.NAMES:
             setattr(self, name, nnx.Cache(makers[name]()) if name in makers else nnx.data(None))
 

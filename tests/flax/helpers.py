@@ -1,4 +1,5 @@
 import jax
+import jax.extend
 import numpy as np
 
 
@@ -27,3 +28,10 @@ def assert_close(got, wanted, tolerance=1e-5):
         x, y = np.asarray(x, np.float32), np.asarray(y, np.float32)
         assert x.shape == y.shape
         assert np.linalg.norm(x - y) <= tolerance * max(np.linalg.norm(y), 1)
+
+
+def equations(jaxpr):
+    """Those of `jaxpr` and of every program inside it."""
+    yield from jaxpr.eqns
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from equations(inner)

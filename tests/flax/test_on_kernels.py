@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_fa4.flax import Attention, LinenAttention, dot_product_attention
 from tests.disassembly import compiled_kernels
-from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like
+from tests.flax.helpers import assert_close, equations, normal, output_and_gradients, random_like
 
 X = normal(2, 160, 16)
 IDS = np.array([[0] * 30 + [1] * 130, [0] * 150 + [1] * 10])
@@ -61,17 +60,13 @@ def test_lowers_to_the_sm100_kernels(name, monkeypatch):
     assert sum("tcgen05.mma" in kernel.ptx for kernel in kernels) == 2
 
 
-def count_forward_passes(jaxpr):
-    own = sum(equation.primitive.name == "jax_fa4_forward" for equation in jaxpr.eqns)
-    return own + sum(map(count_forward_passes, jax.extend.core.subjaxprs(jaxpr)))
-
-
 @pytest.mark.parametrize("name", ["nnx layer", "linen attention_fn"])
 def test_remat_keeps_the_results(name):
     def forward_passes(policy):
         apply, weights = make(name)
         step = output_and_gradients(jax.checkpoint(apply, policy=policy))
-        return count_forward_passes(jax.make_jaxpr(step)(weights, X).jaxpr)
+        program = equations(jax.make_jaxpr(step)(weights, X).jaxpr)
+        return sum(equation.primitive.name == "jax_fa4_forward" for equation in program)
 
     assert (forward_passes(KEEP_ATTENTION), forward_passes(None)) == (1, 2)
 

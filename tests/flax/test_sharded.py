@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fa4
 from jax_fa4.flax import Attention, LinenAttention
-from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like
+from tests.flax.helpers import assert_close, equations, normal, output_and_gradients, random_like
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 X = normal(2, 16, 64)
@@ -106,6 +106,21 @@ def test_linen_annotations():
     assert "all-gather" not in compiled.as_text()
 
 
+def test_linen_keeps_explicit_shardings():
+    project_out = functools.partial(jax.lax.dot_general, out_sharding=P("data"))
+    layer = LinenAttention(8, use_bias=False, decode=True, out_dot_general=project_out)
+    weights = random_like(
+        jax.eval_shape(layer.clone(out_dot_general=None).init, jax.random.key(0), X)["params"]
+    )
+    specs = dict.fromkeys(("query", "key", "value"), P(None, "model")) | {"out": P("model")}
+    apply = functools.partial(layer.apply, mutable="cache")
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        variables, x = jax.device_put(({"params": weights}, X), ({"params": specs}, P("data")))
+        for _ in ("make the cache", "use it"):
+            variables |= jax.eval_shape(apply, variables, x)[1]
+            assert variables["cache"]["cached_key"].sharding.spec == P("data", None, "model", None)
+
+
 @pytest.mark.parametrize("axis_type", [AUTO, slow(EXPLICIT)])
 def test_decode_never_gathers_the_cache(axis_type):
     def step(layer, x, lengths):
@@ -114,10 +129,7 @@ def test_decode_never_gathers_the_cache(axis_type):
     options = {"out_sharding": P("data")} if axis_type == EXPLICIT else {}
     with jax.set_mesh(make_mesh(axis_type)):
         layer = annotated_layer(4, dtype=jnp.bfloat16)
-        layer.init_cache(X.shape, jnp.float8_e4m3fn)
-        cache = nnx.state(layer, nnx.Cache)
-        specs = jax.tree.map(lambda x: P(*("data", None, "model")[: x.ndim]), cache)
-        nnx.update(layer, jax.device_put(cache, specs))
+        layer.init_cache(X.shape, jnp.float8_e4m3fn, sharding=P("data", None, "model"))
         arguments = jax.device_put((X[:, :5], np.array([5, 2])), P("data"))
         assert "all-gather" not in nnx.jit(step).lower(layer, *arguments).compile().as_text()
         got = nnx.jit(step)(layer, *arguments)
@@ -176,6 +188,20 @@ def test_dense_masks_by_batch_and_heads(mode, masks):
             got = compiled(*placed)
         assert_close(got, theirs(*arrays, mask))
         assert "all-gather" not in compiled.as_text()
+
+
+def test_no_collective_waits_inside_a_path_that_only_some_shards_take():
+    def loss(q, k, mask):
+        attend = functools.partial(jax_fa4.dot_product_attention, key=k, value=k)
+        return attend(q, mask=mask).sum()[None]
+
+    specs = {"in_specs": (P("data"), P(), P("data")), "out_specs": P("data")}
+    sharded = jax.shard_map(loss, mesh=make_mesh(AUTO), **specs)
+    gradient = jax.grad(lambda *x: sharded(*x).sum(), argnums=1)
+    program = jax.make_jaxpr(gradient)(normal(2, ROWS, 1, 8), normal(1, ROWS, 1, 8), MASKS["gaps"])
+    conds = [str(x) for x in equations(program.jaxpr) if x.primitive.name == "cond"]
+    assert "psum" in str(program)
+    assert conds and not any("psum" in cond for cond in conds)
 
 
 @pytest.mark.verify
