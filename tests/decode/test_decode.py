@@ -4,14 +4,18 @@ The conformance suite covers the features. The simulated device has so few SMs t
 hundred keys already gives pieces that open, continue and close a unit.
 """
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_fa4
-from jax_fa4._conformance import Tier, run_case
+from jax_fa4._conformance import Tier, program, run_case
 from jax_fa4._conformance.case import Case
 from jax_fa4._conformance.recipe import Recipe, fill_padding
+from jax_fa4._simulator import session
 from tests.attention.backends import keywords, places
 
 F16, E4M3, E5M2 = jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -32,6 +36,7 @@ def check(place, *calls):
 UNEVEN = (1500, 0, 1, 64, 65, 129, 700)
 FP8 = {"dims": (128, 128), "fp8": E4M3, "scales": ("head", "tensor")}
 BY_TOKEN = {"dims": (128, 128), "dtype": F16, "fp8": E4M3, "scales": ("token", "token")}
+MIXED = {"causal": True, "ranges": (True, False), "slack": 1}
 
 QUICK = {
     "uneven": step(UNEVEN),
@@ -49,6 +54,10 @@ QUICK = {
     "prefill-among-steps": step((700, 90, 300, 5), "packed-paged", (1, 41, 1, 0), causal=True),
 }
 RARE = {
+    "steps-among-prompts": step(
+        (1100, 200, 300, 5, 2, 40), "packed-paged", (1, 150, 4, 0, 3, 5), **MIXED, sinks=True
+    ),
+    "steps-among-prompts-fp8": step((1100, 200, 70), "packed-paged", (2, 90, 1), **MIXED | FP8),
     "group-of-71": step((300, 70), heads=(71, 1)),
     "pages-of-64": step(UNEVEN, "paged", 3, page_size=64, causal=True, **FP8),
     "pages-of-256": step(UNEVEN, "paged", page_size=256, dims=(128, 128)),
@@ -78,6 +87,34 @@ def test_matches_float64(place, recipe):
 def test_padding_changes_no_bit(place, name):
     call = QUICK[name].call()
     check(place, call, fill_padding(call, 0).but(same_bits_as_previous=True))
+
+
+@pytest.mark.parametrize(("sm_count", "seed"), [(1, 1), (20, 2), (200, 3)])
+@pytest.mark.parametrize("name", ["uneven", "fp8-by-token-paged"])
+def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, seed):
+    """Many SMs give a query more pieces than the combine kernel loads at once."""
+    call = dataclasses.replace(QUICK[name], keys=(3000, *UNEVEN[1:]), window_size=None).call()
+    with session(sm_count=sm_count, seed=seed):
+        check(place, call)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("queries", [1, 40])
+def test_pages_beyond_2_to_the_31_bytes(place, queries):
+    """The same pages give the same bits at the far end of a huge pool, which is both k and v."""
+    call = step((700, 130), "paged", queries, page_size=64, causal=True, **FP8).call()
+    pool, table = call.arrays["k"], call.arrays["page_table"]
+    attend = program(call, **keywords(place))
+    near = attend(call.arrays | {"v": pool})
+
+    skipped = 2**31 // pool[0].nbytes + 1
+    huge = np.zeros((skipped + len(pool), *pool.shape[1:]), pool.dtype)
+    huge[skipped:] = pool
+    huge = jax.device_put(huge)
+    far = attend(call.arrays | {"k": huge, "v": huge, "page_table": table + skipped})
+    assert np.any(near["out"])
+    for name in near:
+        np.testing.assert_array_equal(far[name], near[name])
 
 
 @pytest.mark.parametrize("slope", [0.004, 0.1, 40.0, -0.1])

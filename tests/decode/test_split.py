@@ -26,7 +26,7 @@ def lay_out(blocks, shares):
 def test_the_shares_cover_the_line_evenly(blocks, shares):
     stops, length, _ = lay_out(blocks, shares)
     assert shares * length >= stops[-1]
-    assert length <= stops[-1] / shares + split.UNIT_COST
+    assert length <= max(stops[-1] / shares + 1, 2 * split.UNIT_COST)
 
 
 @hypothesis.given(block_counts, share_counts)

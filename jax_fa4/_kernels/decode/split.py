@@ -23,7 +23,7 @@ UNIT_COST = 2
 
 # The scratch arrays are sized before the device is known. No launch has more workers than this,
 # unless one share alone needs more.
-MAX_WORKERS = 320
+MAX_WORKERS = 480
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def stretch(blocks: Int) -> Int:
 
 def share_length(line_length: Int, shares: Int) -> Int:
     """A short line leaves the last shares empty, rather than making every share tiny."""
-    return line_length // shares + UNIT_COST
+    return line_length // shares + 1 + UNIT_COST * (line_length < shares * UNIT_COST)
 
 
 def shares_of_unit(stop: Int, blocks: Int, length: Int) -> tuple[Int, Int]:

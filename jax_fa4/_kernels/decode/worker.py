@@ -39,8 +39,8 @@ from jax_fa4._kernels.tiles import SharedMemory
 # Given the storage and the warp, it holds whatever the products need while the warpgroup works.
 OpenProducts = Callable[[Storage, Value], AbstractContextManager[Products]]
 
-# Per thread. Two workers start with 128 each.
-_LOADER_REGISTERS, _ATTENDER_REGISTERS = 56, 200
+# Per thread of (the attending warps, the others), by how many workers must fit the register file.
+_REGISTERS = {2: (200, 56), 3: (120, 40)}
 
 
 class Cache(NamedTuple):
@@ -107,7 +107,7 @@ def launch(
         block=(2 * THREADS, 1, 1),
         smem=footprint.size(),
         stream=stream,
-        min_blocks_per_mp=2,
+        min_blocks_per_mp=max(footprint.workers_per_sm, 2),
         preferred_smem_carveout=100,
     )
     combine.launch(stream, line, partials, combine.Results(out, lse, sinks), tiling.keys)
@@ -131,13 +131,14 @@ def attention_decode(
     storage = Storage.allocate(memory, footprint)
     memory.initialise_barriers()
 
+    attender_registers, loader_registers = _REGISTERS[max(footprint.workers_per_sm, 2)]
     warp = ptx.warp()
     if warp < WARPS:
-        cute.arch.setmaxregister_increase(_ATTENDER_REGISTERS)
+        cute.arch.setmaxregister_increase(attender_registers)
         with open_products(storage, warp) as products:
             Attender(products, storage, footprint, operands, share, heads).run()
     else:
-        cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
+        cute.arch.setmaxregister_decrease(loader_registers)
         if warp == WARPS:
             load_blocks(share, key_rows, tma.Rows.of(cache.k), heads.kv, storage.keys, storage.k)
         elif warp == WARPS + 1:
