@@ -1,9 +1,9 @@
 """The Blackwell backward kernel: its launch, its loads, and the order of its five products.
 
 It is persistent. A work item is 128 keys, whose dK and dV stay in tensor memory while the query
-tiles that see them go by (`backward_steps`). Each step also yields a part of a dQ, and the items sum
-those in turns (`records.Turn`), so no kernel runs after this one. Keys are the rows of S, P, dP and
-dS, which lets P and dS feed their products from tensor memory:
+tiles that see them go by (`backward_steps`). Each step also yields a part of a dQ, and the items
+sum those in turns (`records.Turn`), so no kernel runs after this one. Keys are the rows of S, P, dP
+and dS, which lets P and dS feed their products from tensor memory:
 
     S = K Q'     dP = V dO'     dV += P dO     dK += dS Q     dQ = dS' K
 
@@ -124,7 +124,10 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 @cute.jit
 def load(storage: Storage, arguments: Arguments) -> None:
     """An item needs K first and frees V first. So each item's K goes where the last one's V was."""
-    inbox, cursors = storage.scheduler.inbox(), (storage.queries.producer(), storage.cotangents.producer())
+    inbox, cursors = (
+        storage.scheduler.inbox(),
+        (storage.queries.producer(), storage.cotangents.producer()),
+    )
     parity = Int32(0)  # counts the items that have steps, and is the stage of K
     work = inbox.receive()
     while work.exists:
@@ -196,7 +199,11 @@ class Multiplier:
 
     @classmethod
     def start(cls, storage: Storage, accumulators: Accumulators) -> Multiplier:
-        cursors = storage.queries.consumer(), storage.cotangents.consumer(), storage.scores.producer()
+        cursors = (
+            storage.queries.consumer(),
+            storage.cotangents.consumer(),
+            storage.scores.producer(),
+        )
         return cls(storage, accumulators, *cursors)
 
     @cute.jit
@@ -271,7 +278,9 @@ class Multiplier:
         tmem.acquire()
         for half in range(HALVES):
             dout = self.storage.dout[stage].row_slice(half * HALF, HALF)
-            mma.multiply(self.accumulators.dv, self.accumulators.p(half), dout, half > 0 or accumulate)
+            mma.multiply(
+                self.accumulators.dv, self.accumulators.p(half), dout, half > 0 or accumulate
+            )
         mma.commit(self.storage.cotangents.empty(stage))
 
     def start_key_gradient(self, stage: Value, parity: Value, accumulate: Value) -> None:
@@ -279,7 +288,9 @@ class Multiplier:
         tmem.acquire()
         for half in range(HALVES):
             q = self.storage.q[stage].row_slice(half * HALF, HALF)
-            mma.multiply(self.accumulators.dk, self.accumulators.ds(half), q, half > 0 or accumulate)
+            mma.multiply(
+                self.accumulators.dk, self.accumulators.ds(half), q, half > 0 or accumulate
+            )
         mma.commit(self.storage.queries.empty(stage), self.storage.weight_gradients.empty(0))
 
     def start_query_gradient(self, k_stage: Value, parity: Value) -> None:

@@ -32,7 +32,7 @@ def write_bounds(bounds: Value, words: Fragment) -> None:
 
 def masked(scores: Fragment, key: Value, bounds: Value, first_query: Value) -> Fragment:
     """`scores` with -inf for the queries that do not see the tile's `key`th key."""
-    # A byte of the difference keeps its top bit if the key has reached the bound, and never borrows.
+    # No byte of a difference borrows, and one keeps its top bit if the key has reached the bound.
     raised = (key | 1 << _TOP_BIT) * _EACH_BYTE
     result = []
     for first in range(0, len(scores), 8):

@@ -139,10 +139,14 @@ class Drain:
             if first + width == source.tile.columns:
                 tmem.finish_loads()
                 source.ring.empty(stage).arrive()
-            self.stage_panel(words if is_real is None else [ptx.where(is_real, x, 0) for x in words])
+            self.stage_panel(
+                words if is_real is None else [ptx.where(is_real, x, 0) for x in words]
+            )
 
     @cute.jit
-    def read_sum(self, share: Share, first: cutlass.Constexpr, columns: cutlass.Constexpr) -> Fragment:
+    def read_sum(
+        self, share: Share, first: cutlass.Constexpr, columns: cutlass.Constexpr
+    ) -> Fragment:
         values = [Float32(0.0)] * columns
         if ~share.turn.is_first:
             mine = share.sum + 16 * self.row + first // 4 * _VECTOR_STRIDE
@@ -204,9 +208,14 @@ class Writer:
             self.contribute(Share.of_step(self.arguments, step))
 
     @cute.jit
-    def write_key_gradient(self, work: Work, which: cutlass.Constexpr, array: cute.CopyAtom) -> None:
+    def write_key_gradient(
+        self, work: Work, which: cutlass.Constexpr, array: cute.CopyAtom
+    ) -> None:
         """Where no query sees the keys, every item stages zeros, and the last one's are written."""
-        share, head = Share.of_item(self.arguments, work, which), self.arguments.steps(TILE).kv_head(work)
+        share, head = (
+            Share.of_item(self.arguments, work, which),
+            self.arguments.steps(TILE).kv_head(work),
+        )
         if share.turn.is_last | (work.tile.query_tiles == 0):
             rows = ptx.where(share.turn.is_last, work.tile.slot_rows, 0)
             self.write_gradient(Destination(tma.Rows.of(array), work.tile.row, rows, head))
