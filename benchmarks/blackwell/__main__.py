@@ -8,6 +8,7 @@ docs/blackwell.md has the method.
 
 from __future__ import annotations
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -82,6 +83,7 @@ def compare(ours: dict[str, Work], theirs: dict[str, Work]) -> float:
 
 
 def main(_: Sequence[str]) -> int:
+    logging.disable(logging.WARNING)
     worst = 0.0
     for direction in ROLES:
         for causal in (False, True):

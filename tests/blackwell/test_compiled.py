@@ -150,6 +150,7 @@ def test_no_unit_needs_5_percent_more_cycles_than_in_flash_attn_4(direction):
 
 def test_a_steady_trip_does_the_work_but_neither_masks_nor_spins():
     listing = """
+        NOP
         .L_x_0: | SYNCS.PHASECHK P0, [UR4] | @!P0 BRA `(.L_x_4)
         .L_x_1: | BRA.U !UP0, `(.L_x_2) | FSEL R0, R0, -INF, P1
         .L_x_2: | @P2 BRA `(.L_x_3) | MUFU.EX2 R0, R0 | FADD R1, R1, R0
