@@ -1,6 +1,7 @@
 // What a caller may set before a simulation, and what it learns afterwards.
 #pragma once
 
+#include <array>
 #include <bitset>
 #include <cstdint>
 #include <set>
@@ -18,14 +19,18 @@ enum class Rule {
   kPhaseOverrun,
   kDrainBeforeExit,
   kGridDependency,
+  kWarpgroupRegisters,
   kMmaOrder,
   kTensorLoadWait,
   kTensorFences,
+  kTensorLanes,
+  kCalibratedForms,
 };
 
 inline constexpr std::string_view kRuleNames[] = {
-    "uninitialised",   "swizzle",   "proxy_fence_after_read", "phase_overrun",  "drain_before_exit",
-    "grid_dependency", "mma_order", "tcgen05_wait_ld",        "tcgen05_fences",
+    "uninitialised",     "swizzle",         "proxy_fence_after_read", "phase_overrun",
+    "drain_before_exit", "grid_dependency", "warpgroup_registers",    "mma_order",
+    "tcgen05_wait_ld",   "tcgen05_fences",  "tcgen05_lanes",          "calibrated_forms",
 };
 
 inline std::string cite(Rule rule) {
@@ -36,6 +41,7 @@ struct Settings {
   int sm_count = 3;
   uint64_t seed = 0;  // Zero runs warps in turn; anything else shuffles them.
   std::bitset<std::size(kRuleNames)> relaxed;
+  bool keeps_reports = false;
   std::vector<std::string> traced;  // Prefixes of the opcodes that are recorded as events.
 
   bool enforces(Rule rule) const { return !relaxed[static_cast<int>(rule)]; }
@@ -55,8 +61,16 @@ struct Event {
   std::vector<uint32_t> known;  // The epoch of each agent that was complete when it started.
 };
 
+// A launch, as the host launcher made it.
+struct LaunchRecord {
+  std::string kernel;
+  std::array<uint32_t, 3> blocks, threads, cluster;
+  size_t dynamic_shared_bytes;
+  std::vector<std::string> parameters;  // The bytes of each.
+};
+
 struct Report {
-  int launches = 0;
+  std::vector<LaunchRecord> launches;
   uint64_t instructions = 0;
   std::set<std::string> forms;  // The tcgen05 opcodes and descriptor modes that ran.
   std::vector<Event> events;

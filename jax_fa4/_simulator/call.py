@@ -46,3 +46,4 @@ def simulate(
 
 
 jax.ffi.register_ffi_target(_TARGET, native.ffi_handler(), platform="cpu")
+jax.ffi.register_ffi_target(_TARGET, native.gpu_handler(), platform="CUDA")

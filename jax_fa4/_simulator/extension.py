@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def check_processor(cpuinfo: str) -> None:
-    """The extension is built for x86-64-v3; elsewhere its first instruction could end the process."""
+    """The extension is built for x86-64-v3; on an older processor it would end the process."""
     if not {"avx2", "bmi2", "f16c", "fma"} <= set(cpuinfo.split()):
         raise RuntimeError(
             "interpret=True needs an x86-64 processor with AVX2 and FMA. "

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_fa4._simulator.extension import native
 
@@ -43,12 +43,24 @@ class Event:
         return not self.happens_before(other) and not other.happens_before(self)
 
 
+class Launch(NamedTuple):
+    """A launch, as the kernel's host launcher made it."""
+
+    kernel: str
+    blocks: tuple[int, int, int]
+    threads: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    dynamic_shared_bytes: int
+    parameters: list[bytes]
+
+
 @dataclasses.dataclass
 class Report:
     """Filled in when its session ends."""
 
     instructions: int = 0  # One for each warp that executed one.
     forms: set[str] = dataclasses.field(default_factory=set)  # Of tcgen05 instructions.
+    launches: list[Launch] = dataclasses.field(default_factory=list)
     events: list[Event] = dataclasses.field(default_factory=list)
 
 
@@ -58,6 +70,7 @@ class _Settings:
     seed: int
     relax: Sequence[str]
     trace: Sequence[str] = ()
+    keeps_reports: bool = False
 
     def apply(self) -> None:
         if not 1 <= self.sm_count <= _MOST_SMS:
@@ -67,7 +80,7 @@ class _Settings:
         if unknown := sorted(set(self.relax) - set(RULES)):
             raise ValueError(f"the simulator has no rule {unknown[0]!r}; it has {', '.join(RULES)}")
         relaxed = sum(1 << bit for bit, rule in enumerate(RULES) if rule in self.relax)
-        native.configure(self.sm_count, self.seed, relaxed, self.trace)
+        native.configure(self.sm_count, self.seed, relaxed, self.keeps_reports, self.trace)
 
 
 def _integer_variable(name: str, default: int) -> int:
@@ -107,7 +120,7 @@ def session(
     """
     given: dict[str, Any] = {"sm_count": sm_count, "seed": seed, "relax": relax, "trace": trace}
     changes = {name: value for name, value in given.items() if value is not None}
-    settings = dataclasses.replace(_settings[-1], **changes)
+    settings = dataclasses.replace(_settings[-1], keeps_reports=True, **changes)
     settings.apply()
     _settings.append(settings)
     native.take_report()
@@ -117,5 +130,6 @@ def session(
     finally:
         _settings.pop()
         _settings[-1].apply()
-        report.instructions, report.forms, events = native.take_report()
+        report.instructions, report.forms, events, launches = native.take_report()
+        report.launches = [Launch(*fields) for fields in launches]
         report.events = [Event(*(*fields, number)) for number, fields in enumerate(events)]

@@ -1,5 +1,7 @@
 #include "host/cuda.h"
 
+#include "instructions/tensor_map.h"
+
 namespace simulator {
 namespace {
 
@@ -10,7 +12,13 @@ constexpr int kInvalidValue = 1;
 
 // The layouts of cudaLaunchAttribute and cudaLaunchConfig_t.
 struct LaunchAttribute {
-  enum Id : int { kCooperative = 2, kClusterSize = 4, kClusterScheduling = 5, kProgrammaticSerialization = 6, kPriority = 8 };
+  enum Id : int {
+    kCooperative = 2,
+    kClusterSize = 4,
+    kClusterScheduling = 5,
+    kProgrammaticSerialization = 6,
+    kPriority = 8
+  };
   Id id;
   alignas(8) uint32_t value[16];
 };
@@ -46,7 +54,8 @@ int get_device_attribute(int* value, int attribute, int) {
       {81, kSharedCapacity},
       {97, kSharedCapacity - kReservedSharedBytes},
   };
-  if (!attributes.contains(attribute)) return refuse("device attribute ", attribute, " is not modelled");
+  if (!attributes.contains(attribute))
+    return refuse("device attribute ", attribute, " is not modelled");
   *value = attributes.at(attribute);
   return kSuccess;
 }
@@ -59,8 +68,25 @@ int get_kernel(const Kernel** kernel, void*, const char* name) {
 
 int get_kernel_attribute(int* value, int attribute, const Kernel* kernel, int) {
   constexpr int kStaticSharedBytes = 1;
-  if (attribute != kStaticSharedBytes) return refuse("kernel attribute ", attribute, " is not modelled");
+  if (attribute != kStaticSharedBytes)
+    return refuse("kernel attribute ", attribute, " is not modelled");
   *value = kernel->dynamic_shared_start - kReservedSharedBytes;
+  return kSuccess;
+}
+
+int encode_tensor_map(void* descriptor, int type, uint32_t rank, uint64_t base,
+                      const uint64_t* sizes, const uint64_t* strides, const uint32_t* box,
+                      const uint32_t* steps, int interleave, int swizzle, int /*l2_promotion*/,
+                      int fills_with_nan) {
+  if (interleave || fills_with_nan || std::count(steps, steps + rank, 1u) != rank) {
+    return refuse(
+        "a TMA descriptor that interleaves, skips elements or fills with NaN is not modelled");
+  }
+  try {
+    write_tensor_map({type, base, {sizes, rank}, strides, box, swizzle}, descriptor);
+  } catch (const Finding& finding) {
+    return refuse(finding.what());
+  }
   return kSuccess;
 }
 
@@ -81,7 +107,8 @@ int launch_kernel(const LaunchConfig* config, const Kernel* kernel, void** param
     }
   }
   launch.constants = kernel->constants;
-  for (auto [offset, size] : kernel->parameters) std::memcpy(&launch.constants[offset], *parameters++, size);
+  for (auto [offset, size] : kernel->parameters)
+    std::memcpy(&launch.constants[offset], *parameters++, size);
   current->launches.push_back(std::move(launch));
   return kSuccess;
 }
@@ -99,6 +126,7 @@ const HostObject::Imports& FakeCuda::functions() {
   auto address = [](auto* function) { return reinterpret_cast<void*>(function); };
   static const HostObject::Imports imports = {
       {"_cuKernelGetAttribute", address(get_kernel_attribute)},
+      {"_cuTensorMapEncodeTiled", address(encode_tensor_map)},
       {"_cudaDeviceGetAttribute", address(get_device_attribute)},
       {"_cudaFuncSetAttribute", address(accept)},
       {"_cudaGetDevice", address(get_device)},
@@ -106,6 +134,7 @@ const HostObject::Imports& FakeCuda::functions() {
       {"_cudaLaunchKernelEx", address(launch_kernel)},
       {"_cudaLibraryGetKernel", address(get_kernel)},
       {"_cudaLibraryLoadData", address(accept)},
+      {"cuda_dialect_assert_success", address(accept)},  // A failure is in `error` already.
   };
   return imports;
 }

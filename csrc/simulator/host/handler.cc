@@ -1,5 +1,5 @@
-// A call's operands are the kernel's inputs and then its updated arrays; its results are the outputs
-// and then the updated arrays again, in the same buffers.
+// A call's operands are the kernel's inputs and then its updated arrays; its results are the
+// outputs and then the updated arrays again, in the same buffers.
 #include "host/handler.h"
 
 #include "host/process.h"
@@ -14,7 +14,8 @@ std::span<uint8_t> bytes_of(const ffi::AnyBuffer& buffer) {
   return {static_cast<uint8_t*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
-std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t inputs) {
+std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                               size_t inputs) {
   if (inputs > operands.size() || operands.size() - inputs > results.size()) {
     fail("the call has too few operands or results");
   }
@@ -37,7 +38,8 @@ ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
     Process& process = Process::instance();
     std::vector<Buffer> buffers = buffers_of(operands, results, input_count);
     Report report;
-    process.load(object, symbol, ptx)->run(buffers, {words.begin(), words.size()}, process.settings(), report);
+    process.load(object, symbol, ptx)
+        ->run(buffers, {words.begin(), words.size()}, process.settings(), report);
     process.add(std::move(report));
     return ffi::Error::Success();
   } catch (const std::exception& error) {
@@ -56,8 +58,18 @@ XLA_FFI_DEFINE_HANDLER(kExecute, execute,
                            .Attr<int32_t>("input_count")
                            .Attr<ffi::Span<const int32_t>>("words"));
 
+ffi::Error refuse_gpu(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return {ffi::ErrorCode::kFailedPrecondition,
+          "interpret=True runs on a CPU, and these arrays are on a GPU: move them with "
+          "jax.device_put(x, jax.devices('cpu')[0]), or set JAX_PLATFORMS=cpu"};
+}
+
+XLA_FFI_DEFINE_HANDLER(kRefuseGpu, refuse_gpu,
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
 }  // namespace
 
-void* ffi_handler() { return reinterpret_cast<void*>(kExecute); }
+void* cpu_handler() { return reinterpret_cast<void*>(kExecute); }
+void* gpu_handler() { return reinterpret_cast<void*>(kRefuseGpu); }
 
 }  // namespace simulator

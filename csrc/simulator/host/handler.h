@@ -3,6 +3,7 @@
 
 namespace simulator {
 
-void* ffi_handler();
+void* cpu_handler();
+void* gpu_handler();  // Only explains that the arrays are in the wrong place.
 
 }  // namespace simulator

@@ -4,14 +4,16 @@
 
 #include "host/handler.h"
 #include "host/process.h"
+#include "instructions/calibrated_forms.h"
 
 namespace py = pybind11;
 
 namespace simulator {
 namespace {
 
-void configure(int sm_count, uint64_t seed, uint32_t relaxed, std::vector<std::string> traced) {
-  Process::instance().configure({sm_count, seed, relaxed, std::move(traced)});
+void configure(int sm_count, uint64_t seed, uint32_t relaxed, bool keeps_reports,
+               std::vector<std::string> traced) {
+  Process::instance().configure({sm_count, seed, relaxed, keeps_reports, std::move(traced)});
 }
 
 py::tuple take_report() {
@@ -21,7 +23,15 @@ py::tuple take_report() {
     events.append(py::make_tuple(e.opcode, e.line, e.launch, e.cluster, e.block, e.warp, e.column,
                                  e.agent, e.epoch, py::tuple(py::cast(e.known))));
   }
-  return py::make_tuple(report.instructions, report.forms, events);
+  auto tuple = [](const Dim3& size) { return py::make_tuple(size[0], size[1], size[2]); };
+  py::list launches;
+  for (const LaunchRecord& launch : report.launches) {
+    py::list parameters;
+    for (const std::string& bytes : launch.parameters) parameters.append(py::bytes(bytes));
+    launches.append(py::make_tuple(launch.kernel, tuple(launch.blocks), tuple(launch.threads),
+                                   tuple(launch.cluster), launch.dynamic_shared_bytes, parameters));
+  }
+  return py::make_tuple(report.instructions, report.forms, events, launches);
 }
 
 }  // namespace
@@ -29,8 +39,11 @@ py::tuple take_report() {
 
 PYBIND11_MODULE(_native, module) {
   using namespace simulator;
-  module.attr("RULES") = py::tuple(py::cast(std::vector(std::begin(kRuleNames), std::end(kRuleNames))));
-  module.def("ffi_handler", [] { return py::capsule(ffi_handler()); });
+  module.attr("RULES") =
+      py::tuple(py::cast(std::vector(std::begin(kRuleNames), std::end(kRuleNames))));
+  module.attr("CALIBRATED_FORMS") = py::frozenset(py::cast(kCalibratedForms));
+  module.def("ffi_handler", [] { return py::capsule(cpu_handler()); });
+  module.def("gpu_handler", [] { return py::capsule(gpu_handler()); });
   module.def("configure", configure);
   module.def("take_report", take_report);
 }

@@ -1,7 +1,5 @@
 #include "host/process.h"
 
-#include <utility>
-
 namespace simulator {
 namespace {
 
@@ -28,11 +26,12 @@ void Process::configure(Settings settings) {
 
 void Process::add(Report report) {
   std::lock_guard lock(mutex_);
+  if (!settings_.keeps_reports) return;
   for (Event& event : report.events) {
-    event.launch += report_.launches;
+    event.launch += report_.launches.size();
     report_.events.push_back(std::move(event));
   }
-  report_.launches += report.launches;
+  std::ranges::move(report.launches, std::back_inserter(report_.launches));
   report_.instructions += report.instructions;
   report_.forms.merge(report.forms);
 }

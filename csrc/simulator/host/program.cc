@@ -1,10 +1,9 @@
 #include "host/program.h"
 
-#include <utility>
-
 #include <cfenv>
 
 #include "host/cuda.h"
+#include "instructions/calibrated_forms.h"
 #include "instructions/decoder.h"
 
 namespace simulator {
@@ -23,10 +22,31 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_;
 };
 
+void check_forms(const Report& report) {
+  for (const std::string& form : report.forms) {
+    if (kCalibratedForms.contains(form)) continue;
+    fail("no kernel from real hardware has calibrated the form '", form, "'",
+         cite(Rule::kCalibratedForms));
+  }
+}
+
+LaunchRecord record_of(const Launch& launch) {
+  std::vector<std::string> parameters;
+  for (auto [offset, size] : launch.kernel->parameters) {
+    parameters.emplace_back(launch.constants.begin() + offset,
+                            launch.constants.begin() + offset + size);
+  }
+  return {launch.kernel->name,         launch.blocks, launch.threads, launch.cluster,
+          launch.dynamic_shared_bytes, parameters};
+}
+
+// What a launch touched is in flight for the next, and so is all that it did not wait for.
 void start_next_launch(std::span<Buffer> buffers, bool overlapped) {
   for (Buffer& buffer : buffers) {
-    buffer.prior_grid_wrote = std::exchange(buffer.written, false) || (overlapped && buffer.prior_grid_wrote);
-    buffer.prior_grid_read = std::exchange(buffer.read, false) || (overlapped && buffer.prior_grid_read);
+    buffer.prior_grid_wrote =
+        std::exchange(buffer.written, false) || (overlapped && buffer.prior_grid_wrote);
+    buffer.prior_grid_read =
+        std::exchange(buffer.read, false) || (overlapped && buffer.prior_grid_read);
   }
 }
 
@@ -48,8 +68,8 @@ Program::Program(std::string_view object, const std::string& symbol, std::string
   cuda.call(object_.symbol(text("_mlir_", symbol, "_cuda_load")), {&handle});
 }
 
-void Program::run(std::span<Buffer> buffers, std::span<const int32_t> words, const Settings& settings,
-                  Report& report) const {
+void Program::run(std::span<Buffer> buffers, std::span<const int32_t> words,
+                  const Settings& settings, Report& report) const {
   DefaultFloatEnvironment environment;
   std::vector<uint64_t> values = {0, static_cast<uint64_t>(settings.sm_count)};
   for (size_t index = 0; index < buffers.size(); ++index) values.push_back(buffer_address(index));
@@ -63,12 +83,13 @@ void Program::run(std::span<Buffer> buffers, std::span<const int32_t> words, con
     try {
       Grid grid(std::move(cuda.launches[number]), buffers, settings, report);
       grid.run();
+      if (settings.enforces(Rule::kCalibratedForms)) check_forms(report);
+      report.launches.push_back(record_of(grid.launch));
       start_next_launch(buffers, grid.launch.overlaps_prior_grid && !grid.awaited_prior_grid);
     } catch (const Finding& finding) {
       if (cuda.launches.size() == 1) throw;
       fail(finding.what(), "\n  in launch ", number + 1, " of ", cuda.launches.size());
     }
-    ++report.launches;
   }
 }
 

@@ -20,13 +20,17 @@ Action cp_async(Decoder& d) {
   if (has_policy) d.source(kU64);
   return [=](Warp& warp) {
     Access write = warp.issue(warp.cp_async, Unit::kCpAsync, Mode::kWrite);
-    Values targets = to.read(warp), sources = from.read(warp), sizes = valid ? warp.read(*valid) : Values{};
+    Values targets = to.read(warp), sources = from.read(warp),
+           sizes = valid ? warp.read(*valid) : Values{};
     for (int lane : Lanes{warp.active}) {
       size_t count = !valid ? size : valid_is_predicate ? size * !sizes[lane] : sizes[lane];
       if (count > size) fail("the source size ", count, " exceeds the copy's");
       uint8_t* target = locate(Space::kShared, targets[lane], size, size, write);
       std::memset(target, 0, size);
-      if (count) std::memcpy(target, locate(Space::kGlobal, sources[lane], count, size, warp.access(Mode::kRead)), count);
+      if (count)
+        std::memcpy(target,
+                    locate(Space::kGlobal, sources[lane], count, size, warp.access(Mode::kRead)),
+                    count);
       warp.cp_async.last_issued[lane] = write.stamp.epoch;
     }
   };
@@ -58,7 +62,8 @@ Action wait_all(Decoder&) {
 // The far side of a bulk copy: a box of a tensor, or plain bytes as a box of one row.
 class Region {
  public:
-  Region(Space space, uint64_t address, size_t size) : space_(space), address_(address), row_bytes_(size) {
+  Region(Space space, uint64_t address, size_t size)
+      : space_(space), address_(address), row_bytes_(size) {
     if (size % kChunkBytes) fail("a bulk copy cannot move ", size, " bytes");
   }
 
@@ -75,17 +80,21 @@ class Region {
   // Calls visit(chunk of the tile, far bytes, their count) for each chunk. Clipped ones count 0.
   template <class Visit>
   void for_each_chunk(uint64_t tile, Access near, const Access& far, Visit visit) const {
-    if (map_ && tile % kTensorAlignment) fail("misaligned access: a TMA tile at ", describe_address(tile));
+    if (map_ && tile % kTensorAlignment)
+      fail("misaligned access: a TMA tile at ", describe_address(tile));
     uint32_t width = map_ ? map_->swizzle_width : kChunkBytes;
     near.stamp.layout = width > kChunkBytes ? width : 0;
     for (size_t row = 0; row * row_bytes_ < size(); ++row) {
-      auto [address, first, last] = map_ ? map_->clip(corner_, row) : TensorMap::Span{address_, 0, row_bytes_};
-      uint8_t* inside = first < last ? locate(space_, address, last - first, kChunkBytes, far) : nullptr;
+      auto [address, first, last] =
+          map_ ? map_->clip(corner_, row) : TensorMap::Span{address_, 0, row_bytes_};
+      uint8_t* inside =
+          first < last ? locate(space_, address, last - first, kChunkBytes, far) : nullptr;
       for (size_t at = 0; at < row_bytes_; at += kChunkBytes) {
         size_t count = at >= first && at < last ? std::min(kChunkBytes, last - at) : 0;
         if (!count && !writes(near.stamp.mode)) continue;
         uint32_t chunk = swizzle(tile + row * row_bytes_ + at, width);
-        visit(locate(Space::kCluster, chunk, count && !writes(near.stamp.mode) ? count : kChunkBytes, kChunkBytes, near),
+        visit(locate(Space::kCluster, chunk,
+                     count && !writes(near.stamp.mode) ? count : kChunkBytes, kChunkBytes, near),
               count ? inside + (at - first) : nullptr, count);
       }
     }
@@ -120,12 +129,14 @@ class RegionOperand {
   Region read(Warp& warp, int lane, bool for_store) const {
     uint64_t address = address_.read(warp)[lane];
     if (coordinates_.empty()) return {space_, address, warp.row(size_.row)[lane]};
-    TensorMap map(locate(Space::kGeneric, address, TensorMap::kBytes, 64, warp.access(Mode::kRead)));
+    TensorMap map(
+        locate(Space::kGeneric, address, TensorMap::kBytes, 64, warp.access(Mode::kRead)));
     if (size_t(map.rank) != coordinates_.size()) fail("the TMA descriptor has rank ", map.rank);
     Coordinates corner{};
     for (int axis = 0; axis < map.rank; ++axis) {
       corner[axis] = int32_t(warp.row(coordinates_[axis].row)[lane]);
-      if (for_store && corner[axis] < 0) fail("a TMA store cannot start at coordinate ", corner[axis]);
+      if (for_store && corner[axis] < 0)
+        fail("a TMA store cannot start at coordinate ", corner[axis]);
     }
     return {map, corner};
   }
@@ -179,18 +190,20 @@ void store_tile(Warp& warp, const Region& region, uint64_t tile, const Access& r
   if (region.map()) type = region.map()->type;
   Reduction reduce = operation.empty() ? nullptr : reduction(operation, type);
   size_t element = type.bits / 8;
-  region.for_each_chunk(tile, read, warp.access(Mode::kWrite), [&](const uint8_t* chunk, uint8_t* to, size_t count) {
-    if (!reduce) std::memcpy(to, chunk, count);
-    for (size_t at = 0; reduce && at < count; at += element) {
-      uint64_t result = reduce(load_bits(to + at, element), load_bits(chunk + at, element));
-      std::memcpy(to + at, &result, element);
-    }
-  });
+  region.for_each_chunk(
+      tile, read, warp.access(Mode::kWrite), [&](const uint8_t* chunk, uint8_t* to, size_t count) {
+        if (!reduce) std::memcpy(to, chunk, count);
+        for (size_t at = 0; reduce && at < count; at += element) {
+          uint64_t result = reduce(load_bits(to + at, element), load_bits(chunk + at, element));
+          std::memcpy(to + at, &result, element);
+        }
+      });
 }
 
 Action bulk_store(Decoder& d, bool is_tensor, bool reduces) {
   d.require({"bulk_group"});
-  std::string_view operation = reduces ? d.one_of({"add", "min", "max", "inc", "dec", "and", "or", "xor"}) : "";
+  std::string_view operation =
+      reduces ? d.one_of({"add", "min", "max", "inc", "dec", "and", "or", "xor"}) : "";
   if (reduces) d.has("noftz");
   Type type = reduces && !is_tensor ? d.type() : kU32;
   RegionOperand to(d, is_tensor, Space::kGlobal);

@@ -30,7 +30,8 @@ struct Atomic {
 
   void operator()(Warp& warp) const {
     size_t element = type.bits / 8, size = element * operands.size();
-    Values addresses = address.read(warp), replacements = warp.read(replacement.value_or(operands[0]));
+    Values addresses = address.read(warp),
+           replacements = warp.read(replacement.value_or(operands[0]));
     std::vector<Values> values;  // Each operand, and then the old value in its place.
     for (const Operand& operand : operands) values.push_back(warp.read(operand));
     bool changed = false;
@@ -39,7 +40,9 @@ struct Atomic {
       semantics.synchronise(warp, bytes);
       for (Values& value : values) {
         uint64_t old = load_bits(bytes, element);
-        uint64_t updated = reduce ? reduce(old, value[lane]) : old == value[lane] ? replacements[lane] : old;
+        uint64_t updated = reduce               ? reduce(old, value[lane])
+                           : old == value[lane] ? replacements[lane]
+                                                : old;
         std::memcpy(bytes, &updated, element);
         changed |= load_bits(bytes, element) != old;
         value[lane] = old;
@@ -54,16 +57,19 @@ struct Atomic {
 
 template <bool returns_old>
 Action atomic(Decoder& d) {
-  std::string_view operation = d.one_of({"add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"});
+  std::string_view operation =
+      d.one_of({"add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"});
   bool has_policy = take_cache_hints(d);
   d.has("noftz");
   d.option({"v2", "v4", "v8"});
   Type type = d.type();
-  Atomic action{Semantics(d), d.space(), type, operation == "cas" ? nullptr : reduction(operation, type)};
+  Atomic action{Semantics(d), d.space(), type,
+                operation == "cas" ? nullptr : reduction(operation, type)};
   if (returns_old) action.results = d.destinations(type);
   action.address = d.address();
   action.operands = d.sources(type);
-  if (returns_old && action.results.size() != action.operands.size()) fail("the vectors differ in length");
+  if (returns_old && action.results.size() != action.operands.size())
+    fail("the vectors differ in length");
   if (operation == "cas") action.replacement = d.source(type);
   if (has_policy) d.source(kU64);
   return action;
@@ -81,7 +87,8 @@ Reduction reduction(std::string_view operation, Type type) {
   if (operation == "min") return [=](uint64_t old, uint64_t b) { return less(old, b) ? old : b; };
   if (operation == "max") return [=](uint64_t old, uint64_t b) { return less(old, b) ? b : old; };
   if (operation == "inc") return [](uint64_t old, uint64_t b) { return old >= b ? 0 : old + 1; };
-  if (operation == "dec") return [](uint64_t old, uint64_t b) { return !old || old > b ? b : old - 1; };
+  if (operation == "dec")
+    return [](uint64_t old, uint64_t b) { return !old || old > b ? b : old - 1; };
   if (operation == "exch") return [](uint64_t, uint64_t b) { return b; };
   if (operation == "and") return std::bit_and<uint64_t>{};
   if (operation == "or") return std::bit_or<uint64_t>{};

@@ -39,7 +39,8 @@ class NamedBarrier {
     if (threads % kLanes || threads < 0) fail("a barrier cannot count ", threads, " threads");
     Barrier& barrier = warp.block.barriers[id];
     int all = warp.block.warps.size() * kLanes;
-    if (barrier.arrived && (barrier.expected ? barrier.expected : all) != (threads ? threads : all)) {
+    if (barrier.arrived &&
+        (barrier.expected ? barrier.expected : all) != (threads ? threads : all)) {
       fail("this warp counts ", threads ? threads : all, " threads on ", describe(warp, barrier));
     }
     barrier.expected = threads;
@@ -52,8 +53,9 @@ class NamedBarrier {
 
  private:
   static std::string describe(const Warp& warp, const Barrier& barrier) {
-    return text("named barrier ", &barrier - warp.block.barriers.data(), ", where ", barrier.arrived,
-                " of ", barrier.expected ? barrier.expected : warp.block.live_threads(),
+    return text("named barrier ", &barrier - warp.block.barriers.data(), ", where ",
+                barrier.arrived, " of ",
+                barrier.expected ? barrier.expected : warp.block.live_threads(),
                 " threads have arrived");
   }
 
@@ -72,7 +74,9 @@ Action barrier_reduction(Decoder& d) {
     Outcome outcome = arrive(warp, barrier, warp.block.live_threads());
     wait(warp, outcome, named.explain(warp, barrier), [=](Warp& woken) {
       int votes = outcome->votes;
-      woken.fill(result, operation == "popc" ? votes : operation == "or" ? votes > 0 : votes == outcome->voters);
+      woken.fill(result, operation == "popc" ? votes
+                         : operation == "or" ? votes > 0
+                                             : votes == outcome->voters);
     });
   };
 }
@@ -96,7 +100,8 @@ Action cluster_arrive(Decoder& d) {
   d.aligned();
   return [](Warp& warp) {
     Cluster& cluster = warp.cluster();
-    if (cluster.barrier_arrivals.contains(&warp)) fail("the warp has not waited since its last arrival");
+    if (cluster.barrier_arrivals.contains(&warp))
+      fail("the warp has not waited since its last arrival");
     cluster.barrier_arrivals[&warp] = arrive(warp, cluster.barrier, cluster.live_threads());
   };
 }

@@ -55,9 +55,10 @@ void check_warpgroup_agrees(Warp& warp, int limit) {
   Warpgroup& group = warp.block.warpgroups[warp.index / kWarpsPerGroup];
   size_t change = group.register_changes[warp.index % kWarpsPerGroup]++;
   if (change == group.register_limits.size()) group.register_limits.push_back(limit);
-  if (group.register_limits[change] != limit) {
+  if (group.register_limits[change] != limit &&
+      warp.grid().settings.enforces(Rule::kWarpgroupRegisters)) {
     fail("this warp asks for ", limit, " registers, and another of its warpgroup for ",
-         group.register_limits[change]);
+         group.register_limits[change], cite(Rule::kWarpgroupRegisters));
   }
 }
 
@@ -97,7 +98,9 @@ std::string format_one(Warp& warp, int lane, const std::string& conversion, uint
   size_t size = is_float || conversion.find_first_of("lp") != conversion.npos ? 8 : 4;
   arguments = (arguments + size - 1) / size * size + size;
   uint64_t value = 0;
-  std::memcpy(&value, locate(Space::kGeneric, arguments - size, size, size, warp.access(Mode::kRead), lane), size);
+  std::memcpy(&value,
+              locate(Space::kGeneric, arguments - size, size, size, warp.access(Mode::kRead), lane),
+              size);
   char formatted[128];
   if (is_float) {
     std::snprintf(formatted, sizeof formatted, conversion.c_str(), std::bit_cast<double>(value));

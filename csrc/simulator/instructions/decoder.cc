@@ -13,11 +13,11 @@ constexpr int kMostRefusalsListed = 12;
 
 InstructionTable all_but_float_instructions() {
   InstructionTable table;
-  for (auto part : {async_copy_instructions, atomic_instructions, barrier_instructions,
-                    control_instructions, convert_instructions, integer_instructions,
-                    load_store_instructions, mbarrier_instructions, tcgen05_memory_instructions,
-                    tcgen05_mma_instructions, warp_instructions, warp_matrix_instructions,
-                    wgmma_instructions}) {
+  for (auto part :
+       {async_copy_instructions, atomic_instructions, barrier_instructions, control_instructions,
+        convert_instructions, integer_instructions, load_store_instructions, mbarrier_instructions,
+        tcgen05_memory_instructions, tcgen05_mma_instructions, warp_instructions,
+        warp_matrix_instructions, wgmma_instructions}) {
     table.merge(part());
   }
   return table;
@@ -46,10 +46,19 @@ std::string location(const ptx::Statement& statement) {
   return text("PTX line ", statement.line, origin, ": ", statement.text);
 }
 
+// Hardware has confirmed no tcgen05 instruction here. A repeat count makes no new form.
+std::string calibrated_form(const std::string& opcode) {
+  if (!opcode.starts_with("tcgen05")) return {};
+  size_t count = std::min(opcode.find(".x"), opcode.size());
+  return opcode.substr(0, count) +
+         opcode.substr(std::min(opcode.find('.', count + 1), opcode.size()));
+}
+
 Instruction decode(const ptx::Statement& statement, Symbols& symbols) {
   Instruction result;
   result.line = statement.line;
   result.opcode = statement.opcode;
+  result.form = calibrated_form(statement.opcode);
   result.location = location(statement);
   if (!statement.guard.name.empty()) {
     uint32_t row = symbols.find(statement.guard.name, statement.scope).row;
@@ -69,8 +78,8 @@ Kernel decode(const ptx::Entry& entry) {
   kernel.name = entry.name;
   kernel.directives = entry.directives;
   for (const auto& [name, values] : entry.directives) {
-    static const std::set<std::string> known = {"reqntid", "maxntid", "minnctapersm", "maxnreg",
-                                                "reqnctapercluster", "explicitcluster"};
+    static const std::set<std::string> known = {"reqntid", "maxntid",           "minnctapersm",
+                                                "maxnreg", "reqnctapercluster", "explicitcluster"};
     if (!known.contains(name) || values.size() > 3) fail("directive .", name, " is not modelled");
   }
   Symbols symbols(entry, kernel);
@@ -80,7 +89,8 @@ Kernel decode(const ptx::Entry& entry) {
       kernel.instructions.push_back(decode(statement, symbols));
     } catch (const Finding& finding) {
       if (refusals.size() == kMostRefusalsListed) break;
-      refusals.try_emplace(statement.opcode, text("\n  ", location(statement), "\n    ", finding.what()));
+      refusals.try_emplace(statement.opcode,
+                           text("\n  ", location(statement), "\n    ", finding.what()));
     }
   }
   std::string message;
@@ -100,8 +110,11 @@ std::optional<Type> parse_type(std::string_view name) {
       for (char kind : {'b', 'u', 's'}) all[text(kind, bits)] = {kind, bits};
     }
     all["f64"] = {'f', 64, Format{64, 52, 0, true}};
-    for (auto [stem, format] : {std::pair{"f32", kF32}, {"f16", kF16}, {"bf16", kBf16},
-                                {"e4m3", kE4M3}, {"e5m2", kE5M2}}) {
+    for (auto [stem, format] : {std::pair{"f32", kF32},
+                                {"f16", kF16},
+                                {"bf16", kBf16},
+                                {"e4m3", kE4M3},
+                                {"e5m2", kE5M2}}) {
       if (format.bits > 8) all[stem] = {'f', format.bits, format};
       all[text(stem, "x2")] = {'f', 2 * format.bits, format, 2};
     }
@@ -181,7 +194,8 @@ std::string_view Decoder::one_of(std::initializer_list<std::string_view> choices
 
 std::string Decoder::prefixed(std::string_view prefix) {
   for (std::string_view modifier : modifiers_) {
-    if (modifier.starts_with(prefix) && has(modifier)) return std::string(modifier.substr(prefix.size()));
+    if (modifier.starts_with(prefix) && has(modifier))
+      return std::string(modifier.substr(prefix.size()));
   }
   return {};
 }
@@ -219,7 +233,8 @@ Rounding Decoder::rounding() {
 bool Decoder::next_is(Kind kind) const { return more() && statement_.operands[next_].kind == kind; }
 
 bool Decoder::next_is_predicate() const {
-  return next_is(Kind::kName) && symbols_.find(statement_.operands[next_].name, statement_.scope).bits == 1;
+  return next_is(Kind::kName) &&
+         symbols_.find(statement_.operands[next_].name, statement_.scope).bits == 1;
 }
 
 size_t Decoder::next_length() const {
@@ -233,7 +248,8 @@ const ptx::Term& Decoder::take() {
 
 Operand Decoder::operand(const ptx::Term& term, Type type, bool written) {
   Operand result{.bits = static_cast<uint8_t>(type.bits), .is_signed = type.is_signed()};
-  if (term.kind == Kind::kList && term.items.size() == 1) return operand(term.items[0], type, written);
+  if (term.kind == Kind::kList && term.items.size() == 1)
+    return operand(term.items[0], type, written);
   if (!written && term.kind == Kind::kInteger) {
     result.row = symbols_.literal(term.integer);
   } else if (!written && term.kind == Kind::kReal && type.bits == 32) {
@@ -295,7 +311,8 @@ std::pair<Address, std::vector<Operand>> Decoder::tensor_address() {
   const ptx::Term& term = take();
   if (term.kind != Kind::kAddress || term.items.size() != 2) refuse("this tensor address");
   std::vector<Operand> coordinates;
-  for (const ptx::Term& item : term.items[1].items) coordinates.push_back(operand(item, kS32, false));
+  for (const ptx::Term& item : term.items[1].items)
+    coordinates.push_back(operand(item, kS32, false));
   return {address_in(term.items[0]), coordinates};
 }
 

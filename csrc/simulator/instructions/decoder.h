@@ -42,7 +42,8 @@ class Symbols;
 
 class Decoder {
  public:
-  Decoder(const ptx::Statement& statement, size_t name_length, Symbols& symbols, Instruction& result);
+  Decoder(const ptx::Statement& statement, size_t name_length, Symbols& symbols,
+          Instruction& result);
 
   // Modifiers. Each call takes the first that matches.
   bool has(std::string_view modifier);
@@ -75,7 +76,7 @@ class Decoder {
 
   void aligned() { result_.aligned = true; }  // The whole warp meets here.
   void require_sync_aligned() { require({"sync", "aligned"}), aligned(); }
-  Operand member_mask();                      // The lanes that the next operand names meet here.
+  Operand member_mask();  // The lanes that the next operand names meet here.
 
   void finish() const;
   [[noreturn]] void refuse(std::string_view what) const;

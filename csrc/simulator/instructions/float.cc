@@ -1,4 +1,5 @@
-// Arithmetic on f32, f16 and bf16, single or packed. The approximate functions are computed exactly.
+// Arithmetic on f32, f16 and bf16, single or packed. The approximate functions are computed
+// exactly.
 #include "instructions/decoder.h"
 
 namespace simulator {
@@ -13,7 +14,8 @@ Type float_type(Decoder& d) {
 }
 
 // One of the floats that an operand packs, in every lane.
-Floats read_part(const Warp& warp, const Operand& operand, const Format& format, int part, bool ftz) {
+Floats read_part(const Warp& warp, const Operand& operand, const Format& format, int part,
+                 bool ftz) {
   Floats floats;
   if (format == kF32) {
     floats = std::bit_cast<Floats>(warp.row(operand.row + part));
@@ -54,7 +56,8 @@ struct Finish {
       for (int lane = 0; lane < kLanes; ++lane) codes[lane] = narrow(floats[lane], type.format);
     }
     if (ftz) {
-      uint32_t exponent = type.format.nan() >> type.format.fraction_bits << type.format.fraction_bits;
+      uint32_t exponent = type.format.nan() >> type.format.fraction_bits
+                                                   << type.format.fraction_bits;
       for (uint32_t& code : codes) code = code & exponent ? code : code & type.format.sign();
     }
     return codes;
@@ -90,7 +93,8 @@ Action lanewise(Decoder& d, Type type, Operation operation) {
       }
       Floats results;
       for (int lane = 0; lane < kLanes; ++lane) {
-        results[lane] = std::apply([&](auto&... value) { return operation(value[lane]...); }, values);
+        results[lane] =
+            std::apply([&](auto&... value) { return operation(value[lane]...); }, values);
       }
       parts[part] = finish.encode(results);
     }
@@ -121,7 +125,8 @@ Action multiply_add(Decoder& d) {
     return with_rounding(rounding, lanewise<3>(d, type, fused));
   }
   d.require({"rn"});
-  return lanewise<3>(d, type, [](float a, float b, float c) { return round_to_odd(double{a} * b + c); });
+  return lanewise<3>(d, type,
+                     [](float a, float b, float c) { return round_to_odd(double{a} * b + c); });
 }
 
 template <bool greatest>
@@ -139,7 +144,9 @@ Action extreme(Decoder& d) {
 Action compare(Decoder& d) {
   std::string_view test = d.one_of(
       {"eq", "ne", "lt", "le", "gt", "ge", "equ", "neu", "ltu", "leu", "gtu", "geu", "num", "nan"});
-  auto among = [stem = test.substr(0, 2)](std::string_view all) { return all.find(stem) != all.npos; };
+  auto among = [stem = test.substr(0, 2)](std::string_view all) {
+    return all.find(stem) != all.npos;
+  };
   uint32_t less = among("ne lt le nu"), equal = among("eq le ge nu"), more = among("ne gt ge nu");
   uint32_t unordered = test.ends_with('u') || test == "nan";
   bool ftz = d.has("ftz");

@@ -89,7 +89,8 @@ Action divide(Decoder& d) {
 
 Action shift_left(Decoder& d) {
   Type type = integer_type(d);
-  return lanewise(d, [](uint64_t a, uint64_t by) { return by < 64 ? a << by : 0; }, type, type, kU32);
+  return lanewise(
+      d, [](uint64_t a, uint64_t by) { return by < 64 ? a << by : 0; }, type, type, kU32);
 }
 
 Action shift_right(Decoder& d) {
@@ -207,8 +208,11 @@ Action select(Decoder& d) {
 
 Action compare(Decoder& d) {
   std::string_view test = d.one_of({"eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs"});
-  auto among = [test](std::string_view tests) -> uint64_t { return tests.find(test) != tests.npos; };
-  uint64_t less = among("ne lt le lo ls"), equal = among("eq le ge ls hs"), more = among("ne gt ge hi hs");
+  auto among = [test](std::string_view tests) -> uint64_t {
+    return tests.find(test) != tests.npos;
+  };
+  uint64_t less = among("ne lt le lo ls"), equal = among("eq le ge ls hs"),
+           more = among("ne gt ge hi hs");
   Type type = integer_type(d);
   auto holds = [=, bias = order_bias(type)](uint64_t a, uint64_t b) {
     return a == b ? equal : (a ^ bias) < (b ^ bias) ? less : more;
@@ -216,7 +220,9 @@ Action compare(Decoder& d) {
   std::string_view join = d.option({"and", "or", "xor"});
   if (join.empty()) return lanewise(d, holds, kPredicate, type, type);
   uint64_t truth_table = join == "and" ? 0b100 : join == "or" ? 0b110 : 0b010;
-  auto joined = [=](uint64_t a, uint64_t b, uint64_t c) { return truth_table >> (holds(a, b) + c); };
+  auto joined = [=](uint64_t a, uint64_t b, uint64_t c) {
+    return truth_table >> (holds(a, b) + c);
+  };
   return lanewise(d, joined, kPredicate, type, type, kPredicate);
 }
 

@@ -16,7 +16,11 @@ struct Transfer {
   size_t size;
 
   explicit Transfer(Decoder& d)
-      : semantics(d), space(d.space()), has_policy(take_cache_hints(d)), type(d.type()), element(type.bits / 8) {
+      : semantics(d),
+        space(d.space()),
+        has_policy(take_cache_hints(d)),
+        type(d.type()),
+        element(type.bits / 8) {
     std::string_view vector = d.option({"v2", "v4", "v8"});
     size = element * (vector.empty() ? 1 : vector[1] - '0');
   }
@@ -41,7 +45,8 @@ Action load(Decoder& d) {
     for (size_t i = 0; i < results.size(); ++i) values[i] = {};
     for (int lane : Lanes{warp.active}) {
       const uint8_t* bytes = locate(space, addresses[lane], size, size, access, lane);
-      for (size_t i = 0; i < results.size(); ++i) values[i][lane] = load_bits(bytes + i * element, element);
+      for (size_t i = 0; i < results.size(); ++i)
+        values[i][lane] = load_bits(bytes + i * element, element);
       semantics.synchronise(warp, bytes);
     }
     for (size_t i = 0; i < results.size(); ++i) warp.write(results[i], values[i]);
@@ -62,7 +67,8 @@ Action store(Decoder& d) {
     for (size_t i = 0; i < sources.size(); ++i) values[i] = warp.read(sources[i]);
     for (int lane : Lanes{warp.active}) {
       uint8_t* bytes = locate(space, addresses[lane], size, size, access, lane);
-      for (size_t i = 0; i < sources.size(); ++i) std::memcpy(bytes + i * element, &values[i][lane], element);
+      for (size_t i = 0; i < sources.size(); ++i)
+        std::memcpy(bytes + i * element, &values[i][lane], element);
       semantics.synchronise(warp, bytes);
     }
     warp.grid().note_progress();
@@ -82,7 +88,8 @@ Action store_async(Decoder& d) {
     Values addresses = address.read(warp), barriers = barrier_address.read(warp);
     for (int lane : Lanes{warp.active}) {
       Mbarrier& barrier = Mbarrier::at(warp, barriers[lane]);
-      uint8_t* bytes = locate(Space::kCluster, addresses[lane], transfer.size, transfer.size, barrier.start_copy(warp));
+      uint8_t* bytes = locate(Space::kCluster, addresses[lane], transfer.size, transfer.size,
+                              barrier.start_copy(warp));
       for (const Operand& source : sources) {
         std::memcpy(bytes, &warp.read(source)[lane], transfer.element);
         bytes += transfer.element;

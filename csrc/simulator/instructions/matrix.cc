@@ -7,7 +7,9 @@ constexpr int kChunkElements = 8;
 constexpr int kRows = 16;
 constexpr uint32_t kSwizzleWidths[] = {16, 128, 64, 32};
 
-uint32_t field(uint64_t descriptor, int first_bit) { return (descriptor >> first_bit & 0x3fff) * kChunkBytes; }
+uint32_t field(uint64_t descriptor, int first_bit) {
+  return (descriptor >> first_bit & 0x3fff) * kChunkBytes;
+}
 
 // The address, before the swizzle, of the chunk that starts at this element.
 uint32_t chunk_address(const SharedMatrix& matrix, int mn, int k) {
@@ -39,7 +41,8 @@ void Panel::negate(int width) {
   for (float* row : values_) std::transform(row, row + width, row, std::negate<float>{});
 }
 
-SharedMatrix::SharedMatrix(uint64_t descriptor, bool transposed, const Format& elements, uint64_t version)
+SharedMatrix::SharedMatrix(uint64_t descriptor, bool transposed, const Format& elements,
+                           uint64_t version)
     : start(field(descriptor, 0)),
       leading_offset(field(descriptor, 16)),
       stride_offset(field(descriptor, 32)),
@@ -48,7 +51,8 @@ SharedMatrix::SharedMatrix(uint64_t descriptor, bool transposed, const Format& e
       format(elements) {
   constexpr uint64_t kFields = 0xc000'3fff'3fff'3fff;
   if (uint64_t unknown = (descriptor & ~kFields) ^ version << 46) {
-    fail("bit ", std::countr_zero(unknown), " of matrix descriptor ", Hex{descriptor}, " is not modelled");
+    fail("bit ", std::countr_zero(unknown), " of matrix descriptor ", Hex{descriptor},
+         " is not modelled");
   }
 }
 
@@ -58,7 +62,8 @@ void SharedMatrix::read(int first, int last, Access access, Panel& panel) const 
     for (int k = 0; k < kDepth; k += mn_major ? 1 : kChunkElements) {
       uint32_t offset = swizzle(chunk_address(*this, mn, k), width);
       uint64_t address = shared_address(access.warp->block.rank, offset);
-      auto values = widen_chunk(locate(Space::kShared, address, kChunkBytes, kChunkBytes, access), format);
+      auto values =
+          widen_chunk(locate(Space::kShared, address, kChunkBytes, kChunkBytes, access), format);
       for (int i = 0; i < kChunkElements; ++i) {
         (mn_major ? panel.at(mn + i, k) : panel.at(mn, k + i)) = values[i];
       }
@@ -66,9 +71,11 @@ void SharedMatrix::read(int first, int last, Access access, Panel& panel) const 
   }
 }
 
-std::string SharedMatrix::describe() const {
-  return text(mn_major ? "MN-major, " : "K-major, ",
-              width > kChunkBytes ? text(width, "-byte swizzle") : "no swizzle");
+std::string SharedMatrix::describe(int rows) const {
+  std::string layout = mn_major ? "MN-major, " : "K-major, ";
+  if (width == kChunkBytes) return layout + "no swizzle";
+  layout += std::to_string(width) + "-byte swizzle";
+  return mn_major && 2 * uint32_t(rows) > width ? layout + ", several atoms wide" : layout;
 }
 
 void read_a_fragment(const Warp& warp, std::span<const Operand> registers, const Format& format,
@@ -83,7 +90,8 @@ void read_a_fragment(const Warp& warp, std::span<const Operand> registers, const
 }
 
 // Products of 16-bit floats are exact in f32, so only the sums round.
-void multiply_16_rows(const Panel& a, int first, const Panel& b, int columns, float* d, int stride) {
+void multiply_16_rows(const Panel& a, int first, const Panel& b, int columns, float* d,
+                      int stride) {
   using Half = float __attribute__((vector_size(kRows / 2 * sizeof(float)), aligned(4), may_alias));
   constexpr int kColumnsAtOnce = 4;
   for (int n = 0; n < columns; n += kColumnsAtOnce, d += kColumnsAtOnce * stride) {

@@ -26,7 +26,7 @@ struct SharedMatrix {
 
   // Reads rows `first` to `last` of M or N from the warp's block.
   void read(int first, int last, Access access, Panel& panel) const;
-  std::string describe() const;
+  std::string describe(int rows) const;
 
   uint32_t start;
   uint32_t leading_offset;

@@ -32,7 +32,8 @@ Action initialise(Decoder& d) {
   BarrierAddress barrier(d);
   return [=, count = d.source(kU32)](Warp& warp) {
     Values addresses = barrier.read(warp);
-    for (int lane : Lanes{warp.active}) Mbarrier::create(warp, addresses[lane], warp.row(count.row)[lane]);
+    for (int lane : Lanes{warp.active})
+      Mbarrier::create(warp, addresses[lane], warp.row(count.row)[lane]);
   };
 }
 
@@ -82,9 +83,9 @@ template <void (Mbarrier::*change)(int64_t)>
 Action change_bytes(Decoder& d) {
   BarrierAddress address(d);
   return [=, bytes = d.source(kU32)](Warp& warp) {
-    for_each_lane(warp, address, [](Mbarrier&) {}, [&](Mbarrier& barrier, int lane) {
-      (barrier.*change)(warp.row(bytes.row)[lane]);
-    });
+    for_each_lane(
+        warp, address, [](Mbarrier&) {},
+        [&](Mbarrier& barrier, int lane) { (barrier.*change)(warp.row(bytes.row)[lane]); });
   };
 }
 
@@ -97,14 +98,17 @@ Action test(Decoder& d) {
   return [=](Warp& warp) {
     LaneMask passed = 0;
     std::array<std::optional<bool>, 2> over;
-    for_each_lane(warp, address, [&](Mbarrier&) { over = {}; }, [&](Mbarrier& barrier, int lane) {
-      uint32_t parity = warp.row(phase.row)[lane] & 1;
-      if (!over[parity]) {
-        over[parity] = barrier.observe(warp, parity);
-        if (!*over[parity]) warp.yield_after_failed_poll([&barrier] { return "wait on " + barrier.describe(); });
-      }
-      passed |= LaneMask{*over[parity]} << lane;
-    });
+    for_each_lane(
+        warp, address, [&](Mbarrier&) { over = {}; },
+        [&](Mbarrier& barrier, int lane) {
+          uint32_t parity = warp.row(phase.row)[lane] & 1;
+          if (!over[parity]) {
+            over[parity] = barrier.observe(warp, parity);
+            if (!*over[parity])
+              warp.yield_after_failed_poll([&barrier] { return "wait on " + barrier.describe(); });
+          }
+          passed |= LaneMask{*over[parity]} << lane;
+        });
     warp.write_predicate(result, passed);
   };
 }

@@ -42,10 +42,14 @@ inline float widen(uint32_t code, const Format& format) {
   return code & format.sign() ? -value : value;
 }
 
-inline uint32_t narrow(float value, const Format& format, Rounding rounding = Rounding::kNearest,
-                       bool keep_finite = false) {
+[[gnu::always_inline]] inline uint32_t narrow(float value, const Format& format,
+                                              Rounding rounding = Rounding::kNearest,
+                                              bool keep_finite = false) {
   if (std::isnan(value)) return format.nan();
   if (format == kF32) return as_bits(value);
+  if (format == kBf16 && rounding == Rounding::kNearest && !keep_finite) {  // The usual case.
+    return (as_bits(value) + 0x7fff + (as_bits(value) >> 16 & 1)) >> 16;
+  }
   bool negative = std::signbit(value);
   uint32_t sign = negative ? format.sign() : 0;
   if (std::isinf(value)) return sign | (format.largest + !keep_finite);

@@ -11,7 +11,8 @@ struct Semantics {
   bool releases;
 
   explicit Semantics(Decoder& d) {
-    std::string_view order = d.option({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
+    std::string_view order =
+        d.option({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
     d.option({"cta", "cluster", "gpu", "sys"});
     strong = !order.empty() && order != "weak";
     acquires = order == "acquire" || order == "acq_rel";
@@ -29,7 +30,8 @@ struct Semantics {
 inline bool take_cache_hints(Decoder& d) {
   bool has_policy = d.has("L2::cache_hint");
   d.option({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
-  d.option({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"});
+  d.option({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
+            "L1::no_allocate"});
   d.option({"L2::evict_normal", "L2::evict_first", "L2::evict_last"});
   d.option({"L2::64B", "L2::128B", "L2::256B"});
   return has_policy;
@@ -38,7 +40,8 @@ inline bool take_cache_hints(Decoder& d) {
 // A warp that reads the same values here again is probably spinning, and gives way to the others.
 inline void note_poll(Warp& warp, const Values& addresses, const Values& values) {
   uint64_t digest = 0;
-  for (int lane : Lanes{warp.active}) digest = (digest * 1000003 + addresses[lane]) * 1000003 + values[lane];
+  for (int lane : Lanes{warp.active})
+    digest = (digest * 1000003 + addresses[lane]) * 1000003 + values[lane];
   if (!warp.polled_before(digest)) return warp.grid().note_progress();
   int lane = *Lanes{warp.active};
   warp.yield_after_failed_poll([address = addresses[lane], value = values[lane]] {

@@ -1,7 +1,5 @@
 #include "instructions/symbols.h"
 
-#include <utility>
-
 #include "machine/grid.h"
 
 namespace simulator {
@@ -30,17 +28,13 @@ const std::map<std::string, Scalar> kScalars = {
 };
 
 const std::map<std::string, Vector> kVectors = {
-    {"%tid",
-     [](const Warp& warp, int lane) {
-       return unflatten(warp.index * kLanes + lane, launch(warp).threads);
-     }},
+    {"%tid", [](const Warp& warp,
+                int lane) { return unflatten(warp.index * kLanes + lane, launch(warp).threads); }},
     {"%ntid", [](const Warp& warp, int) { return launch(warp).threads; }},
     {"%ctaid", [](const Warp& warp, int) { return warp.block.position; }},
     {"%nctaid", [](const Warp& warp, int) { return launch(warp).blocks; }},
-    {"%clusterid",
-     [](const Warp& warp, int) {
-       return unflatten(warp.cluster().number, launch(warp).clusters());
-     }},
+    {"%clusterid", [](const Warp& warp,
+                      int) { return unflatten(warp.cluster().number, launch(warp).clusters()); }},
     {"%nclusterid", [](const Warp& warp, int) { return launch(warp).clusters(); }},
     {"%cluster_ctaid",
      [](const Warp& warp, int) { return unflatten(warp.block.rank, launch(warp).cluster); }},
@@ -53,7 +47,8 @@ std::function<uint32_t(const Warp&, int)> special_register(const std::string& na
     if (!name.ends_with(text(".", "xyz"[axis]))) continue;
     auto vector = kVectors.find(name.substr(0, name.size() - 2));
     if (vector == kVectors.end()) break;
-    return [axis, get = vector->second](const Warp& warp, int lane) { return get(warp, lane)[axis]; };
+    return
+        [axis, get = vector->second](const Warp& warp, int lane) { return get(warp, lane)[axis]; };
   }
   fail("'", name, "' is not declared, or not modelled");
 }

@@ -22,7 +22,8 @@ std::optional<int> claim_columns(Block& block, int count) {
     if (std::ranges::any_of(block.tensor_allocations, overlaps)) continue;
     block.tensor_allocations[first] = count;
     block.storage.tensor.resize(kTensorColumns * kTensorLanes);
-    std::memset(&block.storage.tensor[first * kTensorLanes], kPoison, count * kTensorLanes * sizeof(float));
+    std::memset(&block.storage.tensor[first * kTensorLanes], kPoison,
+                count * kTensorLanes * sizeof(float));
     block.storage.tensor_shadow.forget(first * kWarpsPerGroup, count * kWarpsPerGroup);
     return first;
   }
@@ -45,7 +46,8 @@ Action allocate(Decoder& d) {
       if (first) std::memcpy(locate(space, address, 4, 4, warp.access(Mode::kWrite)), &*first, 4);
       return first.has_value();
     };
-    warp.block_until(claim, [count] { return text("wait for ", count, " columns of tensor memory"); });
+    warp.block_until(claim,
+                     [count] { return text("wait for ", count, " columns of tensor memory"); });
   };
 }
 
@@ -58,7 +60,8 @@ Action deallocate(Decoder& d) {
     int first = warp.read_uniform(address), count = read_column_count(warp, columns);
     auto taken = warp.block.tensor_allocations.find(first);
     if (taken == warp.block.tensor_allocations.end() || taken->second != count) {
-      fail("no allocation has ", count, " columns from tensor memory address ", Hex{uint32_t(first)});
+      fail("no allocation has ", count, " columns from tensor memory address ",
+           Hex{uint32_t(first)});
     }
     for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
       locate_tensor(quarter, kAllLanes, first, count, warp.access(Mode::kWrite));
@@ -84,33 +87,40 @@ struct Shape {
 
 const std::map<std::string_view, Shape> kShapes = {
     {"32x32b", {32, 1, 1, [](int t, int i) { return Position{t, i}; }}},
-    {"16x64b", {16, 1, 2, [](int t, int i) { return Position{t / 4 + 8 * (t % 2), 2 * i + t / 2 % 2}; }}},
-    {"16x128b", {16, 2, 4, [](int t, int i) { return Position{t / 4 + 8 * (i % 2), 4 * (i / 2) + t % 4}; }}},
     {"16x256b", {16, 4, 8, accumulator_position}},
 };
+
+// Hardware takes the quarter from the warp, whatever the address says. The ISA wants them equal.
+int lane_in_quarter(const Warp& warp, const TensorAddress& start, const Shape& shape) {
+  int first = warp.index % kWarpsPerGroup * kLanes, lane = start.lane % kLanes;
+  if (start.lane != first + lane && warp.grid().settings.enforces(Rule::kTensorLanes)) {
+    fail("this warp reaches tensor memory lanes ", first, " to ", first + kLanes - 1,
+         " only, and its address has lane ", start.lane, cite(Rule::kTensorLanes));
+  }
+  if (lane % shape.lanes)
+    fail("misaligned access: ", shape.lanes, " tensor memory lanes from lane ", start.lane);
+  return lane;
+}
 
 template <bool stores>
 Action transfer(Decoder& d) {
   d.require_sync_aligned();
   d.require({"b32"});
-  std::string_view name = d.one_of({"32x32b", "16x64b", "16x128b", "16x256b"});
+  std::string_view name = d.one_of({"32x32b", "16x256b"});
   Shape shape = kShapes.at(name);
   std::vector<Operand> registers = stores ? std::vector<Operand>() : d.destinations(kU32);
   Address address = d.address();
   if (stores) registers = d.sources(kU32);
   int repeats = registers.size() / shape.registers;
   d.require({text("x", repeats)});
-  return [=, form = text(stores ? "tcgen05.st." : "tcgen05.ld.", name)](Warp& warp) {
+  return [=](Warp& warp) {
     TensorAddress start(address.read_uniform(warp));
-    int quarter = warp.index % kWarpsPerGroup, lane = start.lane - quarter * kLanes;
-    if (lane < 0 || lane >= kLanes || lane % shape.lanes) {
-      fail("this warp reaches tensor memory lanes ", quarter * kLanes, " to ", quarter * kLanes + kLanes - 1,
-           " only, and accesses ", shape.lanes, " from lane ", start.lane);
-    }
+    int quarter = warp.index % kWarpsPerGroup, lane = lane_in_quarter(warp, start, shape);
     Access access = stores ? warp.issue(warp.tensor.stores, Unit::kTensorStore, Mode::kWrite)
                            : warp.issue(warp.tensor.loads, Unit::kTensorLoad, Mode::kRead);
     LaneMask lanes = kAllLanes >> (kLanes - shape.lanes) << lane;
-    float* cells = locate_tensor(quarter, lanes, start.column, repeats * shape.columns, access) + lane;
+    float* cells =
+        locate_tensor(quarter, lanes, start.column, repeats * shape.columns, access) + lane;
     for (size_t index = 0; index < registers.size(); ++index) {
       Row& row = warp.row(registers[index].row);
       for (int thread = 0; thread < kLanes; ++thread) {
@@ -121,7 +131,6 @@ Action transfer(Decoder& d) {
       }
     }
     warp.trace(access.stamp, start.column);
-    record_form(warp, form);
     if (!stores && !warp.grid().settings.enforces(Rule::kTensorLoadWait)) {
       warp.clock.learn(access.stamp.agent, access.stamp.epoch);
     }
@@ -131,7 +140,9 @@ Action transfer(Decoder& d) {
 template <Stream TensorCoreState::* stream>
 Action wait(Decoder& d) {
   d.require_sync_aligned();
-  return [](Warp& warp) { warp.clock.learn((warp.tensor.*stream).agent, (warp.tensor.*stream).issued); };
+  return [](Warp& warp) {
+    warp.clock.learn((warp.tensor.*stream).agent, (warp.tensor.*stream).issued);
+  };
 }
 
 Action fence_before_sync(Decoder&) {
@@ -150,7 +161,8 @@ float* locate_tensor(int quarter, LaneMask lanes, int column, int columns, const
   for (auto [first, count] : block.tensor_allocations) {
     if (first <= covered) covered = std::max(covered, first + count);
   }
-  if (covered < column + columns) fail("out of bounds: tensor memory column ", covered, " is not allocated");
+  if (covered < column + columns)
+    fail("out of bounds: tensor memory column ", covered, " is not allocated");
   for (int at = column; at < column + columns; ++at) {
     block.storage.tensor_shadow.touch(at * kWarpsPerGroup + quarter, lanes, access);
   }

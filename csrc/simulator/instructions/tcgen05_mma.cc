@@ -12,14 +12,14 @@ struct InstructionDescriptor {
   explicit InstructionDescriptor(uint32_t bits)
       : a_format(bits >> 7 & 1 ? kBf16 : kF16),
         b_format(bits >> 10 & 1 ? kBf16 : kF16),
-        negates((bits >> 13 ^ bits >> 14) & 1),
         a_mn_major(bits >> 15 & 1),
         b_mn_major(bits >> 16 & 1),
         columns((bits >> 17 & 0x3f) * 8),
         rows((bits >> 24 & 0x1f) * 16) {
-    constexpr uint32_t kFields = 0x1f7f'e480, kAccumulatesInF32 = 1 << 4;
+    constexpr uint32_t kFields = 0x1f7f'8480, kAccumulatesInF32 = 1 << 4;
     if (uint32_t unknown = (bits & ~kFields) ^ kAccumulatesInF32) {
-      fail("bit ", std::countr_zero(unknown), " of instruction descriptor ", Hex{bits}, " is not modelled");
+      fail("bit ", std::countr_zero(unknown), " of instruction descriptor ", Hex{bits},
+           " is not modelled");
     }
     if (a_format != b_format) fail("an MMA of f16 with bf16 is not modelled");
     if ((rows != 64 && rows != 128) || !columns || columns > Panel::kWidest) {
@@ -28,7 +28,7 @@ struct InstructionDescriptor {
   }
 
   Format a_format, b_format;
-  bool negates, a_mn_major, b_mn_major;
+  bool a_mn_major, b_mn_major;
   int columns, rows;
 };
 
@@ -37,18 +37,22 @@ struct QuarterRows {
   int first_lane;
   int count;
 
-  QuarterRows(const TensorAddress& address, int rows) : first_lane(address.lane), count(rows / kWarpsPerGroup) {
-    if (first_lane % count || first_lane >= kLanes) fail("an MMA cannot start at tensor memory lane ", first_lane);
+  QuarterRows(const TensorAddress& address, int rows)
+      : first_lane(address.lane), count(rows / kWarpsPerGroup) {
+    if (first_lane % count || first_lane >= kLanes)
+      fail("an MMA cannot start at tensor memory lane ", first_lane);
   }
 
   LaneMask lanes() const { return kAllLanes >> (kLanes - count) << first_lane; }
 };
 
-void read_tensor_operand(TensorAddress address, const InstructionDescriptor& shape, const Access& access, Panel& a) {
+void read_tensor_operand(TensorAddress address, const InstructionDescriptor& shape,
+                         const Access& access, Panel& a) {
   if (shape.a_mn_major) fail("an operand in tensor memory cannot be transposed");
   QuarterRows rows(address, shape.rows);
   for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
-    const float* cells = locate_tensor(quarter, rows.lanes(), address.column, kDepth / 2, access) + rows.first_lane;
+    const float* cells =
+        locate_tensor(quarter, rows.lanes(), address.column, kDepth / 2, access) + rows.first_lane;
     for (int k = 0; k < kDepth; ++k) {
       for (int row = 0; row < rows.count; ++row) {
         uint32_t pair = as_bits(cells[k / 2 * kTensorLanes + row]);
@@ -64,8 +68,10 @@ void accumulate(TensorAddress address, const InstructionDescriptor& shape, bool 
   Access update = write;
   update.reads_too = keeps_old;
   for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
-    float* cells = locate_tensor(quarter, rows.lanes(), address.column, shape.columns, update) + rows.first_lane;
-    for (int n = 0; n < shape.columns && !keeps_old; ++n) std::fill_n(cells + n * kTensorLanes, rows.count, 0.0f);
+    float* cells = locate_tensor(quarter, rows.lanes(), address.column, shape.columns, update) +
+                   rows.first_lane;
+    for (int n = 0; n < shape.columns && !keeps_old; ++n)
+      std::fill_n(cells + n * kTensorLanes, rows.count, 0.0f);
     for (int row = 0; row < rows.count; row += kRowsAtOnce) {
       multiply_16_rows(a, quarter * rows.count + row, b, shape.columns, cells + row, kTensorLanes);
     }
@@ -75,7 +81,8 @@ void accumulate(TensorAddress address, const InstructionDescriptor& shape, bool 
 // A commit covers the MMAs of its own thread only.
 int issuing_lane(Warp& warp) {
   int lane = *Lanes{warp.active};
-  if (!std::has_single_bit(warp.active)) fail("lanes ", Hex{warp.active}, " issue what one thread must");
+  if (!std::has_single_bit(warp.active))
+    fail("lanes ", Hex{warp.active}, " issue what one thread must");
   if (warp.tensor.mma_lane >= 0 && warp.tensor.mma_lane != lane) {
     fail("MMAs and commits from different lanes of a warp are not modelled");
   }
@@ -84,7 +91,8 @@ int issuing_lane(Warp& warp) {
 
 class Multiply {
  public:
-  explicit Multiply(Decoder& d) : accumulator_(d.address()), a_in_tensor_memory_(d.next_is(ptx::Term::Kind::kAddress)) {
+  explicit Multiply(Decoder& d)
+      : accumulator_(d.address()), a_in_tensor_memory_(d.next_is(ptx::Term::Kind::kAddress)) {
     d.require({"cta_group::1", "kind::f16"});
     d.has("collector::a::discard");  // The default.
     a_ = d.address();
@@ -111,22 +119,24 @@ class Multiply {
   }
 
  private:
-  void read_operands(Warp& warp, const InstructionDescriptor& shape, const Access& access, Panel& a, Panel& b) const {
-    auto record = [&](const std::string& form) { record_form(warp, "tcgen05.mma: " + form); };
+  void read_operands(Warp& warp, const InstructionDescriptor& shape, const Access& access, Panel& a,
+                     Panel& b) const {
+    auto record = [&](const std::string& form) {
+      warp.grid().report.forms.insert("tcgen05.mma: " + form);
+    };
     if (a_in_tensor_memory_) {
       read_tensor_operand(TensorAddress(a_.read_uniform(warp)), shape, access, a);
       record("A in tensor memory");
     } else {
       SharedMatrix matrix(a_.read_uniform(warp), shape.a_mn_major, shape.a_format, kVersion);
       matrix.read(0, shape.rows, access, a);
-      record("A " + matrix.describe());
+      record("A " + matrix.describe(shape.rows));
     }
     SharedMatrix matrix(warp.read_uniform(b_), shape.b_mn_major, shape.b_format, kVersion);
     matrix.read(0, shape.columns, access, b);
-    record("B " + matrix.describe());
+    record("B " + matrix.describe(shape.columns));
     record(shape.rows == 128 ? "M = 128" : "M = 64");
     record(shape.a_format == kBf16 ? "bf16" : "f16");
-    if (shape.negates) record("negated"), b.negate(shape.columns);
   }
 
   Address accumulator_;
@@ -149,14 +159,14 @@ Action commit(Decoder& d) {
     Clock complete = warp.clock;
     complete.learn(warp.tensor.mma.agent, warp.tensor.mma.issued);
     uint64_t target = address.read_uniform(warp) - window;
-    LaneMask ranks = multicast ? warp.read_uniform(*multicast) : 1u << warp.cluster().block_at(target).rank;
+    LaneMask ranks =
+        multicast ? warp.read_uniform(*multicast) : 1u << warp.cluster().block_at(target).rank;
     for (int rank : Lanes{ranks}) {
       Mbarrier& barrier = Mbarrier::at(warp, shared_address(rank, shared_offset(target)));
       barrier.publish(complete);
       barrier.arrive(1);
     }
     warp.tick();
-    if (multicast) record_form(warp, "tcgen05.commit.multicast::cluster");
   };
 }
 

@@ -15,6 +15,19 @@ inline uint32_t swizzle(uint32_t address, uint32_t width) {
 
 using Coordinates = std::array<int64_t, kHighestRank>;
 
+// The arguments of cuTensorMapEncodeTiled that describe a tensor.
+struct TensorDescription {
+  int driver_type;
+  uint64_t base;
+  std::span<const uint64_t> sizes;
+  const uint64_t* strides;  // In bytes, of all axes but the first.
+  const uint32_t* box;
+  int swizzle_code;
+};
+
+// For launchers that leave the writing of a descriptor to the driver.
+void write_tensor_map(const TensorDescription& tensor, void* descriptor);
+
 struct TensorMap {
   static constexpr size_t kBytes = 128;
 

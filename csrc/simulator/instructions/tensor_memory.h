@@ -16,8 +16,4 @@ struct TensorAddress {
 // the quarter's first lane in the first column; the next column is kTensorLanes further on.
 float* locate_tensor(int quarter, LaneMask lanes, int column, int columns, const Access& access);
 
-inline void record_form(const Warp& warp, std::string form) {
-  warp.grid().report.forms.insert(std::move(form));
-}
-
 }  // namespace simulator

@@ -31,7 +31,8 @@ Action shuffle(Decoder& d) {
     Row values{};
     LaneMask in_range = 0;
     for (int lane : Lanes{warp.active}) {
-      int source = shuffle_source(mode, lane, warp.row(operand.row)[lane], warp.row(control.row)[lane]);
+      int source =
+          shuffle_source(mode, lane, warp.row(operand.row)[lane], warp.row(control.row)[lane]);
       if (source >= 0) in_range |= 1u << lane;
       if (source < 0) source = lane;
       bool defined = team(warp, members, lane) >> source & 1;
@@ -67,12 +68,19 @@ Action reduce(Decoder& d) {
       {"and", [](int64_t a, int64_t b) { return a & b; }},
       {"or", [](int64_t a, int64_t b) { return a | b; }},
       {"xor", [](int64_t a, int64_t b) { return a ^ b; }},
-      {"float min", [](int64_t a, int64_t b) -> int64_t { return as_bits(std::fmin(as_float(a), as_float(b))); }},
-      {"float max", [](int64_t a, int64_t b) -> int64_t { return as_bits(std::fmax(as_float(a), as_float(b))); }},
+      {"float min",
+       [](int64_t a, int64_t b) -> int64_t {
+         return as_bits(std::fmin(as_float(a), as_float(b)));
+       }},
+      {"float max",
+       [](int64_t a, int64_t b) -> int64_t {
+         return as_bits(std::fmax(as_float(a), as_float(b)));
+       }},
   };
   Type type = d.type();
-  Combine combine = type.is_float() ? operations.at(text("float ", d.one_of({"min", "max"})))
-                                    : operations.at(d.one_of({"add", "min", "max", "and", "or", "xor"}));
+  Combine combine = type.is_float()
+                        ? operations.at(text("float ", d.one_of({"min", "max"})))
+                        : operations.at(d.one_of({"add", "min", "max", "and", "or", "xor"}));
   bool keeps_nan = type.is_float() && d.has("NaN");
   Operand result = d.destination(type), source = d.source(type);
   return [=, members = d.member_mask()](Warp& warp) {

@@ -101,7 +101,10 @@ Action multiply(Decoder& d) {
 }  // namespace
 
 InstructionTable warp_matrix_instructions() {
-  return {{"ldmatrix", load_matrix}, {"mma", multiply}, {"movmatrix", move_matrix}, {"stmatrix", store_matrix}};
+  return {{"ldmatrix", load_matrix},
+          {"mma", multiply},
+          {"movmatrix", move_matrix},
+          {"stmatrix", store_matrix}};
 }
 
 }  // namespace simulator

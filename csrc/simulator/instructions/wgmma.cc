@@ -17,7 +17,8 @@ class Multiply {
     format_ = parse_type(type)->format;
     accumulator_ = d.destinations(kFloat);
     columns_ = 2 * accumulator_.size();
-    if (columns_ % 8 || columns_ > Panel::kWidest) fail("there are ", accumulator_.size(), " accumulators");
+    if (columns_ % 8 || columns_ > Panel::kWidest)
+      fail("there are ", accumulator_.size(), " accumulators");
     d.require({text("m64n", columns_, "k16")});
     a_in_registers_ = d.next_length() == 4;
     a_ = a_in_registers_ ? d.sources(kU32) : std::vector{d.source(kU64)};
@@ -50,13 +51,15 @@ class Multiply {
  private:
   // Each warp answers for its own rows of A, and all four for B.
   void multiply(Warp& last, Access access) const {
-    auto warps = std::ranges::subrange(last.block.warps.begin() + last.index / kWarpsPerGroup * kWarpsPerGroup,
-                                       last.block.warps.begin() + (last.index / kWarpsPerGroup + 1) * kWarpsPerGroup);
+    auto warps = std::ranges::subrange(
+        last.block.warps.begin() + last.index / kWarpsPerGroup * kWarpsPerGroup,
+        last.block.warps.begin() + (last.index / kWarpsPerGroup + 1) * kWarpsPerGroup);
     uint64_t b_descriptor = last.read_uniform(b_);
     Clock known_to_all = last.clock;
     for (const Warp& warp : warps) {
       known_to_all.meet(warp.clock);
-      if (warp.read(b_)[0] != b_descriptor) fail("the warps of the warpgroup have different descriptors of B");
+      if (warp.read(b_)[0] != b_descriptor)
+        fail("the warps of the warpgroup have different descriptors of B");
     }
     Panel a, b;
     access.clock = &known_to_all;
@@ -68,10 +71,13 @@ class Multiply {
       if (a_in_registers_) {
         read_a_fragment(warp, a_, format_, first, a);
       } else {
-        SharedMatrix(warp.read(a_[0])[0], a_mn_major_, format_, kVersion).read(first, first + kRowsPerWarp, access, a);
+        SharedMatrix(warp.read(a_[0])[0], a_mn_major_, format_, kVersion)
+            .read(first, first + kRowsPerWarp, access, a);
       }
       std::span<const Operand> addends = accumulator_;
-      multiply_into_registers(warp, a, first, b, warp.read_predicate(accumulates_) ? addends : addends.first(0), accumulator_);
+      multiply_into_registers(warp, a, first, b,
+                              warp.read_predicate(accumulates_) ? addends : addends.first(0),
+                              accumulator_);
     }
   }
 
@@ -98,7 +104,8 @@ Action wait_group(Decoder& d) {
   d.require_sync_aligned();
   return [keep = static_cast<size_t>(d.constant())](Warp& warp) {
     WgmmaState& state = warp.wgmma;
-    for (; state.groups.size() > keep; state.groups.pop_front()) state.awaited = state.groups.front();
+    for (; state.groups.size() > keep; state.groups.pop_front())
+      state.awaited = state.groups.front();
     warp.clock.learn(warp.block.warpgroups[warp.index / kWarpsPerGroup].mma.agent, state.awaited);
   };
 }

@@ -9,7 +9,9 @@ constexpr int kIdleRoundsOfDeadlock = 64;
 constexpr int kRegistersPerSm = 65536;
 constexpr int kMostRegistersPerThread = 248;
 
-std::string describe(const Dim3& size) { return text("(", size[0], ", ", size[1], ", ", size[2], ")"); }
+std::string describe(const Dim3& size) {
+  return text("(", size[0], ", ", size[1], ", ", size[2], ")");
+}
 
 // Lists the warps that wait for the same thing together.
 std::string describe_waits(const Block& block) {

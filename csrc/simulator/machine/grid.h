@@ -15,7 +15,8 @@ using Dim3 = std::array<uint32_t, 3>;
 inline uint64_t volume(const Dim3& size) { return uint64_t{size[0]} * size[1] * size[2]; }
 
 inline Dim3 unflatten(uint64_t number, const Dim3& size) {
-  return {static_cast<uint32_t>(number % size[0]), static_cast<uint32_t>(number / size[0] % size[1]),
+  return {static_cast<uint32_t>(number % size[0]),
+          static_cast<uint32_t>(number / size[0] % size[1]),
           static_cast<uint32_t>(number / size[0] / size[1])};
 }
 
@@ -51,7 +52,6 @@ struct Storage {
 struct Barrier {
   int expected = 0;  // Threads. Zero stands for all that have not exited.
   int arrived = 0;
-  uint64_t warps = 0;
   int votes = 0;
   int voters = 0;
   Clock gathered;
@@ -89,8 +89,8 @@ class Block {
   std::vector<Warpgroup> warpgroups;
   std::array<Barrier, 16> barriers;
   std::map<uint32_t, Mbarrier> mbarriers;
-  int spare_registers = 0;                   // Per thread, summed over the warps that gave them up.
-  std::map<int, int> tensor_allocations;     // First column, and the number of columns.
+  int spare_registers = 0;                // Per thread, summed over the warps that gave them up.
+  std::map<int, int> tensor_allocations;  // First column, and the number of columns.
   int largest_tensor_allocation = kTensorColumns;  // Zero once the permit is relinquished.
 
   int number() const;

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace simulator {
@@ -54,6 +55,7 @@ struct Instruction {
   std::vector<uint32_t> destinations;
   int line = 0;
   std::string opcode;
+  std::string form;      // What calibration must cover. Empty but for tcgen05.
   std::string location;  // The line and its text, for findings.
 };
 

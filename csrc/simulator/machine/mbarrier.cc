@@ -73,7 +73,8 @@ Access Mbarrier::start_copy(const Warp& warp) {
         text("a copy on the mbarrier at ", describe_shared(offset_), " of ", block_.name()));
   }
   publish(warp.clock);
-  return {{warp.instruction, phase_ + 1, copies_, Unit::kBulkLoad, Mode::kWrite}, &warp.clock, &warp};
+  return {
+      {warp.instruction, phase_ + 1, copies_, Unit::kBulkLoad, Mode::kWrite}, &warp.clock, &warp};
 }
 
 bool Mbarrier::observe(Warp& warp, uint32_t parity) {

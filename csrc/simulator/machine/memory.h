@@ -17,7 +17,9 @@ inline constexpr size_t kSharedCapacity = 228 * 1024;
 // A shared address holds its block's rank in the cluster above the offset, as on hardware.
 inline constexpr int kRankShift = 24;
 inline uint32_t shared_offset(uint64_t address) { return address & ((1 << kRankShift) - 1); }
-inline uint64_t shared_address(uint64_t rank, uint32_t offset) { return rank << kRankShift | offset; }
+inline uint64_t shared_address(uint64_t rank, uint32_t offset) {
+  return rank << kRankShift | offset;
+}
 
 // Where the other spaces appear in the generic one.
 inline constexpr uint64_t kWindowBytes = uint64_t{1} << 32;

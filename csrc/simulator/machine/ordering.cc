@@ -59,7 +59,8 @@ Hazard shared_hazard(const Stamp& before, const Access& access) {
 Hazard tensor_hazard(const Stamp& before, const Access& access) {
   const Stamp& now = access.stamp;
   if (access.clock->done(before.agent) < before.epoch) {
-    if (before.unit == Unit::kTensorLoad && access.warp->grid().settings.enforces(Rule::kTensorLoadWait)) {
+    if (before.unit == Unit::kTensorLoad &&
+        access.warp->grid().settings.enforces(Rule::kTensorLoadWait)) {
       return {missing_wait(before.unit), Rule::kTensorLoadWait};
     }
     if (before.unit != Unit::kTensorMma || before.agent != now.agent) {
@@ -87,36 +88,43 @@ const char* verb(Mode mode) { return writes(mode) ? "write" : "read"; }
 
 void Shadow::touch(size_t cell, uint32_t parts, const Access& access) {
   const Stamp& now = access.stamp;
-  const Settings& settings = access.warp->grid().settings;
-  std::vector<Record>& records = cells_[cell];
   uint32_t written = 0;
-  size_t kept = 0;
-  for (Record record : records) {
+  Record* vacant = nullptr;
+  for (Record& record : cells_[cell]) {
     const Stamp& before = record.stamp;
-    if (record.parts & parts) {
-      if (writes(before.mode)) written |= record.parts;
-      Hazard hazard = !conflict(before, now)       ? Hazard{}
-                      : memory_ == Memory::kShared ? shared_hazard(before, access)
-                                                   : tensor_hazard(before, access);
-      if (hazard.reason && (!hazard.rule || settings.enforces(*hazard.rule))) {
-        fail(hazard.rule == Rule::kSwizzle ? "layout mismatch" : "race", " on ",
-             describe(cell, record.parts & parts), ": this ", verb(now.mode), " follows a ",
-             verb(before.mode), " by ", access.warp->cluster().agents[before.agent].name, ", and ",
-             hazard.reason, hazard.rule ? cite(*hazard.rule) : "", "\n  earlier: ",
-             before.instruction->location);
-      }
-      if (now.mode == Mode::kWrite || (before.agent == now.agent && before.mode == now.mode)) {
-        record.parts &= ~parts;
-      }
+    if (uint32_t common = record.parts & parts) {
+      if (writes(before.mode)) written |= common;
+      if (conflict(before, now)) check_order(before, access, cell, common);
+      bool supersedes =
+          now.mode == Mode::kWrite || (before.agent == now.agent && before.mode == now.mode);
+      if (supersedes) record.parts ^= common;
     }
-    if (record.parts) records[kept++] = record;
+    if (!record.parts && !vacant) vacant = &record;
   }
-  bool reads = !writes(now.mode) || access.reads_too;
-  if (reads && (parts & ~written) && settings.enforces(Rule::kUninitialised)) {
+  if (written != parts && (!writes(now.mode) || access.reads_too) &&
+      access.warp->grid().settings.enforces(Rule::kUninitialised)) {
     fail("uninitialised read of ", describe(cell, parts & ~written), cite(Rule::kUninitialised));
   }
-  records.erase(records.begin() + kept, records.end());
-  records.push_back({now, parts});
+  if (!vacant) vacant = &add_record(cell);
+  vacant->stamp = now;
+  vacant->parts = parts;
+}
+
+Shadow::Record& Shadow::add_record(size_t cell) {
+  constexpr size_t kUsualRecords = 4;
+  cells_[cell].reserve(kUsualRecords);
+  return cells_[cell].emplace_back();
+}
+
+void Shadow::check_order(const Stamp& before, const Access& access, size_t cell,
+                         uint32_t parts) const {
+  auto [reason, rule] =
+      memory_ == Memory::kShared ? shared_hazard(before, access) : tensor_hazard(before, access);
+  if (!reason || (rule && !access.warp->grid().settings.enforces(*rule))) return;
+  fail(rule == Rule::kSwizzle ? "layout mismatch" : "race", " on ", describe(cell, parts),
+       ": this ", verb(access.stamp.mode), " follows a ", verb(before.mode), " by ",
+       access.warp->cluster().agents[before.agent].name, ", and ", reason, rule ? cite(*rule) : "",
+       "\n  earlier: ", before.instruction->location);
 }
 
 void Shadow::forget(size_t first_cell, size_t count) {

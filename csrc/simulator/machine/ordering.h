@@ -130,6 +130,8 @@ class Shadow {
     uint32_t parts;
   };
 
+  Record& add_record(size_t cell);
+  void check_order(const Stamp& before, const Access& access, size_t cell, uint32_t parts) const;
   std::string describe(size_t cell, uint32_t parts) const;
 
   Memory memory_;

@@ -1,7 +1,5 @@
 #include "machine/grid.h"
 
-#include <utility>
-
 namespace simulator {
 namespace {
 
@@ -112,7 +110,9 @@ void Warp::step() {
   ++launch.report.instructions;
   if (wgmma.awaited < wgmma.issued) check_accumulators();
   instruction->action(*this);
-  if (!launch.settings.traced.empty() && !instruction->opcode.starts_with("tcgen05")) {
+  if (!instruction->form.empty()) {
+    launch.report.forms.insert(instruction->form);
+  } else if (!launch.settings.traced.empty()) {
     trace(access(Mode::kRead).stamp, -1);
   }
 }
@@ -159,8 +159,8 @@ std::vector<std::string> Warp::describe_waits() const {
   for (const Path& path : paths_) {
     std::string lanes = path.lanes == kAllLanes ? "" : text("(lanes ", Hex{path.lanes}, ") ");
     const Instruction* at = path.stalled ? path.waits_at : instruction;
-    waits.push_back(text(lanes, path.stalled ? path.why() : "loop without any effect", "\n      at ",
-                         at->location));
+    waits.push_back(text(lanes, path.stalled ? path.why() : "loop without any effect",
+                         "\n      at ", at->location));
   }
   return waits;
 }
@@ -294,7 +294,7 @@ void Warp::trace(const Stamp& stamp, int column) {
     }
   }
   last_event_ = report.events.size();
-  report.events.push_back({opcode, instruction->line, report.launches, cluster().number,
+  report.events.push_back({opcode, instruction->line, int(report.launches.size()), cluster().number,
                            block.number(), index, column, stamp.agent, stamp.epoch, known});
 }
 
