@@ -17,6 +17,7 @@ from jax.experimental import checkify
 
 from jax_fa4._arguments import Arrays, saturate_to_int32
 from jax_fa4._promotion import default_promotion
+from jax_fa4._transforms.mesh_types import reshard
 
 _INDEX_NAMES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table")
 
@@ -45,7 +46,7 @@ def check_all_values(arrays: Arrays) -> None:
         values["segment_ids"] = arrays["segment_ids"]
     on_host = all(_concrete(array) for array in values.values())
     xp = np if on_host else jnp
-    values = {name: xp.asarray(array) for name, array in values.items()}
+    values = {name: np.asarray(x) if on_host else _replicated(x) for name, x in values.items()}
     for rule in (*_layout_rules(xp, arrays, values), *_segment_rules(xp, values)):
         (_raise_if_broken if on_host else _checkify)(rule, values[rule.name])
 
@@ -54,6 +55,12 @@ def _concrete(array: Any) -> bool:
     if array is None or isinstance(array, jax.core.Tracer):
         return False
     return isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated
+
+
+def _replicated(array: Any) -> jax.Array:
+    """Sorting and indexing have no rules for Explicit shardings, and these arrays are small."""
+    array = jnp.asarray(array)
+    return reshard(array, jax.typeof(array).sharding.update(spec=jax.P()))
 
 
 def _raise_if_broken(rule: _Rule, array: np.ndarray) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,6 @@ from jax_fa4._promotion import default_promotion
 from jax_fa4._transforms import batching
 from jax_fa4._transforms.mesh_types import reshard, vary_like
 
-CHECKPOINT_NAMES = ("jax_fa4_out", "jax_fa4_lse")
-
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`, differentiable in reverse mode."""
@@ -25,10 +24,21 @@ def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     return _attend(problem, vary_like(operands, operands.values()))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands:
+    return batching.run_pass(direction, problem, operands)
+
+
+@_run_pass.defjvp
+def _refuse_second_derivatives(*_: Any) -> NoReturn:
+    raise NotImplementedError("attention has first derivatives only, in reverse mode")
+
+
 def _forward(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
-    results = batching.run_pass(Pass.FORWARD, problem, operands)
-    out_name, lse_name = CHECKPOINT_NAMES
-    return checkpoint_name(results["out"], out_name), checkpoint_name(results["lse"], lse_name)
+    results = _run_pass(Pass.FORWARD, problem, operands)
+    # The backward pass reads both, so a policy has to save both to avoid a second forward pass.
+    out, lse = (checkpoint_name(results[name], f"jax_fa4_{name}") for name in ("out", "lse"))
+    return out, lse
 
 
 def _forward_rule(
@@ -65,7 +75,7 @@ def _backward_rule(
     operands["dout"] = jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout
     if not isinstance(dlse, SymbolicZero):
         operands["dlse"] = dlse
-    gradients = batching.run_pass(Pass.BACKWARD, problem, operands)
+    gradients = _run_pass(Pass.BACKWARD, problem, operands)
     if "sinks" in saved:
         gradients["dsinks"] = _sinks_gradient(saved["sinks"], operands)
     wanted: dict[str, jax.Array | None] = dict.fromkeys(saved.keys() - {"out", "lse"})

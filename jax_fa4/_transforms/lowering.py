@@ -28,18 +28,38 @@ def check_backend(direction: Pass, problem: Problem, operands: Operands) -> Oper
     error into an internal one.
     """
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
-    action = functools.partial(choice.choose_target, direction, problem, shapes)
-    return operands | {"q": _when_lowered.bind(operands["q"], action=action)}
+    q = _when_lowered.bind(
+        operands["q"],
+        action=lambda platform, _: choice.choose_target(direction, problem, shapes, platform),
+    )
+    return operands | {"q": q}
+
+
+def refuse_export_over_devices(operands: Operands) -> Operands:
+    """For a pass that XLA's partitioner divides by calling back into this process."""
+
+    def refuse(platform: str, module: mlir.ModuleContext) -> None:
+        devices = getattr(module.axis_context, "num_devices", 1)
+        if module.lowering_parameters.for_export and devices > 1:
+            raise ValueError(
+                f"attention cannot be exported for {devices} devices on Auto mesh axes: "
+                "use Explicit axes (jax.make_mesh's default), or call it inside jax.shard_map"
+            )
+
+    return operands | {"q": _when_lowered.bind(operands["q"], action=refuse)}
 
 
 def warn_on_gpu(array: jax.Array, reason: str) -> jax.Array:
     """`array`, whose lowering for a GPU that has kernels warns that this call does without them."""
-    action = functools.partial(choice.warn_if_gpu_has_kernels, reason)
-    return _when_lowered.bind(array, action=action)
+    return _when_lowered.bind(
+        array, action=lambda platform, _: choice.warn_if_gpu_has_kernels(reason, platform)
+    )
 
 
-def _lower(platform: str, context: Any, value: Any, *, action: Callable[[str], Any]) -> list[Any]:
-    action(platform)
+def _lower(
+    platform: str, context: mlir.LoweringRuleContext, value: Any, *, action: Callable[..., Any]
+) -> list[Any]:
+    action(platform, context.module_context)
     return [value]
 
 
@@ -48,7 +68,7 @@ def _run_eagerly(array: jax.Array, **params: Any) -> jax.Array:
         return jax.jit(functools.partial(_when_lowered.bind, **params))(array)
 
 
-# The identity, which calls `action(platform)` and leaves nothing in the program.
+# The identity, which calls `action(platform, module context)` and leaves nothing in the program.
 _when_lowered = Primitive("jax_fa4_when_lowered")
 _when_lowered.def_abstract_eval(lambda array, action: array)
 _when_lowered.def_impl(_run_eagerly)

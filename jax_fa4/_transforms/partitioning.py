@@ -118,7 +118,7 @@ def _over_auto_axes(direction: Pass, problem: Problem, operands: Operands) -> Op
         sharding_rule=_sharding_rule(direction, operands),
         infer_sharding_from_operands=lambda *call: partition(*call)[2],  # for GSPMD, not Shardy
     )
-    return partitioned(operands)
+    return partitioned(lowering.refuse_export_over_devices(operands))
 
 
 def _partition(

@@ -131,6 +131,9 @@ def run_shard(
     division: Division, run: RunPass, direction: Pass, problem: Problem, operands: Operands
 ) -> Operands:
     """One device's part of a pass, on operands sharded as `division.spec` says."""
+    if direction is Pass.BACKWARD and division.axes["key"]:
+        # Or XLA would reuse the forward pass's gather, and hold every layer's keys until now.
+        operands = lax.optimization_barrier(operands)
     kv_heads = _own_kv_heads(division, operands)
     local = {name: _key_operand(division, name, x, kv_heads) for name, x in operands.items()}
     if division.count(division.axes["row"]) == 1:
@@ -184,8 +187,9 @@ def _key_gradient(
     if keys:
         total = lax.psum_scatter(total, keys, scatter_dimension=total.ndim - 3, tiled=True)
     if kv_heads is not None:
-        zeros = jnp.zeros((*total.shape[:-2], *primal.shape[-2:]), total.dtype)
-        total = zeros.at[..., kv_heads, :].add(total)
+        # A scatter would add repeated heads in no fixed order on a GPU.
+        belongs = kv_heads[:, None, None] == jnp.arange(primal.shape[-2])[:, None]
+        total = jnp.where(belongs, total[..., None, :], 0).sum(axis=-3)
     return lax.psum(total, sharers).astype(primal.dtype)
 
 

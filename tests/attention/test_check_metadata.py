@@ -57,6 +57,15 @@ def test_bad_metadata_is_reported(qkv, metadata, message):
     assert message in traced_report(qkv, metadata)
 
 
+def test_ids_sharded_on_an_explicit_mesh():
+    qkv, metadata, message = BAD[4]
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), explicit, devices=jax.devices("cpu")[:2])):
+        ids = jax.device_put(np.int32(metadata["segment_ids"]), jax.P("data"))
+        check = checkify.checkify(lambda ids: check_metadata(*qkv, segment_ids=ids))
+        assert message in jax.jit(check)(ids)[0].get()
+
+
 def test_a_misspelt_argument_is_not_ignored():
     with pytest.raises(TypeError, match="no argument segment_id"):
         check_metadata(*DENSE, segment_id=[[1] * 4] * 2)

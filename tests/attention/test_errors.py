@@ -161,6 +161,14 @@ def test_paged_calls_are_forward_only():
         trace(PAGED, gradient_of("q"))
 
 
+def test_there_are_no_second_derivatives():
+    def second(**arguments):
+        return jax.grad(lambda k: gradient_of("q")(**arguments | {"k": k}).sum())(arguments["k"])
+
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        trace(DENSE, second)
+
+
 def test_the_size_limit_counts_vmapped_axes():
     x = shaped(2**15, 2**15, 1, 8)
     with pytest.raises(ValueError, match=r"fewer than 2\^30"):

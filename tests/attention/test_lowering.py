@@ -206,11 +206,18 @@ def test_one_export_holds_kernels_for_cuda_and_xla_for_the_cpu(monkeypatch):
     np.testing.assert_array_equal(reloaded.call(ones), ones)
 
 
+def sharded_by_batch(axis_type):
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
+    return X.update(sharding=jax.NamedSharding(mesh, jax.P("data")))
+
+
+def test_export_on_an_auto_mesh_says_what_to_do():
+    with pytest.raises(ValueError, match="cannot be exported for 2 devices.*Explicit"):
+        jax.export.export(jax.jit(forward()))(sharded_by_batch(jax.sharding.AxisType.Auto))
+
+
 def test_export_on_an_explicit_mesh():
-    mesh = jax.make_mesh(
-        (2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
-    )
-    x = X.update(sharding=jax.NamedSharding(mesh, jax.P("data")))
+    x = sharded_by_batch(jax.sharding.AxisType.Explicit)
     options = {"platforms": ("cuda",), "disabled_checks": jax_fa4.export_checks()}
     exported = jax.export.export(jax.jit(step(backend="sm100")), **options)(x)
     assert exported.nr_devices == 2

@@ -74,8 +74,8 @@ def test_vmap_of_other_arguments(recipe, mapped):
 
 
 def test_lanes_share_a_pool_of_pages_without_copying_it():
-    q = jax.ShapeDtypeStruct((32, 1, 1, 1, 64), jnp.float32)
-    pool = jax.ShapeDtypeStruct((4096, 16, 1, 64), jnp.float32)
+    q = jax.ShapeDtypeStruct((32, 1, 1, 2, 64), jnp.float32)
+    pool = jax.ShapeDtypeStruct((4096, 16, 2, 64), jnp.float32)
 
     def attend(q, k, v, used):
         return attention(q, k, v, page_table=[[7]], seqused_k=used, backend="xla")
