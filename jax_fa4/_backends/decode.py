@@ -111,12 +111,16 @@ def _choose_shape(batch: Batch, kernel: _Kernel) -> tuple[Tiling, _UnitShape]:
     # What does not fit is divided by heads: those workers run side by side, and meet in L2.
     queries = min(_queries_per_sequence(batch), MAX_QUERIES)
     heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
+    columns = max(kernel.least_columns, 1 << (heads * queries - 1).bit_length())
+    # A block of so few bytes takes longer to attend to than to load, and needs few registers.
+    is_light = key_width + value_width <= 128 and columns <= 16 and batch.k.dtype.itemsize == 1
     tiling = Tiling(
         keys=kernel.rows,
-        columns=max(kernel.least_columns, 1 << (heads * queries - 1).bit_length()),
+        columns=columns,
         key_width=key_width,
         value_width=value_width,
         box_rows=plan.box_rows(batch, kernel.rows),
+        workers_per_sm=3 if is_light else 2,
         token_scales=scales_vary_by_key(batch),
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns

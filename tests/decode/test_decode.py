@@ -20,7 +20,7 @@ from tests.attention.backends import keywords, places
 
 F16, E4M3, E5M2 = jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
 
-pytestmark = pytest.mark.parametrize("place", places()[1:])
+KERNELS = pytest.mark.parametrize("place", places()[1:])
 
 
 def step(keys, layout="dense", queries=1, **fields):
@@ -79,11 +79,13 @@ RECIPES = [
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@KERNELS
 def test_matches_float64(place, recipe):
     check(place, recipe.call())
 
 
 @pytest.mark.parametrize("name", ["uneven", "fp8", "fp8-by-token-paged"])
+@KERNELS
 def test_padding_changes_no_bit(place, name):
     call = QUICK[name].call()
     check(place, call, fill_padding(call, 0).but(same_bits_as_previous=True))
@@ -91,6 +93,7 @@ def test_padding_changes_no_bit(place, name):
 
 @pytest.mark.parametrize(("sm_count", "seed"), [(1, 1), (20, 2), (200, 3)])
 @pytest.mark.parametrize("name", ["uneven", "fp8-by-token-paged"])
+@KERNELS
 def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, seed):
     """Many SMs give a query more pieces than the combine kernel loads at once."""
     call = dataclasses.replace(QUICK[name], keys=(3000, *UNEVEN[1:]), window_size=None).call()
@@ -98,8 +101,14 @@ def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, seed):
         check(place, call)
 
 
-@pytest.mark.verify
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(
+    ("place", "queries"),
+    [
+        pytest.param("sm100", 1, marks=pytest.mark.verify),  # copying the pool takes half a minute
+        pytest.param("gpu", 1, marks=pytest.mark.gpu),
+        pytest.param("gpu", 40, marks=pytest.mark.gpu),
+    ],
+)
 def test_pages_beyond_2_to_the_31_bytes(place, queries):
     """The same pages give the same bits at the far end of a huge pool, which is both k and v."""
     call = step((700, 130), "paged", queries, page_size=64, causal=True, **FP8).call()
@@ -118,6 +127,7 @@ def test_pages_beyond_2_to_the_31_bytes(place, queries):
 
 
 @pytest.mark.parametrize("slope", [0.004, 0.1, 40.0, -0.1])
+@KERNELS
 def test_scores_that_keep_growing(place, slope):
     """The reference must rise in the middle of a piece: now and then, in every block, or never."""
     call = step((1500,)).call()
@@ -127,6 +137,7 @@ def test_scores_that_keep_growing(place, slope):
 
 
 @pytest.mark.parametrize(("size", "stored_size"), [(1e-5, 100), (1e4, 0.05)])
+@KERNELS
 def test_value_scales_that_would_take_the_weights_out_of_float16(place, size, stored_size):
     """The scales span 2^24 and a fifth of them are zero. `out` itself fits float16."""
     call = step((1500, 300), "paged", **BY_TOKEN).call()
@@ -139,6 +150,7 @@ def test_value_scales_that_would_take_the_weights_out_of_float16(place, size, st
 
 
 @pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.verify)])
+@KERNELS
 def test_every_finite_code(place, stored):
     """One key each: `out` is that key's value, and the lse is the entry of the key that q picks."""
     codes = np.arange(256, dtype=np.uint8).view(stored)

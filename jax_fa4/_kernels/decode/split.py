@@ -35,6 +35,7 @@ class Tiling:
     key_width: int  # the head dims, rounded up
     value_width: int
     box_rows: int  # of k or v in one copy
+    workers_per_sm: int  # at most: they hide each other's waits
     token_scales: bool  # whether an fp8 cache's scales vary along the keys
 
 

@@ -17,8 +17,9 @@ THREADS = 32 * WARPS
 WORD_BYTES = Float32.width // 8
 
 _RESERVED_BYTES = 1024  # of shared memory, by the system, for each CTA
-_LEAST_STAGES = 4  # of K and V together, for two workers to share an SM
-_MOST_STAGES = 16
+# Of K and V together, by the workers on an SM. More is slower: it lets the workers of a share drift
+# apart, and DRAM is fastest when they ask for neighbouring heads at the same time.
+_STAGES = {3: (4,), 2: (4,), 1: (6, 5, 4, 3, 2)}
 
 
 class Types(NamedTuple):
@@ -41,10 +42,10 @@ class Footprint:
 
     @classmethod
     def choose(cls, tiling: Tiling, types: Types) -> Footprint:
-        """Two workers hide each other's waits. Blocks too large for that last long enough alone."""
-        for workers, least in ((2, _LEAST_STAGES), (1, 2)):
+        """Blocks too large for several workers take so long to arrive that one keeps up."""
+        for workers in range(tiling.workers_per_sm, 0, -1):
             room = (SHARED_MEMORY_BYTES + _RESERVED_BYTES) // workers - _RESERVED_BYTES
-            for stages in range(_MOST_STAGES, least - 1, -1):
+            for stages in _STAGES[workers]:
                 footprint = cls(tiling, types, stages, workers)
                 if footprint.fits(room):
                     return footprint
