@@ -107,7 +107,9 @@ def _widened(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         scale = jnp.ones((1, 1), jnp.float32) if scale is None else scale
         per_row = jnp.broadcast_to(jnp.repeat(scale, rows // scale.shape[0], axis=0), (rows, kv_heads))
         factor, exponent = jnp.frexp(per_row)
-        power = jnp.ldexp(jnp.float32(1), exponent)
+        # The kernels may divide by a factor, so a scale of 0 goes into the values whole.
+        power = jnp.where(factor == 0, 0, jnp.ldexp(jnp.float32(1), exponent))
+        factor = jnp.where(factor == 0, 1, factor)
         arrays.append((stored.astype(jnp.float32) * power[..., None]).astype(batch.q.dtype))
         factors.append(factor)
     return arrays[0], arrays[1], jnp.stack(factors, axis=-1)

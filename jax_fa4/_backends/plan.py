@@ -16,7 +16,7 @@ from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
 
 _NEVER = 2**31 - 1
 # What the heads that run side by side may read and write between them. L2 holds 50 MB on an H100.
-L2_BUDGET_BYTES = 32 << 20
+L2_BUDGET_BYTES = 20 << 20
 
 
 class QueryPlan(NamedTuple):

@@ -68,8 +68,13 @@ def stored_block(block: SharedTile) -> SharedTile:
     return replace(last_panels, columns=2 * last_panels.columns, dtype=Uint8)
 
 
-def widen_row(block: SharedTile, row: Value, widening: Widening, power: Value | None) -> None:
-    """Replaces a row of `stored_block(block)` by that row of `block`, times a float16 `power`."""
+def widen_row(
+    block: SharedTile, row: Value, widening: Widening, power: Value | None, read_ahead: int = 0
+) -> None:
+    """Replaces a row of `stored_block(block)` by that row of `block`, times a float16 `power`.
+
+    Each chunk of `read_ahead` takes four registers, and hides some of shared memory's latency.
+    """
     factors = None if power is None else ptx.pack([power, power], Float16)[0]
     row_start = block.chunk_address(row, 0)
     first_stored = (block.panels - stored_block(block).panels) * _CHUNKS_PER_PANEL
@@ -78,16 +83,17 @@ def widen_row(block: SharedTile, row: Value, widening: Widening, power: Value | 
         panel, within = divmod(chunk, _CHUNKS_PER_PANEL)
         return (row_start ^ 16 * within) + panel * block.panel_bytes
 
-    # All of a panel's source is read before the panel, which may hold it, is written.
-    for first in range(0, block.columns // 16, _CHUNKS_PER_PANEL // 2):
-        chunks = range(first, first + _CHUNKS_PER_PANEL // 2)
-        loaded = [ptx.load("shared", address(first_stored + i), Int32, 4) for i in chunks]
-        for chunk, words in zip(chunks, loaded, strict=True):
-            pairs = [pair for word in words for pair in widening.adjacent(word)]
-            if factors is not None:
-                pairs = [_multiply_halves(pair, factors) for pair in pairs]
-            ptx.store("shared", address(2 * chunk), pairs[:4])
-            ptx.store("shared", address(2 * chunk + 1), pairs[4:])
+    chunks, loaded = block.columns // 16, []
+    for chunk in range(chunks):
+        # All of a panel's source is read before the panel, which may hold it, is written.
+        panel_end = (chunk | (_CHUNKS_PER_PANEL // 2 - 1)) + 1
+        for i in range(len(loaded), min(max(panel_end, chunk + read_ahead), chunks)):
+            loaded.append(ptx.load("shared", address(first_stored + i), Int32, 4))
+        pairs = [pair for word in loaded[chunk] for pair in widening.adjacent(word)]
+        if factors is not None:
+            pairs = [_multiply_halves(pair, factors) for pair in pairs]
+        ptx.store("shared", address(2 * chunk), pairs[:4])
+        ptx.store("shared", address(2 * chunk + 1), pairs[4:])
 
 
 def _multiply_halves(a: Value, b: Value) -> Int32:

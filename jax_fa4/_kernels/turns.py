@@ -15,19 +15,17 @@ from jax_fa4._kernels.records import Turn
 _WARP_VECTOR_BYTES = 32 * 16
 
 
+def count_finished(counter: Int64) -> Int32:
+    return cute.arch.shuffle_sync(ptx.load("acquire.gpu.global", counter, Int32)[0], 0)
+
+
 @cute.jit
-def wait_for(turn: Turn, counter: Int64, deterministic: Value) -> None:
+def wait_for(turn: Turn, counter: Int64, deterministic: Value, known_finished: Value = 0) -> None:
     """Additions only have to follow the first store, unless their order is to be repeatable."""
     predecessors = ptx.where(turn.is_last | deterministic, turn.rank, ptx.clamp(turn.rank, 0, 1))
-    finished = Int32(0)
+    finished = Int32(known_finished)
     while finished < predecessors:
-        finished = cute.arch.shuffle_sync(ptx.load("acquire.gpu.global", counter, Int32)[0], 0)
-
-
-def wait_for_copies(turn: Turn, counter: Int64, deterministic: Value) -> None:
-    """As `wait_for`, where the contribution is a bulk copy."""
-    wait_for(turn, counter, deterministic)
-    order_copies()
+        finished = count_finished(counter)
 
 
 def order_copies() -> None:

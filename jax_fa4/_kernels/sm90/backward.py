@@ -77,7 +77,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 
     warp = ptx.warp()
     if warp < wgmma.WARPS:
-        cute.arch.setmaxregister_decrease(_MOVING_REGISTERS)
+        cute.arch.setmaxregister_decrease(504 - 2 * config.regs)
         if warp == 0:
             items_per_tile = arguments.items_per_key_tile
             storage.scheduler.serve(arguments.key_table, arguments.counter, items_per_tile)
@@ -86,7 +86,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
         else:
             Writer.start(storage, arguments, steps, warp - 2).run()
     else:
-        cute.arch.setmaxregister_increase(_PRODUCT_REGISTERS)
+        cute.arch.setmaxregister_increase(config.regs)
         Differentiator.start(storage, arguments, steps, warp - wgmma.WARPS).run()
 
 
@@ -170,8 +170,16 @@ class Writer:
         counter = ptx.address_of(self.arguments.dq_counters, *place)
         turn, offered = step.turn, mailbox.ring.full(0)
 
+        # Each of these waits is about a third of a step, so this one runs beside the last copy.
+        finished = Int32(0)
+        if ~turn.is_first:
+            finished = turns.count_finished(counter)
+        tma.finish_reads()
         if turn.is_last & ~turn.is_first:
-            turns.wait_for_copies(turn, counter, True)
+            if finished < turn.rank:
+                self.finish_turn()  # others may be waiting for that
+                turns.wait_for(turn, counter, True)
+            turns.order_copies()
             offered.arrive_expecting(size)
             tma.load_bytes(mailbox.address, block, size, offered)
         else:
@@ -185,14 +193,15 @@ class Writer:
             row, rows = step.queries.row + first, step.queries.rows - first
             tma.Rows.of(self.arguments.dq).store(dq, row, rows, step.head, column)
         else:
-            turns.wait_for_copies(turn, counter, self.arguments.deterministic != 0)
+            turns.wait_for(turn, counter, self.arguments.deterministic != 0, finished)
+            turns.order_copies()
             self.results.wait()
             if turn.is_first:
                 tma.store_bytes(block, mailbox.address, size)
             else:
                 tma.add_floats(block, mailbox.address, size)
             self.unfinished.set(counter)
-        tma.finish_reads()
+        tma.commit()
 
     @cute.jit
     def finish_turn(self) -> None:
@@ -203,6 +212,7 @@ class Writer:
 
     def write_key_gradients(self, work: Work, key_stage: Value) -> None:
         storage, warpgroup = self.storage, self.warpgroup
+        tma.finish_reads()
         storage.mailbox(warpgroup).ring.full(0).arrive()
         self.finish_turn()
         self.results.wait()

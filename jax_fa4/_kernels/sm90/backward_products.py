@@ -61,6 +61,7 @@ class Differentiator:
     ds_free: Cursor
     ds_written: Cursor
     mailbox_offers: Cursor
+    unposted: ptx.Variable
 
     @classmethod
     def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warp: Value) -> Differentiator:
@@ -74,6 +75,7 @@ class Differentiator:
             storage.score_gradients.producer(),
             storage.score_gradients.consumer(),
             storage.mailbox(warp >> 2).ring.consumer(),
+            ptx.Variable(Int32),
         )
 
     @cute.jit
@@ -95,6 +97,8 @@ class Differentiator:
             while steps_left > 0:
                 steps_left -= 1
                 dk, dv = self.step(keys, dk, dv, steps_left == 0)
+            if const_expr(storage.config.order & 4):
+                self.post()
             self.leave_key_gradients(work, keys, dk, dv)
             work = inbox.receive()
 
@@ -128,13 +132,28 @@ class Differentiator:
         notes = storage.notes(stage)
         flags = ptx.load("shared", notes.flags, Int32)[0]
 
+        if const_expr(config.fold):
+            deltas = wgmma.by_column(notes.deltas, config.queries // 2)
+        log_totals = wgmma.by_column(notes.log_totals, config.hoist)
         if const_expr(config.turns):
             self.take_turn()
-        scoring = wgmma.multiply(storage.key_share(k, warpgroup), q.T)
-        weighing = wgmma.multiply(storage.key_share(storage.v, warpgroup), dout.T)
+        if const_expr(config.fold):
+            deltas = wgmma.fence(_times(deltas, keys.value_factors, True), [])
+        scoring = wgmma.multiply(storage.key_share(k, warpgroup), q.T, fenced=config.fold)
+        v = storage.key_share(storage.v, warpgroup)
+        if const_expr(config.fold):
+            weighing = wgmma.multiply(v, dout.T, deltas, sign=-1, fenced=True)
+        else:
+            weighing = wgmma.multiply(v, dout.T)
         if const_expr(config.turns):
             self.pass_turn()
-        p, slopes = self.probabilities(scoring.wait(later=1), keys, notes, flags)
+        if const_expr(config.order & 4):
+            self.post()
+        products = scoring.wait(later=1)
+        log_totals = log_totals + wgmma.by_column(notes.log_totals + 8 * config.hoist, config.queries // 2 - config.hoist)
+        p, slopes = self.probabilities(products, keys, notes, flags, log_totals)
+        if const_expr(not config.fold):
+            deltas = wgmma.by_column(notes.deltas, config.queries // 2)
         if const_expr(config.early_dv):
             summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
             dp = weighing.wait(later=1)
@@ -142,27 +161,32 @@ class Differentiator:
             if const_expr(config.order & 2):
                 ptx.complete(p[-1] + p[-2] + p[-3] + p[-4])
             dp = weighing.wait()
-        ds = ptx.pack(self.score_gradients(dp, slopes, keys, notes), q.dtype)
+        if const_expr(not config.fold):
+            dp = [d - x for d, x in zip(deltas, dp)]
+        ds = ptx.pack(self.score_gradients(dp, slopes, keys), q.dtype)
         if const_expr(not config.early_dv):
             summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
+        self.share(ds)
+        if const_expr(not config.order & 1):
+            summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
+        ptx.fence_shared_for_async()
+        storage.score_gradients.full(0).arrive()
         if is_last:
             storage.values.empty(0).arrive()
-        self.share(ds)
 
+        self.ds_written.wait()
+        parts = self.start_dq(k)
         if const_expr(config.order & 1):
-            self.ds_written.wait()
-            parts = self.start_dq(k)
             summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
-            dv = summing_dv.wait(later=2)
+            self.mailbox_offers.wait()
+            dv = summing_dv.wait(later=1)
             dq = _join(parts, 1)
             storage.score_gradients.empty(0).arrive()
             self.leave_dq(dq, flags)
             dk = summing_dk.wait()
             storage.steps.empty(stage).arrive()
         else:
-            summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
-            self.ds_written.wait()
-            parts = self.start_dq(k)
+            self.mailbox_offers.wait()
             dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
             storage.steps.empty(stage).arrive()
             dq = _join(parts, 0)
@@ -171,8 +195,15 @@ class Differentiator:
         return dk, dv
 
     @cute.jit
+    def post(self) -> None:
+        if self.unposted.get() != 0:
+            ptx.fence_shared_for_async()
+            self.storage.mailbox(self.warpgroup).ring.empty(0).arrive()
+            self.unposted.set(0)
+
+    @cute.jit
     def probabilities(
-        self, products: Fragment, keys: Keys, notes: StepNotes, flags: Value
+        self, products: Fragment, keys: Keys, notes: StepNotes, flags: Value, log_totals: Fragment
     ) -> tuple[Fragment, Fragment]:
         """P, and its slope with respect to the scaled products."""
         scale = self.arguments.score_scale
@@ -180,13 +211,12 @@ class Differentiator:
         scores = capped
         if flags & NEEDS_MASK != 0:
             scores = _masked(capped, keys.upper, notes.intervals)
-        return _exponentials(scores, capped, scale, wgmma.by_column(notes.log_totals, len(scores)))
+        return _exponentials(scores, capped, scale, log_totals)
 
-    def score_gradients(
-        self, dp: Fragment, slopes: Fragment, keys: Keys, notes: StepNotes
-    ) -> Fragment:
-        terms = zip(slopes, _times(dp, keys.value_factors), wgmma.by_column(notes.deltas, len(dp)), strict=True)
-        return _times([slope * (x - delta) for slope, x, delta in terms], keys.key_factors)
+    def score_gradients(self, differences: Fragment, slopes: Fragment, keys: Keys) -> Fragment:
+        """dS, from `delta - dP`."""
+        terms = zip(slopes, _times(differences, keys.value_factors), strict=True)
+        return _times([slope * -x for slope, x in terms], keys.key_factors)
 
     @cute.jit
     def share(self, ds: Fragment) -> None:
@@ -196,8 +226,6 @@ class Differentiator:
             wgmma.store_transposed(self.storage.ds.panel_slice(self.warpgroup, 1), ds, self.warp)
         elif self.warpgroup == 0:
             wgmma.store_transposed(self.storage.ds, ds, self.warp)
-        ptx.fence_shared_for_async()
-        self.storage.score_gradients.full(0).arrive()
 
     def start_dq(self, k: SharedTile) -> list[wgmma.Pending]:
         """One product for each panel of this warpgroup's block."""
@@ -211,7 +239,6 @@ class Differentiator:
     def leave_dq(self, dq: Fragment, flags: Value) -> None:
         mailbox = self.storage.mailbox(self.warpgroup)
         mine = mailbox.address + 16 * (self.warp * 32 + ptx.lane())
-        self.mailbox_offers.wait()
         if flags & LAST_AT_DQ == 0:
             turns.store_vectors("shared", mine, _VECTOR_STRIDE, dq)
         else:
@@ -219,8 +246,11 @@ class Differentiator:
                 dq = turns.add_stored("shared", mine, _VECTOR_STRIDE, dq)
                 ptx.sync_threads(1 + self.warpgroup, wgmma.THREADS)  # all have read the sum
             self.stage_dq(dq)
-        ptx.fence_shared_for_async()
-        mailbox.ring.empty(0).arrive()
+        if const_expr(self.storage.config.order & 4):
+            self.unposted.set(1)
+        else:
+            ptx.fence_shared_for_async()
+            mailbox.ring.empty(0).arrive()
 
     def stage_dq(self, dq: Fragment) -> None:
         mailbox, dtype = self.storage.mailbox(self.warpgroup), self.storage.q.dtype
@@ -256,8 +286,11 @@ def _join(parts: list[wgmma.Pending], later: int) -> Fragment:
     return [x for part in parts for x in part.wait(later)]
 
 
-def _times(fragment: Fragment, row_factors: list[Value] | None) -> Fragment:
-    return fragment if row_factors is None else wgmma.scale_rows(fragment, row_factors)
+def _times(fragment: Fragment, factors: list[Value] | None, inverted: bool = False) -> Fragment:
+    """`fragment` with its two rows multiplied, or divided, by `factors` if there are any."""
+    if factors is None:
+        return fragment
+    return wgmma.scale_rows(fragment, [1.0 / x for x in factors] if inverted else factors)
 
 
 def _masked(scores: Fragment, upper_key: Value, intervals: Value) -> Fragment:

@@ -18,7 +18,7 @@ the tile's `start`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -203,6 +203,7 @@ class Widener:
     @cute.jit
     def widen(self, blocks: Blocks, stage: Value, power: Value | None) -> None:
         if self.row < blocks.tiles.rows:
-            widen_row(blocks.tiles[stage], self.row, self.widening, power)
+            widening = replace(self.widening, wide=blocks.tiles.dtype)
+            widen_row(blocks.tiles[stage], self.row, widening, power, read_ahead=8)
         ptx.fence_shared_for_async()
         blocks.ready.full(stage).arrive()

@@ -19,7 +19,7 @@ from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.sm90.forward_storage import Arguments, Storage
-from jax_fa4._kernels.sm90.row_softmax import Rescale, RowSoftmax, masked
+from jax_fa4._kernels.sm90.row_softmax import Attempt, RowSoftmax, masked
 
 
 class Item(NamedTuple):
@@ -37,6 +37,18 @@ class Running(NamedTuple):
 
     product: wgmma.Pending
     stage: Value
+
+
+class Block(NamedTuple):
+    scores: Fragment
+    scale: Value  # from scores to base-2 logits
+    stage: Value  # of K
+
+    def first_attempt(self) -> tuple[RowSoftmax, Attempt]:
+        """For the first block of an item, which sets the maxima."""
+        softmax, _ = RowSoftmax.empty().raised_to(self.scores, self.scale)
+        attempt = softmax.attempt(self.scores, self.scale)
+        return softmax._replace(totals=attempt.sums), attempt
 
 
 @dataclass(frozen=True)
@@ -67,8 +79,10 @@ class Attender:
             self.take_turn()
             scoring = self.start_scores(item)
             self.pass_turn()
-            softmax, weights, _ = self.weigh(scoring, item, work.tile.start, RowSoftmax.empty(), 0)
-            p = ptx.pack(weights, self.storage.q.dtype)
+            block = self.finish_scores(scoring, item, work.tile.start, later=0)
+            softmax, attempt = block.first_attempt()
+            p = self.pack_weights(attempt, block)
+            self.release_scales(block)
 
             softmax, p, out = self.later_blocks(item, softmax, p, out)
             work = inbox.receive()
@@ -98,13 +112,27 @@ class Attender:
             scoring = self.start_scores(item)
             summing = self.start_values(p, out, accumulate)
             self.pass_turn()
-            softmax, weights, rescale = self.weigh(scoring, item, first_key, softmax, 1)
-            if const_expr(self.storage.config.pin):
-                softmax.complete()
-            out = self.finish_values(summing)
-            p = ptx.pack(weights, self.storage.q.dtype)
-            if rescale.needed:
-                out = wgmma.scale_rows(out, rescale.factors)
+            block = self.finish_scores(scoring, item, first_key, later=1)
+            early = self.storage.config.early
+            poly = self.storage.config.poly
+            if const_expr(early):
+                head = softmax.attempt(block.scores[:early], block.scale, poly)
+                ptx.complete(head.sums[0] + head.sums[1])
+                out = self.finish_values(summing)
+                attempt = softmax.attempt(block.scores[early:], block.scale, poly)
+                attempt = Attempt(head.weights + attempt.weights, [head.sums[0] + attempt.sums[0], head.sums[1] + attempt.sums[1]])
+            else:
+                out = self.finish_values(summing)
+                attempt = softmax.attempt(block.scores, block.scale, poly)
+            p, sums = self.pack_weights(attempt, block), attempt.sums
+            is_out_of_range = attempt.is_out_of_range
+            if is_out_of_range:
+                softmax, factors = softmax.raised_to(block.scores, block.scale)
+                out = wgmma.scale_rows(out, factors)
+                retry = softmax.attempt(block.scores, block.scale)
+                p, sums = self.pack_weights(retry, block), retry.sums
+            softmax = softmax.accept(Attempt([], sums))
+            self.release_scales(block)
             first_key, accumulate = first_key + keys, Boolean(True)
         return softmax, p, out
 
@@ -117,10 +145,13 @@ class Attender:
         scoring = self.start_scores(following)
         summing = self.start_last_values(item, p, out)
         self.pass_turn()
-        fresh, weights, _ = self.weigh(scoring, following, work.tile.start, RowSoftmax.empty(), 1)
-        fresh.complete()
+        block = self.finish_scores(scoring, following, work.tile.start, later=1)
+        fresh, attempt = block.first_attempt()
+        if self.storage.config.pin:
+            ptx.complete(attempt.sums[0] + attempt.sums[1])
         out = self.finish_values(summing)
-        p = ptx.pack(weights, self.storage.q.dtype)
+        p = self.pack_weights(attempt, block)
+        self.release_scales(block)
         self.write_results(item, softmax, out)
         return following, fresh, p, out
 
@@ -157,17 +188,14 @@ class Attender:
         return Running(wgmma.multiply(item.q or q, self.storage.keys.tiles[stage].T), stage)
 
     @cute.jit
-    def weigh(
-        self, scoring: Running, item: Item, first_key: Value, softmax: RowSoftmax, later: Constexpr
-    ) -> tuple[RowSoftmax, Fragment, Rescale]:
-        """The softmax of a block, whose product has `later` others running behind it."""
+    def finish_scores(self, scoring: Running, item: Item, first_key: Value, later: Constexpr) -> Block:
+        """A block's masked scores. Their product has `later` others running behind it."""
         config, scale = self.storage.config, self.arguments.scale
-        products, release = scoring.product.wait(later), self.storage.keys.ready.empty(scoring.stage)
-        key_scales, value_scales = self.storage.scale_vectors(scoring.stage)
+        products = scoring.product.wait(later)
         if const_expr(config.scales_by_key):
-            products = wgmma.scale_columns(products, key_scales)
+            products = wgmma.scale_columns(products, self.storage.scale_vectors(scoring.stage)[0])
         else:
-            release.arrive()
+            self.storage.keys.ready.empty(scoring.stage).arrive()
         if const_expr(item.scales is not None):
             # Only a positive scale can wait until after the maximum and the mask.
             is_positive = cute.arch.vote_all_sync(item.scales[0] > 0.0)
@@ -179,11 +207,19 @@ class Attender:
         needs_mask = item.work.tile.needs_mask(first_key, config.keys)
         if needs_mask:
             scores = masked(scores, item.intervals, first_key)
-        softmax, weights, rescale = softmax.absorb(scores, scale.outer)
-        if const_expr(config.scales_by_key):
-            weights = wgmma.scale_columns(weights, value_scales)
-            release.arrive()
-        return softmax, weights, rescale
+        return Block(scores, scale.outer, scoring.stage)
+
+    def pack_weights(self, attempt: Attempt, block: Block) -> Fragment:
+        weights = attempt.weights
+        if self.storage.config.scales_by_key:
+            weights = wgmma.scale_columns(weights, self.storage.scale_vectors(block.stage)[1])
+        return ptx.pack(weights, self.storage.values.tiles.dtype)
+
+    def release_scales(self, block: Block) -> None:
+        """A stage of K that comes with scales is in use until P is made."""
+        if self.storage.config.scales_by_key:
+            ptx.fence_shared_for_async()
+            self.storage.keys.ready.empty(block.stage).arrive()
 
     def start_values(self, p: Fragment, out: Fragment, accumulate: Value) -> Running:
         stage = self.values.wait()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int32, Numeric
+from cutlass import Float16, Int32, Numeric
 
 from jax_fa4._kernels.barriers import Ring
 from jax_fa4._kernels.fp8_blocks import Scales
@@ -70,7 +70,9 @@ class Storage:
         width = max(config.key_width, config.value_width)
         q = memory.tile(config.queries, width, dtype, config.query_stages)
         k = memory.tile(config.keys, config.key_width, dtype, config.key_stages)
-        v = memory.tile(config.keys, config.value_width, dtype, config.value_stages)
+        # One instruction widens a pair of fp8 to float16, and four to bfloat16. P fits either.
+        value_dtype = Float16 if config.widens and not config.scales_by_key and config.half_v else dtype
+        v = memory.tile(config.keys, config.value_width, value_dtype, config.value_stages)
         return cls(
             q=q,
             queries=memory.ring(config.query_stages, 1, warps),

@@ -14,14 +14,23 @@ from cutlass import Float32, Int32
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.sm90 import wgmma
-from jax_fa4._kernels.softmax import LOWEST, RESCALE_THRESHOLD, RowResult, finish_row
+from jax_fa4._kernels.softmax import LOWEST, RowResult, finish_row
 
 
-class Rescale(NamedTuple):
-    """What a new running maximum asks of the output accumulated so far."""
+# A lane's sum over a block bounds each of its weights. Below this they all fit float16.
+_LARGEST_BLOCK_SUM = 2.0**12
 
-    factors: list[Value]
-    needed: Value  # by some row of the warp
+
+class Attempt(NamedTuple):
+    """Weights taken against the running maxima as they stand."""
+
+    weights: Fragment
+    sums: list[Value]  # of this lane's part of each row
+
+    @property
+    def is_out_of_range(self) -> Value:
+        """For any row of the warp."""
+        return cute.arch.vote_any_sync(self.sums[0] + self.sums[1] > _LARGEST_BLOCK_SUM)
 
 
 class RowSoftmax(NamedTuple):
@@ -32,22 +41,26 @@ class RowSoftmax(NamedTuple):
     def empty(cls) -> RowSoftmax:
         return cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2)
 
-    def absorb(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, Fragment, Rescale]:
-        """Takes in a block of scores, whose logits are `scale` times as large, and returns its P."""
-        maxima, totals, factors, weights, moved = [], [], [], [], []
-        for row, old, total in zip(wgmma.split_rows(scores), self.maxima, self.totals, strict=True):
-            largest = _across_lanes(ptx.maximum, _fold(ptx.maximum, row)) * scale
-            moved.append(largest > old + RESCALE_THRESHOLD)
-            maxima.append(ptx.where(moved[-1], largest, old))
-            factors.append(ptx.exp2(old - maxima[-1]))
-            weights.append([ptx.exp2(ptx.fma(x, scale, -maxima[-1])) for x in row])
-            totals.append(ptx.fma(total, factors[-1], _fold(add, weights[-1])))
-        rescale = Rescale(factors, cute.arch.vote_any_sync(moved[0] | moved[1]))
-        return RowSoftmax(maxima, totals), wgmma.join_rows(weights), rescale
+    def attempt(self, scores: Fragment, scale: Value, poly: int = 0) -> Attempt:
+        """The weights of scores whose logits are `scale` times as large."""
+        logits = [ptx.fma(x, scale, -self.maxima[wgmma.row_of(i)]) for i, x in enumerate(scores)]
+        weights = [_poly(x) if poly and i % poly == poly - 1 else ptx.exp2(x) for i, x in enumerate(logits)]
+        return Attempt(weights, [reduce(add, row) for row in wgmma.split_rows(weights)])
 
-    def complete(self) -> None:
-        """Or the assembler hoists the wait for P V above the exponentials, which then run after it."""
-        ptx.complete(self.totals[0] + self.totals[1])
+    def accept(self, attempt: Attempt) -> RowSoftmax:
+        totals = zip(self.totals, attempt.sums, strict=True)
+        return self._replace(totals=[total + more for total, more in totals])
+
+    def raised_to(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, list[Value]]:
+        """With maxima that cover `scores`, and the factors for what each row has summed so far."""
+        rows = zip(wgmma.split_rows(scores), self.maxima, strict=True)
+        maxima = [
+            ptx.maximum(old, _across_lanes(ptx.maximum, _fold(ptx.maximum, row)) * scale)
+            for row, old in rows
+        ]
+        factors = [ptx.exp2(old - new) for old, new in zip(self.maxima, maxima, strict=True)]
+        totals = [total * factor for total, factor in zip(self.totals, factors, strict=True)]
+        return RowSoftmax(maxima, totals), factors
 
     def finish(self, sink: Value | None, is_real: list[Value]) -> list[RowResult]:
         rows = zip(self.maxima, self.totals, is_real, strict=True)
@@ -80,3 +93,11 @@ def _across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Val
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
+
+
+def _poly(x):
+    text = """{ .reg .f32 x, r, f, y; .reg .b32 a, b;
+    max.f32 x, $1, 0fC2FE0000; min.f32 x, x, 0f42FE0000; add.rm.f32 r, x, 0f4B400000; sub.rn.f32 f, r, 0f4B400000; sub.rn.f32 f, x, f;
+    fma.rn.f32 y, f, 0f3D9DF09D, 0f3E6906A4; fma.rn.f32 y, y, f, 0f3F31F519; fma.rn.f32 y, y, f, 0f3F800000;
+    mov.b32 a, r; mov.b32 b, y; shl.b32 a, a, 23; add.s32 b, a, b; mov.b32 $0, b; }"""
+    return ptx.asm(text, x, results=[Float32], pure=True)[0]

@@ -36,26 +36,32 @@ def zeros(columns: int) -> Fragment:
     return [Float32(0.0)] * (columns // 2)
 
 
+def fence(accumulators: Fragment, operands: Fragment) -> Fragment:
+    return ptx.asm("wgmma.fence.sync.aligned;", *operands, updated=accumulators)
+
+
 def multiply(
     left: SharedTile | Fragment,
     right: SharedTile,
     onto: Fragment | None = None,
     accumulate: Value = True,
+    sign: int = 1,
+    fenced: bool = False,
 ) -> Pending:
-    """Starts `left @ right`, added to `onto` if there is one and `accumulate` holds."""
+    """Starts `sign * left @ right`, added to `onto` if there is one and `accumulate` holds."""
     depth, columns = (right.columns, right.rows) if right.transposed else (right.rows, right.columns)
     # The fence orders earlier writes of the registers, so the compiler has to finish them first.
     in_registers = [] if isinstance(left, SharedTile) else left
-    result = ptx.asm("wgmma.fence.sync.aligned;", *in_registers, updated=onto or [])
+    result = (onto or []) if fenced else fence(onto or [], in_registers)
 
     right_words = _descriptor_words(right, depth, along_rows=not right.transposed)
     if isinstance(left, SharedTile):
         lefts = [[word] for word in _descriptor_words(left, depth, along_rows=left.transposed)]
-        majors = f"{int(left.transposed)}, {int(not right.transposed)}"
+        flags = f"{sign}, 1, {int(left.transposed)}, {int(not right.transposed)}"
     else:
         lefts = [in_registers[4 * i : 4 * i + 4] for i in range(depth // _DEPTH)]
-        majors = f"{int(not right.transposed)}"
-    text = _instruction(columns, right.dtype, len(lefts[0]), majors)
+        flags = f"{sign}, 1, {int(not right.transposed)}"
+    text = _instruction(columns, right.dtype, len(lefts[0]), flags)
     for step, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
         if result:
             adds = Boolean(True if step else accumulate)
@@ -76,7 +82,7 @@ def _descriptor_words(tile: SharedTile, depth: int, along_rows: bool) -> list[Va
     return [first + (offset >> 4) for offset in offsets]
 
 
-def _instruction(columns: int, dtype: type[Numeric], left_words: int, majors: str) -> str:
+def _instruction(columns: int, dtype: type[Numeric], left_words: int, flags: str) -> str:
     """Its operands are the result, whether to add, the right descriptor, and the left operand."""
     count, name = columns // 2, ptx.TYPE_NAMES[dtype]
     describe = f"mov.b64 right, {{${count + 1}, {_DESCRIPTOR_HIGH_WORD}}};"
@@ -87,7 +93,7 @@ def _instruction(columns: int, dtype: type[Numeric], left_words: int, majors: st
     return (
         f"{{ .reg .b64 left, right; {describe}"
         f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name}"
-        f" {ptx.operands(0, count)}, {left}, right, ${count}, 1, 1, {majors}; }}"
+        f" {ptx.operands(0, count)}, {left}, right, ${count}, {flags}; }}"
     )
 
 
