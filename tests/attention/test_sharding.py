@@ -285,7 +285,8 @@ def test_sequence(kind, balance, kv_heads, lowered_for):
     local_k = (4, 64, max(kv_heads // 2, 1), 16)
     assert set(lowered_for) == {((4, 8 if balance else 16, 4, 16), local_k)}
     assert set(collectives(hlo, "all-gather")) == {np.prod(local_k), arrays["segment_ids"].size}
-    assert collectives(hlo, "all-gather").count(np.prod(local_k)) == 4  # K and V, in each pass
+    if jax.__version_info__ >= (0, 11):  # before that, XLA's CPU compiler sees through barriers
+        assert collectives(hlo, "all-gather").count(np.prod(local_k)) == 4  # K and V, in each pass
     assert not collectives(hlo, "all-to-all")
     assert bool(collectives(hlo, "collective-permute")) == balance
     for result, primal in (("out", "q"), ("dq", "q"), ("dk", "k")):
