@@ -237,6 +237,20 @@ FINDINGS = {
         64,
         "could miss it",
     ),
+    "an arrival that can come a phase early": (
+        initialise({BARRIER: 2})
+        + only("eq warp, 0", f"{ARRIVE} nanosleep.u32 1; {ARRIVE}")
+        + only("eq warp, 1", ARRIVE),
+        64,
+        "could count towards the phase before",
+    ),
+    "a wait that skips phases": (
+        initialise({BARRIER: 1})
+        + only("eq warp, 0", f"{ARRIVE} {wait(BARRIER)} {ARRIVE}")
+        + only("eq warp, 1", "nanosleep.u32 1;" + wait(BARRIER, 1)),
+        64,
+        "could pass two phases early",
+    ),
     "a copy over unfenced reads": (
         "st.shared.u32 [smem], 0; fence.proxy.async; ld.shared.u32 r0, [smem];"
         + copy_tile("0, 0", "0, 0"),

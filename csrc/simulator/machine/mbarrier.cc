@@ -46,6 +46,11 @@ Mbarrier& Mbarrier::at(Warp& warp, uint64_t address) {
 Mbarrier::Mbarrier(Block& block, uint32_t offset, int count)
     : block_(block), offset_(offset), count_(count), pending_(count) {}
 
+void Mbarrier::publish(const Clock& clock) {
+  check_follows(clock, completed_, "this could count towards the phase before");
+  gathered_.join(clock);
+}
+
 void Mbarrier::arrive(int64_t count) {
   if (count < 1 || count > pending_) fail(count, " arrivals are too many for ", describe());
   pending_ -= count;
@@ -79,6 +84,7 @@ Access Mbarrier::start_copy(const Warp& warp) {
 
 bool Mbarrier::observe(Warp& warp, uint32_t parity) {
   if ((phase_ & 1) == parity) return false;
+  check_follows(warp.clock, completed_before_, "this wait could pass two phases early");
   warp.clock.join(completed_);
   observers_.insert_or_assign(warp.agent, warp.access(Mode::kRead).stamp);
   return true;
@@ -92,6 +98,7 @@ void Mbarrier::finish_phase_if_complete() {
   ++phase_;
   pending_ = count_;
   if (copies_ != kPriorGrid) gathered_.learn(copies_, phase_);
+  std::swap(completed_before_, completed_);
   completed_ = gathered_;
 }
 
@@ -103,6 +110,13 @@ void Mbarrier::check_observers() const {
          block_.cluster.agents[agent].name, " for the phase before, which could miss it",
          cite(Rule::kPhaseOverrun), "\n  earlier: ", stamp.instruction->location);
   }
+}
+
+void Mbarrier::check_follows(const Clock& clock, const Clock& phase_end, const char* risk) const {
+  std::optional<Agent> agent = clock.behind(phase_end);
+  if (!agent || !block_.cluster.grid.settings.enforces(Rule::kPhaseOverrun)) return;
+  fail("race on ", describe(), ": ", risk, ", as nothing orders it after the part that ",
+       block_.cluster.agents[*agent].name, " had in an earlier phase", cite(Rule::kPhaseOverrun));
 }
 
 std::string Mbarrier::describe() const {

@@ -19,7 +19,7 @@ class Mbarrier {
   uint32_t phase() const { return phase_; }
 
   // The next phase's observers will know all that `clock` knows.
-  void publish(const Clock& clock) { gathered_.join(clock); }
+  void publish(const Clock& clock);
   void arrive(int64_t count);
   void expect_bytes(int64_t bytes);
   void complete_bytes(int64_t bytes);
@@ -34,6 +34,7 @@ class Mbarrier {
  private:
   void finish_phase_if_complete();
   void check_observers() const;
+  void check_follows(const Clock& clock, const Clock& phase_end, const char* risk) const;
 
   Block& block_;
   uint32_t offset_;
@@ -44,6 +45,7 @@ class Mbarrier {
   uint32_t phase_ = 0;
   Clock gathered_;
   Clock completed_;
+  Clock completed_before_;
   std::map<Agent, Stamp> observers_;  // Of the last complete phase.
 };
 

@@ -59,6 +59,14 @@ class Clock {
     if (agent < size()) entries_[agent].fenced = entries_[agent].done;
   }
 
+  // An agent of which `other` knows more, if there is one.
+  std::optional<Agent> behind(const Clock& other) const {
+    for (size_t agent = 0; agent < other.size(); ++agent) {
+      if (done(agent) < other.done(agent)) return agent;
+    }
+    return std::nullopt;
+  }
+
   // Knows what either clock knew.
   void join(const Clock& other) {
     if (other.size() > size()) entries_.resize(other.size());
