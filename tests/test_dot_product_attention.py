@@ -12,6 +12,7 @@ import pytest
 import jax_fa4
 from jax_fa4._backends import choice
 from jax_fa4._dense import routing
+from tests.flax.helpers import slow
 
 B, T, S, N, K, H = 2, 12, 20, 6, 2, 8
 RANDOM = np.random.default_rng(0)
@@ -78,9 +79,16 @@ CASES = {
         {"mask": RANDOM.random((301, S)) < 0.5, "is_causal": True},
     ),
 }
+SLOW = (
+    "one sequence",
+    "more queries than keys",
+    "mask of keys",
+    "mask of queries",
+    "mask with gaps",
+)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [slow(name) if name in SLOW else name for name in CASES])
 def test_equals_jax(case):
     arrays, options = CASES[case]
     assert_equals_jax(arrays, **options)
@@ -148,6 +156,7 @@ def test_the_mask_picks_its_path_at_run_time(monkeypatch):
     assert (attend(masks) == 7).all()
 
 
+@pytest.mark.verify
 def test_the_second_path_never_holds_all_scores():
     def loss(q, mask):
         return jax_fa4.dot_product_attention(q, q, q, mask=mask).sum()

@@ -15,12 +15,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import FP8_DTYPES
 from jax_fa4._quantize import quantize_kv
+from jax_fa4._transforms.mesh_types import reshard
 
 Cache = dict[str, jax.Array]
 
@@ -41,8 +42,12 @@ def initializers(
 def _zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: PartitionSpec | None) -> jax.Array:
     if sharding is None:
         return jnp.zeros(shape, dtype)
-    leading_axes = PartitionSpec(*tuple(sharding)[: len(shape)])
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=leading_axes)()
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        raise ValueError(f"a cache sharded as {sharding} needs a current mesh: use jax.set_mesh")
+    spec = PartitionSpec(*tuple(sharding)[: len(shape)])
+    zeros = jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=spec)()
+    return reshard(zeros, NamedSharding(mesh, spec))  # when traced, only this reaches the type
 
 
 def check(cache: Cache, key: jax.Array) -> None:

@@ -145,8 +145,8 @@ class LinenAttention(linen.MultiHeadAttention):
         if self.has_variable("cache", "cached_key"):
             names = (name for name in _decode_cache.NAMES if self.has_variable("cache", name))
             return {name: self.get_variable("cache", name) for name in names}
-        explicit = jax.typeof(key).sharding.spec
-        sharding = explicit if any(explicit) else None
+        has_explicit_axes = jax.sharding.get_abstract_mesh().explicit_axes
+        sharding = jax.typeof(key).sharding.spec if has_explicit_axes else None
         makers = _decode_cache.initializers(key.shape, self.cache_dtype or key.dtype, sharding)
         for name, make in makers.items():
             self.variable("cache", name, make)

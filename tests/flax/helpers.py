@@ -1,6 +1,7 @@
 import jax
 import jax.extend
 import numpy as np
+import pytest
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -35,3 +36,8 @@ def equations(jaxpr):
     yield from jaxpr.eqns
     for inner in jax.extend.core.subjaxprs(jaxpr):
         yield from equations(inner)
+
+
+def slow(*values):
+    """Parameters that `make verify` runs."""
+    return pytest.param(*values, marks=pytest.mark.verify)

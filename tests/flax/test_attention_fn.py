@@ -9,7 +9,7 @@ import pytest
 from flax import linen, nnx
 
 from jax_fa4.flax import dot_product_attention
-from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like
+from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like, slow
 
 X = normal(2, 10, 16)
 IDS = np.array([[0] * 4 + [1] * 6, [0] * 9 + [1]])
@@ -50,9 +50,10 @@ CASES = {
     ),
     "nnx, no batch axis, no dropout": (NNX, X[0], DROPOUT, {"deterministic": True}),
 }
+QUICK = ("linen, packed", "linen, dropout", "nnx, padded keys")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [name if name in QUICK else slow(name) for name in CASES])
 def test_outputs_and_gradients(case):
     (make, usual), x, settings, call = CASES[case]
     layers = (make(function, x, settings, **call) for function in (dot_product_attention, usual))
@@ -84,6 +85,7 @@ def test_nnx_decode():
     assert_close(decode(dot_product_attention), decode(nnx.dot_product_attention))
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
 def test_bias_and_sown_weights():
     q, bias, ours, theirs = normal(2, 10, 4, 8), normal(4, 10, 10), nnx.Module(), nnx.Module()
     got = dot_product_attention(q, q, q, bias, CAUSAL, module=ours)

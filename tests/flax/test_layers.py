@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx, serialization
 
 from jax_fa4.flax import Attention, LinenAttention
-from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like
+from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like, slow
 
 X = normal(2, 10, 32)
 IDS = np.array([[0] * 4 + [1] * 6, [0] * 9 + [1]])
@@ -30,7 +30,7 @@ def nnx_layer(kind=Attention, **settings):
     return nnx.merge(graph, jax.tree.map(jnp.asarray, random_like(shapes)))
 
 
-@pytest.mark.parametrize("dropout", [{}, {"dropout_rate": 0.3, "deterministic": False}])
+@pytest.mark.parametrize("dropout", [{}, slow({"dropout_rate": 0.3, "deterministic": False})])
 def test_linen_equals_flax(dropout):
     def run(layer, **call):
         def apply(weights, x):
@@ -91,8 +91,15 @@ def decode_in_two_steps(step, lengths):
     return (prompt, prefill[prompt]), (new, step(X[new][:, None], None)[:, 0])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 0.02), (E4M3, 0.1)])
-@pytest.mark.parametrize("api", ["nnx", "linen"])
+@pytest.mark.parametrize(
+    ("api", "dtype", "tolerance"),
+    [
+        ("nnx", jnp.bfloat16, 0.02),
+        ("linen", E4M3, 0.1),
+        slow("nnx", E4M3, 0.1),
+        slow("linen", jnp.bfloat16, 0.02),
+    ],
+)
 def test_decode_after_prefill_equals_one_causal_call(api, dtype, tolerance):
     if api == "nnx":
         layer = nnx_layer(dtype=jnp.bfloat16)

@@ -13,13 +13,19 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fa4
 from jax_fa4.flax import Attention, LinenAttention
-from tests.flax.helpers import assert_close, equations, normal, output_and_gradients, random_like
+from tests.flax.helpers import (
+    assert_close,
+    equations,
+    normal,
+    output_and_gradients,
+    random_like,
+    slow,
+)
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 X = normal(2, 16, 64)
 PLAIN = {"use_bias": False, "kernel_init": nnx.initializers.zeros}
 IDS = np.array([[0] * 4 + [1] * 12, [0] * 13 + [-1] * 3])
-slow = functools.partial(pytest.param, marks=pytest.mark.verify)
 
 
 def make_mesh(axis_type):
@@ -55,9 +61,8 @@ def loss_and_gradients(layer, **options):
     ("axis_type", "kv_heads"),
     [
         (AUTO, 2),
-        (EXPLICIT, 4),
         *(slow(AUTO, n) for n in (8, 4, 1)),
-        *(slow(EXPLICIT, n) for n in (8, 2, 1)),
+        *(slow(EXPLICIT, n) for n in (8, 4, 2, 1)),
     ],
 )
 def test_annotated_layer_equals_one_device(axis_type, kv_heads):
@@ -121,7 +126,8 @@ def test_linen_keeps_explicit_shardings():
             assert variables["cache"]["cached_key"].sharding.spec == P("data", None, "model", None)
 
 
-@pytest.mark.parametrize("axis_type", [AUTO, slow(EXPLICIT)])
+@pytest.mark.verify
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_decode_never_gathers_the_cache(axis_type):
     def step(layer, x, lengths):
         return layer(x, decode=True, seqused_q=lengths, **options)

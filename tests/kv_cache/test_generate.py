@@ -4,6 +4,8 @@ import dataclasses
 import json
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -48,6 +50,7 @@ def test_tiny_model_matches_transformers(tiny):
     assert_logits_match(tiny, recorded("tiny"))
 
 
+@pytest.mark.verify
 def test_each_sequence_stops_at_its_own_end_token(tiny):
     reference, model = recorded("tiny"), generate.load_model(tiny)
     first, second = reference["chosen"].T.tolist()
@@ -98,6 +101,10 @@ def test_the_example_answers_from_an_fp8_cache(smollm2, monkeypatch, capsys):
 def test_a_simulated_decode_step_picks_the_same_token(smollm2, backend):
     reference, model = recorded("smollm2"), generate.load_model(smollm2)
     caches, _ = prefill(model, reference["prompts"], "float8_e4m3fn")
+    tokens = reference["chosen"][0, :, None]
+    wanted = model.logits(model.feed(jax.tree.map(jnp.copy, caches), tokens))
     config = dataclasses.replace(model.config, backend=backend, interpret=True)
-    states = dataclasses.replace(model, config=config).feed(caches, reference["chosen"][0, :, None])
-    np.testing.assert_array_equal(model.logits(states).argmax(-1), reference["chosen"][1])
+    got = model.logits(dataclasses.replace(model, config=config).feed(caches, tokens))
+    np.testing.assert_array_equal(got.argmax(-1), reference["chosen"][1])
+    # Each side may be as far from exact as the comparison with transformers allows.
+    assert np.sqrt(np.mean((got - wanted) ** 2)) < 2 * reference["bfloat16_error"]

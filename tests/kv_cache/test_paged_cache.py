@@ -112,6 +112,7 @@ def test_append_is_in_place():
         assert [x.unsafe_buffer_pointer() for x in (cache.k_pages, cache.v_scale)] == addresses
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_by_heads(axis_type):
     def step(cache, k):
