@@ -91,13 +91,18 @@ def test_padding_changes_no_bit(place, name):
     check(place, call, fill_padding(call, 0).but(same_bits_as_previous=True))
 
 
-@pytest.mark.parametrize(("sm_count", "seed"), [(1, 1), (20, 2), (200, 3)])
+@pytest.mark.parametrize(
+    ("sm_count", "keys"),
+    [(1, UNEVEN), (20, (3000, *UNEVEN[1:])), (200, (20_000, 0, 300))],
+    ids=["one", "some", "many"],
+)
 @pytest.mark.parametrize("name", ["uneven", "fp8-by-token-paged"])
 @KERNELS
-def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, seed):
-    """Many SMs give a query more pieces than the combine kernel loads at once."""
-    call = dataclasses.replace(QUICK[name], keys=(3000, *UNEVEN[1:]), window_size=None).call()
-    with session(sm_count=sm_count, seed=seed):
+def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, keys):
+    """More SMs give a query more pieces than a warp, then a CTA, of the combine loads at once."""
+    lengths = {"queries": (1,) * len(keys), "keys": keys}
+    call = dataclasses.replace(QUICK[name], **lengths, window_size=None).call()
+    with session(sm_count=sm_count, seed=sm_count):
         check(place, call)
 
 

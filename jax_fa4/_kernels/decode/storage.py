@@ -20,6 +20,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the system, for each CTA
 # Of K and V together, by the workers on an SM. More is slower: it lets the workers of a share drift
 # apart, and DRAM is fastest when they ask for neighbouring heads at the same time.
 _STAGES = {3: (4,), 2: (4,), 1: (6, 5, 4, 3, 2)}
+_PAGED_STAGES = _STAGES | {2: (6, 5, 4)}  # which cover the time that finding a page takes
 
 
 class Types(NamedTuple):
@@ -41,11 +42,11 @@ class Footprint:
     workers_per_sm: int
 
     @classmethod
-    def choose(cls, tiling: Tiling, types: Types) -> Footprint:
+    def choose(cls, tiling: Tiling, types: Types, paged: bool) -> Footprint:
         """Blocks too large for several workers take so long to arrive that one keeps up."""
         for workers in range(tiling.workers_per_sm, 0, -1):
             room = (SHARED_MEMORY_BYTES + _RESERVED_BYTES) // workers - _RESERVED_BYTES
-            for stages in _STAGES[workers]:
+            for stages in (_PAGED_STAGES if paged else _STAGES)[workers]:
                 footprint = cls(tiling, types, stages, workers)
                 if footprint.fits(room):
                     return footprint

@@ -92,7 +92,8 @@ def launch(
     scale: Float32,
     softcap: Float32 | None = None,
 ) -> None:
-    footprint = Footprint.choose(tiling, Types(q.element_type, k.element_type))
+    types = Types(q.element_type, k.element_type)
+    footprint = Footprint.choose(tiling, types, paged=page_table is not None)
     groups = HeadGroups(q.shape[1] // k.shape[1], unit_heads)
     workers_per_share = k.shape[1] * groups.parts
     shares = sm_count * footprint.workers_per_sm // workers_per_share
