@@ -124,7 +124,10 @@ def generate(
     tokens = prompts
     for _ in range(max_new_tokens):
         last = np.cumsum([len(new) for new in tokens]) - 1
-        chosen = np.asarray(model.logits(model.feed(caches, tokens)[last]).argmax(-1))
+        logits = model.logits(model.feed(caches, tokens)[last])
+        if not jnp.isfinite(logits).all():
+            raise ValueError("the logits are not finite: check the model's weights and config.json")
+        chosen = np.asarray(logits.argmax(-1))
         running &= ~np.isin(chosen, model.config.end_tokens)
         if not running.any():
             break
@@ -171,6 +174,8 @@ def load_model(folder: Path, backend: str = "auto", interpret: bool = False) -> 
         return Model(config, embedding, layers, weights["model.norm.weight"], head)
     except KeyError as missing:
         raise ValueError(f"the model in {folder} lacks {missing}") from None
+    except TypeError as error:
+        raise ValueError(f"{folder}/config.json has a value of the wrong type: {error}") from error
 
 
 def read_weights(folder: Path) -> Weights:

@@ -17,6 +17,8 @@ from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import FP8_DTYPES
 from jax_fa4._quantize import quantize_kv, quantize_with, require_unquantized
 
+_Pool = tuple[jax.Array, jax.Array | None]  # pages and their scales
+
 _PLAIN_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 
 
@@ -200,28 +202,21 @@ jax.export.register_namedtuple_serialization(PagedKVCache, serialized_name="jax_
 
 
 @functools.partial(jax.jit, donate_argnames="pool")
-def _write(
-    pool: tuple[jax.Array, jax.Array | None],
-    tokens: jax.Array,
-    table: jax.Array,
-    lengths: jax.Array,
-    offsets: jax.Array,
-    counts: jax.Array,
-) -> tuple[jax.Array, jax.Array | None]:
-    """Puts the first `counts` tokens of each slot after `lengths` in the pages and their scales."""
+def _write(pool: _Pool, tokens: jax.Array, table: jax.Array, *places: jax.Array) -> _Pool:
     if not (tokens.size and table.size and pool[0].size):
         return pool
-    return sharded_like(pool, _scatter)(pool, tokens, table, lengths, offsets, counts)
+    return sharded_like(pool, _scatter)(pool, tokens, table, *places)
 
 
 def _scatter(
-    pool: tuple[jax.Array, jax.Array | None],
+    pool: _Pool,
     tokens: jax.Array,
     table: jax.Array,
     lengths: jax.Array,
     offsets: jax.Array,
     counts: jax.Array,
-) -> tuple[jax.Array, jax.Array | None]:
+) -> _Pool:
+    """Puts the first `counts` tokens of each slot after their sequence's `lengths`."""
     pages, scale = pool
     tokens = tokens.reshape(-1, *tokens.shape[-2:])
     rows = jnp.arange(len(tokens))

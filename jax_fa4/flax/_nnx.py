@@ -115,6 +115,26 @@ class Attention(nnx.MultiHeadAttention):
         for name in _decode_cache.NAMES:
             setattr(self, name, nnx.Cache(makers[name]()) if name in makers else nnx.data(None))
 
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """For `nnx.view`.
+
+        Args:
+          deterministic: True turns dropout off.
+          decode: whether calls use the cache.
+          batch_size: with `max_length`, makes an empty cache.
+          max_length: the tokens that it holds for each sequence.
+        """
+        super().set_view(deterministic, decode)
+        if batch_size is not None and max_length is not None:
+            batch = (batch_size,) if isinstance(batch_size, int) else batch_size
+            self.init_cache((*batch, max_length, self.in_features))
+
     def _read_cache(self) -> _decode_cache.Cache:
         if self.cached_key is None:
             raise ValueError("decode needs a cache: call init_cache first")

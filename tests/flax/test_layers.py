@@ -124,8 +124,7 @@ def test_decode_after_prefill_equals_one_causal_call(api, dtype, tolerance):
 
 
 def test_transform_qk_runs_before_the_cache():
-    layer = nnx_layer(decode=True)
-    layer.init_cache(X.shape)
+    layer = nnx.view(nnx_layer(), decode=True, batch_size=2, max_length=10)
     nnx.jit(lambda layer: layer(X, transform_qk=lambda q, k: (q, 2 * k)))(layer)
     assert_close(layer.cached_key[...], 2 * layer.key(X))
 

@@ -12,6 +12,8 @@ import pytest
 from examples import generate
 from tests.kv_cache import llama_reference
 
+NO_THETA = llama_reference.TINY_CONFIG | {"rope_theta": None}
+
 
 @pytest.fixture
 def tiny(tmp_path):
@@ -64,6 +66,7 @@ def test_each_sequence_stops_at_its_own_end_token(tiny):
     [
         ({"config.json": b"{"}, "config.json is not valid JSON"),
         ({"config.json": b'{"model_type": "gpt2"}'}, "model_type llama"),
+        ({"config.json": json.dumps(NO_THETA).encode()}, "a value of the wrong type"),
         ({"model-1.safetensors": b"version https://git-lfs"}, "model-1.safetensors is damaged"),
         ({"model-1.safetensors": None}, "lacks 'model.layers.0"),
         ({}, "tokenizer.json"),
