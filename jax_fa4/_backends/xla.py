@@ -2,6 +2,7 @@
 
 Both passes walk tiles of one sequence's queries, all heads at once, and within a tile only the
 blocks of keys that some row sees. Trip counts are run-time values, so masked blocks cost nothing.
+On an accelerator a dense batch's sequences go in lockstep, over the blocks that any of them sees.
 
 Tiles and blocks are slices of the flat arrays, and may cover rows of a neighbouring sequence or of
 padding. Those rows are zeroed when read and left alone when written, so no NaN crosses over.
@@ -14,7 +15,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +26,60 @@ from jax_fa4._problem import FP8_DTYPES
 
 State = TypeVar("State")
 
+_SEQUENCES = "jax_fa4_sequences"  # the name of a `vmap` axis
+
+
+class _Style(NamedTuple):
+    block: int  # the rows in a tile, and the keys in a block
+    lockstep: bool  # whether all the sequences of a dense batch take each step together
+
+
 # A CPU wants scores that stay in its cache. An accelerator pays for each step of a loop.
-_CPU_BLOCK = 128
-_ACCELERATOR_BLOCK = 512
+_CPU = _Style(block=128, lockstep=False)
+_ACCELERATOR = _Style(block=512, lockstep=True)
+
+
+def forward(batch: Batch, platform: str) -> tuple[jax.Array, jax.Array]:
+    """`out` and `lse`."""
+    return _run(_forward, batch, platform)
+
+
+def backward(
+    batch: Batch,
+    out: jax.Array,
+    lse: jax.Array,
+    dout: jax.Array,
+    dlse: jax.Array | None,
+    platform: str,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
+    return _run(_backward, batch, platform, out, lse, dout, dlse)
+
+
+def _run(body: Callable[..., State], batch: Batch, platform: str, *saved: Any) -> State:
+    style = _CPU if platform == "cpu" else _ACCELERATOR
+    dense = batch.queries.size and batch.keys.size and batch.page_table is None
+    if not (style.lockstep and dense):
+        return body(_Walk(batch, style._replace(lockstep=False)), *saved)
+
+    def by_sequence(array: jax.Array) -> jax.Array:
+        if len(array) == 1:  # a scale that all share
+            return jnp.broadcast_to(array, (batch.queries.count, *array.shape))
+        return array.reshape(batch.queries.count, -1, *array.shape[1:])
+
+    def one_sequence(arrays: dict[str, Any], used: list[jax.Array], saved: list[Any]) -> State:
+        queries, keys = (
+            Slots(jnp.array([0, len(arrays[side])], jnp.int32), count, len(arrays[side]))
+            for side, count in zip("qk", used, strict=True)
+        )
+        alone = dataclasses.replace(batch, queries=queries, keys=keys, **arrays)
+        return body(_Walk(alone, style), *saved)
+
+    names = ("q", "k", "v", "key_start", "key_end", "k_scale", "v_scale")
+    flat = {name: getattr(batch, name) for name in names}, [batch.queries.used, batch.keys.used]
+    split = jax.tree.map(by_sequence, (*flat, list(saved)))
+    results = jax.vmap(one_sequence, axis_name=_SEQUENCES)(*split)
+    return jax.tree.map(lambda array: lax.collapse(array, 0, 2), results)
 
 
 class _Span(NamedTuple):
@@ -72,12 +124,12 @@ class _Walk:
     """The two loops, and the arithmetic that both passes share."""
 
     batch: Batch
-    platform: str
+    style: _Style  # in lockstep, `batch` is one sequence, under `vmap`
 
     def over_tiles(self, body: Callable[[_Tile, State], State], state: State) -> State:
         batch, queries = self.batch, self.batch.queries
         height = self._block_size(queries, len(batch.q))
-        tile_counts = (queries.used + height - 1) // height
+        tile_counts = self._widest(lax.pmax, (queries.used + height - 1) // height)
         tile_ends = jnp.cumsum(tile_counts)
 
         def step(index: jax.Array, state: State) -> State:
@@ -93,8 +145,8 @@ class _Walk:
         self, tile: _Tile, body: Callable[[_Block, State], State], state: State
     ) -> State:
         width = self._block_size(self.batch.keys, len(self.batch.k))
-        end = tile.key_end.max()
-        start = jnp.where(tile.key_end > 0, tile.key_start, end).min()
+        end = self._widest(lax.pmax, tile.key_end.max())
+        start = self._widest(lax.pmin, jnp.where(tile.key_end > 0, tile.key_start, end).min())
 
         def step(index: jax.Array, state: State) -> State:
             return body(self._block(tile, start + index * width, width), state)
@@ -119,9 +171,12 @@ class _Walk:
         exact = self.batch.k.dtype.itemsize == 2
         return jnp.einsum(subscripts, left, right, precision="high" if exact else "highest")
 
+    def _widest(self, reduce: Callable[[jax.Array, str], jax.Array], bound: jax.Array) -> jax.Array:
+        """A loop's bound, which sequences in lockstep must share."""
+        return reduce(bound, _SEQUENCES) if self.style.lockstep else bound
+
     def _block_size(self, slots: Slots, rows: int) -> int:
-        size = _CPU_BLOCK if self.platform == "cpu" else _ACCELERATOR_BLOCK
-        return min(size, slots.size or rows, rows)
+        return min(self.style.block, slots.size or rows, rows)
 
     def _block(self, tile: _Tile, position: jax.Array, width: int) -> _Block:
         batch = self.batch
@@ -187,8 +242,8 @@ class _Softmax(NamedTuple):
     weighted: jax.Array
 
 
-def forward(batch: Batch, platform: str) -> tuple[jax.Array, jax.Array]:
-    walk = _Walk(batch, platform)
+def _forward(walk: _Walk) -> tuple[jax.Array, jax.Array]:
+    batch = walk.batch
     rows, value_dim = batch.q.shape[:2], batch.v.shape[-1]
 
     def attend(tile: _Tile, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -235,15 +290,10 @@ class _Rows(NamedTuple):
     delta: jax.Array  # rowsum(dout * out) - dlse
 
 
-def backward(
-    batch: Batch,
-    out: jax.Array,
-    lse: jax.Array,
-    dout: jax.Array,
-    dlse: jax.Array | None,
-    platform: str,
+def _backward(
+    walk: _Walk, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    walk = _Walk(batch, platform)
+    batch = walk.batch
 
     def differentiate(tile: _Tile, gradients: _Gradients) -> _Gradients:
         # A row with no key adds nothing, whatever its cotangent holds.

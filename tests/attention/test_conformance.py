@@ -5,14 +5,18 @@ One case on one backend: pytest "tests/attention/test_conformance.py::test_case[
 
 import pytest
 
-from jax_fa4._conformance import CASES, Tier, run_case, run_cases
+from jax_fa4._backends import xla
+from jax_fa4._conformance import CASES, Case, Tier, run_case, run_cases
 from tests.attention.backends import keywords
+
+# The rare tier only adds compiled variants of the kernels.
+LAST_TIER = {"xla": Tier.FULL, "sm90": Tier.RARE, "sm100": Tier.RARE}
 
 
 def cpu_cases():
-    for place in ("xla", "sm90", "sm100"):
+    for place, last_tier in LAST_TIER.items():
         for case in CASES.values():
-            if case.tier <= Tier.FULL:
+            if case.tier <= last_tier:
                 marks = () if case.tier is Tier.QUICK else pytest.mark.verify
                 yield pytest.param(place, case, id=f"{place}-{case.name}", marks=marks)
 
@@ -21,6 +25,25 @@ def cpu_cases():
 def test_case(place, case):
     faults = run_case(case, **keywords(place)).faults
     assert not faults, "\n".join(faults)
+
+
+DENSE_CASES = ["dense-d64-f16-softcap-sinks", "dense-d128-fp8-per-head", "nan-in-a-neighbour-dense"]
+
+
+@pytest.mark.parametrize("name", DENSE_CASES)
+def test_xla_as_it_runs_on_an_accelerator(name, monkeypatch):
+    """There the sequences of a dense batch advance together."""
+    monkeypatch.setattr(xla, "_CPU", xla._ACCELERATOR._replace(block=64))
+    # A `through` of its own gives each call a new program, which no other test has lowered.
+    calls = [call.but(through=lambda program, x: program(x)) for call in CASES[name].calls()]
+    faults = run_case(Case(name, Tier.QUICK, lambda: calls), "xla").faults
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.gpu
+def test_xla_on_the_gpu():
+    cases = [CASES[name] for name in (*DENSE_CASES, "packed-d40-causal-ranges-gqa3")]
+    assert not [fault for _, verdict in run_cases(cases, "xla") for fault in verdict.faults]
 
 
 @pytest.fixture(scope="module")

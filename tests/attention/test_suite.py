@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._conformance import Verdict, reference, variants
+from jax_fa4._conformance import CASES, Verdict, pitfalls, reference, run_case, variants
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
 
@@ -88,6 +88,14 @@ def test_the_judge_passes_rounding():
 )
 def test_the_judge_catches(name, place, change, fault):
     assert fault in faults_after(name, place, change)
+
+
+@pytest.mark.verify
+def test_the_case_for_huge_arrays_passes_when_shrunk(monkeypatch):
+    monkeypatch.setattr(pitfalls, "_FAR", 256)
+    verdict = run_case(CASES["beyond-32-bit-offsets"], "xla")
+    assert not verdict.faults
+    assert {"unwritten_gaps", "dk"} <= verdict.shares.keys()
 
 
 RECIPES = [*variants.QUICK.values(), *variants.FULL.values(), *variants.RARE.values()]
