@@ -94,19 +94,30 @@ def assert_oracle_accepts(workload):
     oracle = worker._Oracle(workload, worker.input_shapes(workload))
     program = contenders.jax_program(contenders.OURS, workload, workload.passes[-1])
     results = jax.jit(program)(oracle.start())
-    assert 0 < oracle.error(results, skip_padding=False) < worker.TOLERANCE
+    assert 0 < np.max(list(oracle.errors(results, skip_padding=False).values())) < worker.TOLERANCE
     return oracle, results
 
 
 def test_the_oracle_refuses_wrong_gradients_and_our_unwritten_padding(tmp_path):
     packed = workloads.load(write(tmp_path, packed=[PACKED]))[0]
     oracle, (out, dq, dk, dv) = assert_oracle_accepts(packed)
-    with pytest.raises(ArithmeticError, match="relative error of dk by 0.0"):
-        oracle.error((out, dq, dk * 1.03, dv), skip_padding=True)
+
+    def verdict(*results, skip_padding):
+        return worker.describe_wrong(oracle.errors(results, skip_padding))
+
+    assert "results: dk is off by 0.03" in verdict(out, dq, dk * 1.035, dv, skip_padding=True)
     unwritten = out.at[5].set(np.nan)
-    assert oracle.error([unwritten], skip_padding=True) < worker.TOLERANCE
-    with pytest.raises(ArithmeticError, match="out by nan"):
-        oracle.error([unwritten], skip_padding=False)
+    assert verdict(unwritten, skip_padding=True) is None
+    assert "out is off by nan" in verdict(unwritten, skip_padding=False)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 5])
+def test_no_contender_always_follows_the_same_one(count):
+    order = np.array(list(worker.balanced_order(count, 8)))
+    assert (np.sort(order.reshape(8, count)) == np.arange(count)).all()
+    followed = np.zeros((count, count))
+    np.add.at(followed, (order[:-1], order[1:]), 1)
+    assert count == 1 or followed.max() <= np.ceil(8 / count) + 1
 
 
 @pytest.mark.verify
@@ -136,4 +147,4 @@ def test_a_broken_peer_costs_only_its_own_cell(tmp_path, peer, failure):
     (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
     ours, theirs = row["contenders"].values()
     assert ours["ms"] == np.median(ours["rounds_ms"]) and len(ours["rounds_ms"]) == 3
-    assert failure in theirs["failure"] and failure in table and "ms" not in theirs
+    assert failure in table and ("ms" in theirs) == ("(wrong)" in table) == ("wrong" in failure)

@@ -38,7 +38,15 @@ flags.DEFINE_string(
     "file", None, "Your own workloads, in workloads.json's form.", flag_values=FLAGS
 )
 flags.DEFINE_string("json", None, "Where to write every figure as it comes.", flag_values=FLAGS)
-flags.DEFINE_integer("rounds", 7, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("rounds", 8, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
+flags.DEFINE_float("burst_ms", 25, "The length of a burst.", 0.001, flag_values=FLAGS)
+flags.DEFINE_float(
+    "rest_ms",
+    0,
+    "Idle time before each burst, to stay below the power limit.",
+    0,
+    flag_values=FLAGS,
+)
 flags.DEFINE_bool("profile", False, "Also time each kernel of our calls.", flag_values=FLAGS)
 flags.DEFINE_integer(
     "jobs",
@@ -64,7 +72,8 @@ def run() -> int:
     if toolkit.driver_version() is None and FLAGS.file is None:
         raise UsageError("these workloads need a GPU; give smaller ones with --file")
     started = time.monotonic()
-    measured = schedule.Run(cells, worker.Settings(FLAGS.rounds, FLAGS.profile))
+    settings = worker.Settings(FLAGS.rounds, FLAGS.burst_ms, FLAGS.rest_ms, FLAGS.profile)
+    measured = schedule.Run(cells, settings)
     _write_json(measured)
     for family in measured.measure(FLAGS.jobs, FLAGS.timeout):
         print(f"{time.monotonic() - started:5.0f} s  {family}", file=sys.stderr)

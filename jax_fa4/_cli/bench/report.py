@@ -80,7 +80,8 @@ def _rate(row: Row, name: str) -> str:
     cell = row["contenders"].get(name, {})
     if "ms" not in cell:
         return "failed" if "failure" in cell else ""
-    return f"{(row['cache_bytes'] or row['flops'] / 1e3) / cell['ms'] / 1e6:.0f}"
+    mark = " (wrong)" if "wrong" in cell else ""
+    return f"{(row['cache_bytes'] or row['flops'] / 1e3) / cell['ms'] / 1e6:.0f}{mark}"
 
 
 def _means(rows: Sequence[Row]) -> Iterator[str]:
@@ -114,7 +115,7 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         place = f"{row['workload']} {row['pass']}"
         for name, cell in row["contenders"].items():
-            if failure := cell.get("failure") or cell.get("profile_failure"):
+            if failure := cell.get("failure") or cell.get("wrong") or cell.get("profile_failure"):
                 failures[name, failure].append(place)
             if kernels := cell.get("kernels_ms"):
                 times = (f"{_short_name(kernel)} {1e3 * ms:.0f}" for kernel, ms in kernels.items())

@@ -27,11 +27,10 @@ import jax
 import numpy as np
 
 from jax_fa4._cli.bench import arrays, contenders
-from jax_fa4._cli.bench.workloads import Workload
+from jax_fa4._cli.bench.workloads import PASSES, Workload
 from jax_fa4._cli.info import describe_machine
 
 TOLERANCE = 0.01  # the relative L2 error that `attention` promises in bfloat16
-_ROUND_SECONDS = 0.025
 _RESULT_NAMES = ("out", "dq", "dk", "dv")
 _FAST_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -46,6 +45,8 @@ class Cell:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     rounds: int
+    burst_ms: float
+    rest_ms: float
     profile: bool
 
 
@@ -58,7 +59,7 @@ def serve(cells: Sequence[Cell], settings: Settings, parent: Connection) -> None
     parent.send(("ready", describe_machine()))
     parent.recv()
     family.check()
-    family.time(settings.rounds)
+    family.time(settings)
     if settings.profile:
         family.profile()
     parent.send(("done", None))
@@ -91,21 +92,23 @@ class _Oracle:
         self._expected = jax.block_until_ready(self._reference(inputs))
         return inputs
 
-    def error(self, results: Sequence[jax.Array], skip_padding: bool) -> float:
-        errors = {
+    def errors(self, results: Sequence[jax.Array], skip_padding: bool) -> dict[str, float]:
+        return {
             name: float(self._errors[expected.shape](result, expected, skip_padding))
             for name, result, expected in zip(_RESULT_NAMES, results, self._expected, strict=False)
         }
-        if wrong := [f"{name} by {e:.3g}" for name, e in errors.items() if not e < TOLERANCE]:
-            raise ArithmeticError(f"wrong results: relative error of {', '.join(wrong)}")
-        return max(errors.values())
+
+
+def describe_wrong(errors: dict[str, float]) -> str | None:
+    wrong = [f"{name} is off by {e:.3g}" for name, e in errors.items() if not e < TOLERANCE]
+    return f"wrong results: {', '.join(wrong)} (relative L2)" if wrong else None
 
 
 class _Family:
     def __init__(self, cells: Sequence[Cell], parent: Connection) -> None:
         self._parent = parent
         self._runners: dict[Cell, contenders.Runner] = {}
-        self._calls: dict[Cell, int] = {}
+        self._estimates: dict[Cell, float] = {}
         shapes = {w: input_shapes(w) for w in dict.fromkeys(cell.workload for cell in cells)}
         # XLA compiles without the GIL, so the oracles get ready while the peers' DSL code does.
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
@@ -128,20 +131,25 @@ class _Family:
                     runner = self._runners[cell]
                     runner.bind(inputs)
                     # Peers may leave anything in the padding; we must zero it.
-                    error = oracle.error(runner.results(), cell.contender != contenders.OURS)
-                    self._report(cell, error=error, peak_bytes=runner.peak_bytes())
-                    self._calls[cell] = math.ceil(_ROUND_SECONDS / _seconds_per_call(runner, 2))
+                    is_peer = cell.contender != contenders.OURS
+                    errors = oracle.errors(runner.results(), skip_padding=is_peer)
+                    if (wrong := describe_wrong(errors)) and not is_peer:
+                        raise ArithmeticError(wrong)
+                    verdict = {"wrong": wrong} if wrong else {"error": max(errors.values())}
+                    self._report(cell, **verdict, peak_bytes=runner.peak_bytes())
+                    self._estimates[cell] = _ms_per_call(runner, 2)
 
-    def time(self, rounds: int) -> None:
-        """Gives every cell bursts of equal length in rotating order, since a GPU's clock drifts."""
+    def time(self, settings: Settings) -> None:
+        """Times one pass after the other, giving its cells bursts of equal length by turns."""
         samples: dict[Cell, list[float]] = collections.defaultdict(list)
-        for index in range(rounds):
-            order = collections.deque(self._runners)
-            order.rotate(index)
-            for cell in order:
-                with self._attempt(cell):
-                    seconds = _seconds_per_call(self._runners[cell], self._calls[cell])
-                    samples[cell].append(1e3 * seconds)
+        for timed_pass in PASSES:
+            cells = [cell for cell in self._runners if cell.timed_pass == timed_pass]
+            for cell in map(cells.__getitem__, balanced_order(len(cells), settings.rounds)):
+                if cell in self._runners:
+                    with self._attempt(cell):
+                        time.sleep(settings.rest_ms / 1e3)
+                        calls = math.ceil(settings.burst_ms / self._estimates[cell])
+                        samples[cell].append(_ms_per_call(self._runners[cell], calls))
         for cell in self._runners:
             self._report(cell, ms=statistics.median(samples[cell]), rounds_ms=samples[cell])
 
@@ -168,10 +176,29 @@ class _Family:
             np.asarray(jax.device_put(np.zeros(1, np.float32)) + 1)
 
 
-def _seconds_per_call(runner: contenders.Runner, calls: int) -> float:
+def balanced_order(count: int, rounds: int) -> Iterator[int]:
+    """Rounds in which everyone runs once, and follows each of the others about equally often.
+
+    A GPU at its power limit sets its clock by what ran a moment ago. In a fixed order, whoever
+    follows the most frugal contender would be ahead for that alone.
+    """
+    followed: collections.Counter[tuple[int, int]] = collections.Counter()
+    last = 0
+    for _ in range(rounds):
+        left = list(range(count))
+        while left:
+            chosen = min(
+                (followed[last, index], (index - last - 1) % count, index) for index in left
+            )[2]
+            followed[last, chosen] += 1
+            left.remove(last := chosen)
+            yield chosen
+
+
+def _ms_per_call(runner: contenders.Runner, calls: int) -> float:
     started = time.perf_counter()
     runner.run(calls)
-    return (time.perf_counter() - started) / calls
+    return 1e3 * (time.perf_counter() - started) / calls
 
 
 def _kernel_times(runner: contenders.Runner, calls: int = 5) -> dict[str, float]:
