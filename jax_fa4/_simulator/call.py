@@ -45,5 +45,5 @@ def simulate(
     )
 
 
-jax.ffi.register_ffi_target(_TARGET, native.ffi_handler(), platform="cpu")
+jax.ffi.register_ffi_target(_TARGET, native.cpu_handler(), platform="cpu")
 jax.ffi.register_ffi_target(_TARGET, native.gpu_handler(), platform="CUDA")

@@ -19,6 +19,7 @@ _MOST_SMS = 1024
 class Event:
     """A traced instruction, or a run of like ones with no synchronisation between them."""
 
+    number: int  # In the order of execution.
     opcode: str
     line: int
     launch: int
@@ -29,7 +30,6 @@ class Event:
     agent: int = dataclasses.field(repr=False)
     epoch: int = dataclasses.field(repr=False)
     known: tuple[int, ...] = dataclasses.field(repr=False)
-    number: int = dataclasses.field(repr=False)  # In the order of execution.
 
     def happens_before(self, other: Event) -> bool:
         """Whether the kernel's synchronisation makes this finish before `other` starts."""
@@ -132,4 +132,4 @@ def session(
         _settings[-1].apply()
         report.instructions, report.forms, events, launches = native.take_report()
         report.launches = [Launch(*fields) for fields in launches]
-        report.events = [Event(*(*fields, number)) for number, fields in enumerate(events)]
+        report.events = [Event(number, *fields) for number, fields in enumerate(events)]

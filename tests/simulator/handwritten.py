@@ -54,8 +54,10 @@ def module_text(body, cluster=1, module="", dependent=False):
     return TEMPLATE.format(name=name, body=body, cluster=cluster, module=module)
 
 
-def run(body, x=None, *, y_shape=(64, 64), blocks=1, threads=32, dependent=False, **text):
-    """Returns y, as bfloat16."""
+def run(
+    body, x=None, *, x_shape=None, y_shape=(64, 64), blocks=1, threads=32, dependent=False, **text
+):
+    """Returns y, as bfloat16. `x_shape` is what the launcher is told, if that is not the truth."""
     x = np.zeros((64, 64), jnp.bfloat16) if x is None else x
     kernel = launcher(dependent)
     call = {
@@ -63,7 +65,7 @@ def run(body, x=None, *, y_shape=(64, 64), blocks=1, threads=32, dependent=False
         "object_code": kernel.object_code,
         "symbol": kernel.symbol,
         "ptx": module_text(body, dependent=dependent, **text),
-        "words": [*x.shape, *y_shape, blocks, threads],
+        "words": [*(x_shape or x.shape), *y_shape, blocks, threads],
     }
     (y,) = simulate(**call, inputs=[x], outputs=[jax.ShapeDtypeStruct(y_shape, jnp.bfloat16)])
     return np.asarray(y)

@@ -106,6 +106,13 @@ def test_tma_loads_zeros_from_outside_the_tensor():
     np.testing.assert_array_equal(y, np.pad(RAMP[40:, :56], ((0, 40), (8, 0))))
 
 
+def test_a_clipped_load_needs_the_start_of_its_tensor_to_exist():
+    """The rows that it copies are in the array, and the first 128 KB of the tensor are not."""
+    np.testing.assert_array_equal(run(copy_tile("0, 0", "0, 0"), RAMP, x_shape=(2048, 64)), RAMP)
+    message = finding(copy_tile("0, -8", "0, 0"), RAMP, x_shape=(2048, 64))
+    assert "a clipped TMA load may read the 131072 bytes from its descriptor's base" in message
+
+
 def test_tma_stores_nothing_outside_the_tensor():
     y = run(copy_tile("0, 0", "16, 60"), RAMP).astype(np.float32)
     expected = np.pad(RAMP[:4, :48].astype(np.float32), ((60, 0), (16, 0)), constant_values=np.nan)

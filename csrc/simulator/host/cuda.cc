@@ -54,8 +54,9 @@ int get_device_attribute(int* value, int attribute, int) {
       {81, kSharedCapacity},
       {97, kSharedCapacity - kReservedSharedBytes},
   };
-  if (!attributes.contains(attribute))
+  if (!attributes.contains(attribute)) {
     return refuse("device attribute ", attribute, " is not modelled");
+  }
   *value = attributes.at(attribute);
   return kSuccess;
 }
@@ -68,8 +69,9 @@ int get_kernel(const Kernel** kernel, void*, const char* name) {
 
 int get_kernel_attribute(int* value, int attribute, const Kernel* kernel, int) {
   constexpr int kStaticSharedBytes = 1;
-  if (attribute != kStaticSharedBytes)
+  if (attribute != kStaticSharedBytes) {
     return refuse("kernel attribute ", attribute, " is not modelled");
+  }
   *value = kernel->dynamic_shared_start - kReservedSharedBytes;
   return kSuccess;
 }
@@ -107,8 +109,9 @@ int launch_kernel(const LaunchConfig* config, const Kernel* kernel, void** param
     }
   }
   launch.constants = kernel->constants;
-  for (auto [offset, size] : kernel->parameters)
+  for (auto [offset, size] : kernel->parameters) {
     std::memcpy(&launch.constants[offset], *parameters++, size);
+  }
   current->launches.push_back(std::move(launch));
   return kSuccess;
 }

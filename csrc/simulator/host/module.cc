@@ -42,7 +42,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("RULES") =
       py::tuple(py::cast(std::vector(std::begin(kRuleNames), std::end(kRuleNames))));
   module.attr("CALIBRATED_FORMS") = py::frozenset(py::cast(kCalibratedForms));
-  module.def("ffi_handler", [] { return py::capsule(cpu_handler()); });
+  module.def("cpu_handler", [] { return py::capsule(cpu_handler()); });
   module.def("gpu_handler", [] { return py::capsule(gpu_handler()); });
   module.def("configure", configure);
   module.def("take_report", take_report);

@@ -21,8 +21,9 @@ constexpr size_t kLargestSection = size_t{1} << 30;
 struct ElfFile {
   explicit ElfFile(std::string_view elf) : bytes(elf) {
     auto header = table<Elf64_Ehdr>(0, sizeof(Elf64_Ehdr))[0];
-    if (!elf.starts_with(ELFMAG) || header.e_machine != EM_X86_64 || header.e_type != ET_REL)
+    if (!elf.starts_with(ELFMAG) || header.e_machine != EM_X86_64 || header.e_type != ET_REL) {
       damaged();
+    }
     sections = table<Elf64_Shdr>(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
     for (const Elf64_Shdr& section : sections) {
       if (section.sh_type != SHT_SYMTAB) continue;
@@ -41,8 +42,9 @@ struct ElfFile {
   std::vector<Entry> table(size_t offset, size_t size) const {
     std::string_view source = slice(offset, size);
     std::vector<Entry> entries(size / sizeof(Entry));
-    if (!entries.empty())
+    if (!entries.empty()) {
       std::memcpy(entries.data(), source.data(), entries.size() * sizeof(Entry));
+    }
     return entries;
   }
 
@@ -109,8 +111,9 @@ void relocate_all(const ElfFile& file, const std::vector<std::byte*>& starts, vo
     size_t size = loaded_size(file.sections[list.sh_info]);
     if (!size) continue;
     for (const auto& relocation : file.table<Elf64_Rela>(list.sh_offset, list.sh_size)) {
-      if (relocation.r_offset > size - 8 || ELF64_R_SYM(relocation.r_info) >= file.symbols.size())
+      if (relocation.r_offset > size - 8 || ELF64_R_SYM(relocation.r_info) >= file.symbols.size()) {
         damaged();
+      }
       relocate(relocation, starts[list.sh_info] + relocation.r_offset, table);
     }
   }

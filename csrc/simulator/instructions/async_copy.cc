@@ -27,10 +27,11 @@ Action cp_async(Decoder& d) {
       if (count > size) fail("the source size ", count, " exceeds the copy's");
       uint8_t* target = locate(Space::kShared, targets[lane], size, size, write);
       std::memset(target, 0, size);
-      if (count)
+      if (count) {
         std::memcpy(target,
                     locate(Space::kGlobal, sources[lane], count, size, warp.access(Mode::kRead)),
                     count);
+      }
       warp.cp_async.last_issued[lane] = write.stamp.epoch;
     }
   };
@@ -59,6 +60,14 @@ Action wait_all(Decoder&) {
   };
 }
 
+bool lies_in_an_array(uint64_t address, size_t size, std::span<const Buffer> buffers) {
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    size_t offset = address - buffer_address(index), capacity = buffers[index].bytes.size();
+    if (offset < capacity) return size <= capacity - offset;
+  }
+  return false;
+}
+
 // The far side of a bulk copy: a box of a tensor, or plain bytes as a box of one row.
 class Region {
  public:
@@ -80,27 +89,43 @@ class Region {
   // Calls visit(chunk of the tile, far bytes, their count) for each chunk. Clipped ones count 0.
   template <class Visit>
   void for_each_chunk(uint64_t tile, Access near, const Access& far, Visit visit) const {
-    if (map_ && tile % kTensorAlignment)
+    if (map_ && tile % kTensorAlignment) {
       fail("misaligned access: a TMA tile at ", describe_address(tile));
+    }
     uint32_t width = map_ ? map_->swizzle_width : kChunkBytes;
     near.stamp.layout = width > kChunkBytes ? width : 0;
+    bool loads = writes(near.stamp.mode);
     for (size_t row = 0; row * row_bytes_ < size(); ++row) {
-      auto [address, first, last] =
-          map_ ? map_->clip(corner_, row) : TensorMap::Span{address_, 0, row_bytes_};
+      auto [address, first, last] = clip(row);
+      if (last - first < row_bytes_) check_clipping(last, loads, far);
       uint8_t* inside =
           first < last ? locate(space_, address, last - first, kChunkBytes, far) : nullptr;
       for (size_t at = 0; at < row_bytes_; at += kChunkBytes) {
         size_t count = at >= first && at < last ? std::min(kChunkBytes, last - at) : 0;
-        if (!count && !writes(near.stamp.mode)) continue;
-        uint32_t chunk = swizzle(tile + row * row_bytes_ + at, width);
-        visit(locate(Space::kCluster, chunk,
-                     count && !writes(near.stamp.mode) ? count : kChunkBytes, kChunkBytes, near),
-              count ? inside + (at - first) : nullptr, count);
+        size_t touched = loads ? kChunkBytes : count;  // A load fills the rest with zeros.
+        if (!touched) continue;
+        uint32_t offset = swizzle(tile + row * row_bytes_ + at, width);
+        uint8_t* chunk = locate(Space::kCluster, offset, touched, kChunkBytes, near);
+        visit(chunk, count ? inside + (at - first) : nullptr, count);
       }
     }
   }
 
  private:
+  void check_clipping(size_t last, bool loads, const Access& far) const {
+    if (!loads && last % kChunkBytes)
+      fail("a TMA store that is clipped inside 16 bytes is not modelled");
+    if (loads && !lies_in_an_array(map_->base, map_->zero_fill_reach, far.warp->grid().buffers)) {
+      fail("out of bounds: to fill in zeros, a clipped TMA load may read the ",
+           map_->zero_fill_reach,
+           " bytes from its descriptor's base, and they are not all in an array");
+    }
+  }
+
+  TensorMap::Span clip(size_t row) const {
+    return map_ ? map_->clip(corner_, row) : TensorMap::Span{address_, 0, row_bytes_};
+  }
+
   Space space_ = Space::kGlobal;
   uint64_t address_ = 0;
   size_t row_bytes_;
@@ -135,8 +160,9 @@ class RegionOperand {
     Coordinates corner{};
     for (int axis = 0; axis < map.rank; ++axis) {
       corner[axis] = int32_t(warp.row(coordinates_[axis].row)[lane]);
-      if (for_store && corner[axis] < 0)
+      if (for_store && corner[axis] < 0) {
         fail("a TMA store cannot start at coordinate ", corner[axis]);
+      }
     }
     return {map, corner};
   }

@@ -68,8 +68,9 @@ Action atomic(Decoder& d) {
   if (returns_old) action.results = d.destinations(type);
   action.address = d.address();
   action.operands = d.sources(type);
-  if (returns_old && action.results.size() != action.operands.size())
+  if (returns_old && action.results.size() != action.operands.size()) {
     fail("the vectors differ in length");
+  }
   if (operation == "cas") action.replacement = d.source(type);
   if (has_policy) d.source(kU64);
   return action;
@@ -87,8 +88,9 @@ Reduction reduction(std::string_view operation, Type type) {
   if (operation == "min") return [=](uint64_t old, uint64_t b) { return less(old, b) ? old : b; };
   if (operation == "max") return [=](uint64_t old, uint64_t b) { return less(old, b) ? b : old; };
   if (operation == "inc") return [](uint64_t old, uint64_t b) { return old >= b ? 0 : old + 1; };
-  if (operation == "dec")
+  if (operation == "dec") {
     return [](uint64_t old, uint64_t b) { return !old || old > b ? b : old - 1; };
+  }
   if (operation == "exch") return [](uint64_t, uint64_t b) { return b; };
   if (operation == "and") return std::bit_and<uint64_t>{};
   if (operation == "or") return std::bit_or<uint64_t>{};

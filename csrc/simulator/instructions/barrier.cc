@@ -100,8 +100,9 @@ Action cluster_arrive(Decoder& d) {
   d.aligned();
   return [](Warp& warp) {
     Cluster& cluster = warp.cluster();
-    if (cluster.barrier_arrivals.contains(&warp))
+    if (cluster.barrier_arrivals.contains(&warp)) {
       fail("the warp has not waited since its last arrival");
+    }
     cluster.barrier_arrivals[&warp] = arrive(warp, cluster.barrier, cluster.live_threads());
   };
 }

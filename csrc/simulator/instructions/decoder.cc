@@ -194,8 +194,9 @@ std::string_view Decoder::one_of(std::initializer_list<std::string_view> choices
 
 std::string Decoder::prefixed(std::string_view prefix) {
   for (std::string_view modifier : modifiers_) {
-    if (modifier.starts_with(prefix) && has(modifier))
+    if (modifier.starts_with(prefix) && has(modifier)) {
       return std::string(modifier.substr(prefix.size()));
+    }
   }
   return {};
 }
@@ -248,8 +249,9 @@ const ptx::Term& Decoder::take() {
 
 Operand Decoder::operand(const ptx::Term& term, Type type, bool written) {
   Operand result{.bits = static_cast<uint8_t>(type.bits), .is_signed = type.is_signed()};
-  if (term.kind == Kind::kList && term.items.size() == 1)
+  if (term.kind == Kind::kList && term.items.size() == 1) {
     return operand(term.items[0], type, written);
+  }
   if (!written && term.kind == Kind::kInteger) {
     result.row = symbols_.literal(term.integer);
   } else if (!written && term.kind == Kind::kReal && type.bits == 32) {
@@ -311,8 +313,9 @@ std::pair<Address, std::vector<Operand>> Decoder::tensor_address() {
   const ptx::Term& term = take();
   if (term.kind != Kind::kAddress || term.items.size() != 2) refuse("this tensor address");
   std::vector<Operand> coordinates;
-  for (const ptx::Term& item : term.items[1].items)
+  for (const ptx::Term& item : term.items[1].items) {
     coordinates.push_back(operand(item, kS32, false));
+  }
   return {address_in(term.items[0]), coordinates};
 }
 

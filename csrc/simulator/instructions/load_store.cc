@@ -45,8 +45,9 @@ Action load(Decoder& d) {
     for (size_t i = 0; i < results.size(); ++i) values[i] = {};
     for (int lane : Lanes{warp.active}) {
       const uint8_t* bytes = locate(space, addresses[lane], size, size, access, lane);
-      for (size_t i = 0; i < results.size(); ++i)
+      for (size_t i = 0; i < results.size(); ++i) {
         values[i][lane] = load_bits(bytes + i * element, element);
+      }
       semantics.synchronise(warp, bytes);
     }
     for (size_t i = 0; i < results.size(); ++i) warp.write(results[i], values[i]);
@@ -67,8 +68,9 @@ Action store(Decoder& d) {
     for (size_t i = 0; i < sources.size(); ++i) values[i] = warp.read(sources[i]);
     for (int lane : Lanes{warp.active}) {
       uint8_t* bytes = locate(space, addresses[lane], size, size, access, lane);
-      for (size_t i = 0; i < sources.size(); ++i)
+      for (size_t i = 0; i < sources.size(); ++i) {
         std::memcpy(bytes + i * element, &values[i][lane], element);
+      }
       semantics.synchronise(warp, bytes);
     }
     warp.grid().note_progress();

@@ -32,8 +32,9 @@ Action initialise(Decoder& d) {
   BarrierAddress barrier(d);
   return [=, count = d.source(kU32)](Warp& warp) {
     Values addresses = barrier.read(warp);
-    for (int lane : Lanes{warp.active})
+    for (int lane : Lanes{warp.active}) {
       Mbarrier::create(warp, addresses[lane], warp.row(count.row)[lane]);
+    }
   };
 }
 
@@ -104,8 +105,9 @@ Action test(Decoder& d) {
           uint32_t parity = warp.row(phase.row)[lane] & 1;
           if (!over[parity]) {
             over[parity] = barrier.observe(warp, parity);
-            if (!*over[parity])
+            if (!*over[parity]) {
               warp.yield_after_failed_poll([&barrier] { return "wait on " + barrier.describe(); });
+            }
           }
           passed |= LaneMask{*over[parity]} << lane;
         });

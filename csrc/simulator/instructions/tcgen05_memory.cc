@@ -97,8 +97,9 @@ int lane_in_quarter(const Warp& warp, const TensorAddress& start, const Shape& s
     fail("this warp reaches tensor memory lanes ", first, " to ", first + kLanes - 1,
          " only, and its address has lane ", start.lane, cite(Rule::kTensorLanes));
   }
-  if (lane % shape.lanes)
+  if (lane % shape.lanes) {
     fail("misaligned access: ", shape.lanes, " tensor memory lanes from lane ", start.lane);
+  }
   return lane;
 }
 
@@ -161,8 +162,9 @@ float* locate_tensor(int quarter, LaneMask lanes, int column, int columns, const
   for (auto [first, count] : block.tensor_allocations) {
     if (first <= covered) covered = std::max(covered, first + count);
   }
-  if (covered < column + columns)
+  if (covered < column + columns) {
     fail("out of bounds: tensor memory column ", covered, " is not allocated");
+  }
   for (int at = column; at < column + columns; ++at) {
     block.storage.tensor_shadow.touch(at * kWarpsPerGroup + quarter, lanes, access);
   }

@@ -39,8 +39,9 @@ struct QuarterRows {
 
   QuarterRows(const TensorAddress& address, int rows)
       : first_lane(address.lane), count(rows / kWarpsPerGroup) {
-    if (first_lane % count || first_lane >= kLanes)
+    if (first_lane % count || first_lane >= kLanes) {
       fail("an MMA cannot start at tensor memory lane ", first_lane);
+    }
   }
 
   LaneMask lanes() const { return kAllLanes >> (kLanes - count) << first_lane; }
@@ -70,8 +71,9 @@ void accumulate(TensorAddress address, const InstructionDescriptor& shape, bool 
   for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
     float* cells = locate_tensor(quarter, rows.lanes(), address.column, shape.columns, update) +
                    rows.first_lane;
-    for (int n = 0; n < shape.columns && !keeps_old; ++n)
+    for (int n = 0; n < shape.columns && !keeps_old; ++n) {
       std::fill_n(cells + n * kTensorLanes, rows.count, 0.0f);
+    }
     for (int row = 0; row < rows.count; row += kRowsAtOnce) {
       multiply_16_rows(a, quarter * rows.count + row, b, shape.columns, cells + row, kTensorLanes);
     }
@@ -81,8 +83,9 @@ void accumulate(TensorAddress address, const InstructionDescriptor& shape, bool 
 // A commit covers the MMAs of its own thread only.
 int issuing_lane(Warp& warp) {
   int lane = *Lanes{warp.active};
-  if (!std::has_single_bit(warp.active))
+  if (!std::has_single_bit(warp.active)) {
     fail("lanes ", Hex{warp.active}, " issue what one thread must");
+  }
   if (warp.tensor.mma_lane >= 0 && warp.tensor.mma_lane != lane) {
     fail("MMAs and commits from different lanes of a warp are not modelled");
   }

@@ -19,11 +19,13 @@ constexpr Field kLastAxis{68, 3};
 constexpr Field kType{71, 4};
 constexpr Field kSwizzle{77, 2};
 constexpr Field kL2Promotion{81, 2};
-constexpr Field kIsLarge{85, 1};     // Has no effect on the data.
+constexpr Field kIsLarge{85, 1};
 constexpr Field kStrideLow{64, 32};  // In chunks, from axis 1 on.
 constexpr Field kStrideHigh{220, 4};
 constexpr Field kLastIndex{256, 32};
 constexpr Field kLastInBox{440, 8};
+
+constexpr size_t kLargeTensorBytes = 128 * 1024;
 
 struct Fields {
   std::array<uint64_t, 8> words{};  // The second half of a descriptor is padding.
@@ -42,8 +44,9 @@ struct Fields {
   void refuse_the_rest() const {
     std::string bits;
     for (size_t i = 0; i < words.size(); ++i) {
-      for (uint64_t left = words[i]; left; left &= left - 1)
+      for (uint64_t left = words[i]; left; left &= left - 1) {
         bits += text(" ", 64 * i + std::countr_zero(left));
+      }
     }
     if (!bits.empty()) fail("these bits of the TMA descriptor are not modelled:", bits);
   }
@@ -61,8 +64,9 @@ constexpr ElementType kElementTypes[] = {{"u8", 0, 0},  {"u16", 1, 1}, {"u32", 2
 
 const ElementType& find_type(int ElementType::* key, int code) {
   auto found = std::ranges::find(kElementTypes, code, key);
-  if (found == std::end(kElementTypes))
+  if (found == std::end(kElementTypes)) {
     fail("element type ", code, " of a TMA descriptor is not modelled");
+  }
   return *found;
 }
 
@@ -98,7 +102,7 @@ TensorMap::TensorMap(const uint8_t* bytes) {
   type = *parse_type(find_type(&ElementType::code, fields.take(kType)).name);
   swizzle_width = kChunkBytes << fields.take(kSwizzle);
   fields.take(kL2Promotion);
-  fields.take(kIsLarge);
+  zero_fill_reach = fields.take(kIsLarge) ? kLargeTensorBytes : 1;
   strides[0] = type.bits / 8;
   for (int axis = 1; axis < kHighestRank; ++axis) {
     uint64_t chunks = fields.take(kStrideLow.of_axis(axis)) | fields.take(kStrideHigh.of_axis(axis))

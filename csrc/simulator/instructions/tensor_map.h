@@ -41,6 +41,9 @@ struct TensorMap {
   Coordinates strides;  // In bytes.
   Coordinates box;
 
+  // Hardware fills a clipped load with zeros by reading within this many bytes of the base.
+  size_t zero_fill_reach;
+
   size_t row_bytes() const { return box[0] * strides[0]; }
   size_t rows() const { return box[1] * box[2] * box[3] * box[4]; }
 

@@ -17,8 +17,9 @@ class Multiply {
     format_ = parse_type(type)->format;
     accumulator_ = d.destinations(kFloat);
     columns_ = 2 * accumulator_.size();
-    if (columns_ % 8 || columns_ > Panel::kWidest)
+    if (columns_ % 8 || columns_ > Panel::kWidest) {
       fail("there are ", accumulator_.size(), " accumulators");
+    }
     d.require({text("m64n", columns_, "k16")});
     a_in_registers_ = d.next_length() == 4;
     a_ = a_in_registers_ ? d.sources(kU32) : std::vector{d.source(kU64)};
@@ -58,8 +59,9 @@ class Multiply {
     Clock known_to_all = last.clock;
     for (const Warp& warp : warps) {
       known_to_all.meet(warp.clock);
-      if (warp.read(b_)[0] != b_descriptor)
+      if (warp.read(b_)[0] != b_descriptor) {
         fail("the warps of the warpgroup have different descriptors of B");
+      }
     }
     Panel a, b;
     access.clock = &known_to_all;
@@ -104,8 +106,9 @@ Action wait_group(Decoder& d) {
   d.require_sync_aligned();
   return [keep = static_cast<size_t>(d.constant())](Warp& warp) {
     WgmmaState& state = warp.wgmma;
-    for (; state.groups.size() > keep; state.groups.pop_front())
+    for (; state.groups.size() > keep; state.groups.pop_front()) {
       state.awaited = state.groups.front();
+    }
     warp.clock.learn(warp.block.warpgroups[warp.index / kWarpsPerGroup].mma.agent, state.awaited);
   };
 }

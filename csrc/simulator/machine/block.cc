@@ -92,8 +92,9 @@ void Block::check_exit() const {
 
 Cluster::Cluster(Grid& owner, int index, std::span<Storage> storage) : grid(owner), number(index) {
   add_agent(Unit::kBulkLoad, "the kernel before this one");
-  for (size_t rank = 0; rank < storage.size(); ++rank)
+  for (size_t rank = 0; rank < storage.size(); ++rank) {
     blocks.emplace_back(*this, rank, storage[rank]);
+  }
 }
 
 Agent Cluster::add_agent(Unit unit, std::string name) {

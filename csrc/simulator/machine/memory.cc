@@ -25,8 +25,9 @@ void check_grid_dependency(const Buffer& buffer, size_t index, const Access& acc
 uint8_t* locate_global(uint64_t address, size_t size, const Access& access) {
   std::span<Buffer> buffers = access.warp->grid().buffers;
   uint64_t index = (address - kFirstBuffer + kBufferSpacing / 2) / kBufferSpacing;
-  if (index >= buffers.size())
+  if (index >= buffers.size()) {
     fail("out of bounds: global address ", Hex{address}, " is in no array");
+  }
   Buffer& buffer = buffers[index];
   uint64_t offset = address - buffer_address(index);
   if (!fits(offset, size, buffer.bytes.size())) {
