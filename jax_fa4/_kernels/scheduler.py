@@ -71,16 +71,17 @@ class Scheduler:
         """The scheduling warp's role. `counter[0]` starts at 0."""
         slots = self.ring.producer()
         parity = Int32(0)
-        exists = self._publish(slots, table, counter, heads)
+        exists = self.claim(slots, table, counter, heads)
         while exists:
             self.requested.wait(parity)
             parity ^= 1
-            exists = self._publish(slots, table, counter, heads)
+            exists = self.claim(slots, table, counter, heads)
 
     @cute.jit
-    def _publish(
+    def claim(
         self, slots: Cursor, table: cute.Tensor, counter: cute.Tensor, heads: Int32
     ) -> Boolean:
+        """Publishes the next item in `slots`, the ring's producer, and tells whether it exists."""
         lane = ptx.lane()
         item = Int32(0)
         if lane == 0:

@@ -106,11 +106,6 @@ def add_floats(destination: Int64, source: Value, size: Value) -> None:
     ptx.elected(text, destination, source, size)
 
 
-def commit() -> None:
-    """Closes a group of stores, so that a later wait for them starts nothing."""
-    ptx.asm("cp.async.bulk.commit_group;")
-
-
 def finish_reads() -> None:
     """Returns once this warp's stores are done with their shared memory."""
     ptx.asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")

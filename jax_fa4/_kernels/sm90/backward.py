@@ -5,15 +5,16 @@ tiles that see it go by (`backward_steps`). Each step also yields a part of a dQ
 sum those in turns (`records.Turn`), so no kernel runs after this one.
 
     warps       role
-    0           claims work items
-    1           loads K and V, then each step's Q, dO and notes
+    0           claims an item and loads its K and V, then each step's Q, dO and notes
+    1           waits for each step's turn at its dQ
     2, 3        write the results of one warpgroup each
     4 to 11     two warpgroups: the five products (`backward_products`)
 
     ring              filled by               emptied by
-    keys              warp 1 (TMA)            warps 2 and 3, after storing the dK staged there
-    values            warp 1 (TMA)            the warpgroups, after the item's last step
-    steps             warp 1 (TMA)            the warpgroups, after dV and dK
+    keys              warp 0 (TMA)            warps 2 and 3, after storing the dK staged there
+    values            warp 0 (TMA)            the warpgroups, after the item's last step
+    steps             warp 0 (TMA)            the warpgroups, after dV and dK
+    orders, permits   warp 1                  warps 2 and 3
     score_gradients   the warpgroups (dS)     the warpgroups, after dQ
     a mailbox         warp 2 or 3, with the   its warpgroup, which leaves a part of dQ, a finished
                       sum so far if needed    dQ, or dV
@@ -32,6 +33,7 @@ from jax_fa4._kernels.backward_arguments import Arguments
 from jax_fa4._kernels.backward_steps import Step, Steps
 from jax_fa4._kernels.barriers import Cursor, Ring
 from jax_fa4._kernels.ptx import Value, Variable
+from jax_fa4._kernels.records import Turn
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.sm90.backward_products import Differentiator
@@ -40,13 +42,14 @@ from jax_fa4._kernels.sm90.backward_storage import (
     LAST_AT_DQ,
     NEEDS_MASK,
     WARPGROUPS,
+    Order,
     Storage,
     dq_block_bytes,
 )
 from jax_fa4._kernels.sm90.config import BackwardConfig
 from jax_fa4._kernels.tiles import SharedMemory, SharedTile
 
-_MOVING_REGISTERS, _PRODUCT_REGISTERS = 40, 232
+_MOVING_REGISTERS, _PRODUCT_REGISTERS = 24, 240
 
 
 def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
@@ -77,16 +80,15 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 
     warp = ptx.warp()
     if warp < wgmma.WARPS:
-        cute.arch.setmaxregister_decrease(504 - 2 * config.regs)
+        cute.arch.setmaxregister_decrease(_MOVING_REGISTERS)
         if warp == 0:
-            items_per_tile = arguments.items_per_key_tile
-            storage.scheduler.serve(arguments.key_table, arguments.counter, items_per_tile)
-        elif warp == 1:
             Loader(storage, arguments, steps, storage.steps.producer()).run()
+        elif warp == 1:
+            Lookout(storage, arguments, steps, storage.orders.producer()).run()
         else:
             Writer.start(storage, arguments, steps, warp - 2).run()
     else:
-        cute.arch.setmaxregister_increase(config.regs)
+        cute.arch.setmaxregister_increase(_PRODUCT_REGISTERS)
         Differentiator.start(storage, arguments, steps, warp - wgmma.WARPS).run()
 
 
@@ -101,13 +103,19 @@ class Loader:
     def run(self) -> None:
         storage, inbox = self.storage, self.storage.scheduler.inbox()
         keys, values = storage.keys.producer(), storage.values.producer()
+        claims = storage.scheduler.ring.producer()
+        self.claim(claims)
         work = inbox.receive()
         while work.exists:
             self.load_keys(self.arguments.k, storage.keys, keys.wait(), storage.k, work)
             self.load_keys(self.arguments.v, storage.values, values.wait(), storage.v, work)
             self.steps.walk(work, self)
-            storage.scheduler.request()
+            self.claim(claims)
             work = inbox.receive()
+
+    def claim(self, claims: Cursor) -> None:
+        table, counter = self.arguments.key_table, self.arguments.counter
+        self.storage.scheduler.claim(claims, table, counter, self.arguments.items_per_key_tile)
 
     def load_keys(
         self, array: cute.CopyAtom, ring: Ring, stage: Value, stages: SharedTile, work: Work
@@ -137,71 +145,101 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class Lookout:
+    """Does the writers' reading of global memory.
+
+    A load queues behind their copies and takes a third of a step, as do the copy itself and the
+    fence after it. One warp doing all of that in a row would set the pace of the kernel.
+    """
+
+    storage: Storage
+    arguments: Arguments
+    steps: Steps
+    slots: Cursor
+
+    @cute.jit
+    def run(self) -> None:
+        inbox = self.storage.scheduler.inbox()
+        work = inbox.receive()
+        while work.exists:
+            self.steps.walk(work, self)
+            work = inbox.receive()
+
+    def visit(self, step: Step) -> None:
+        stage, rows = self.slots.wait(), (step.queries.row, step.queries.rows)
+        self.storage.write_order(stage, Order(step.index, step.head, *rows, *step.turn))
+        self.storage.orders.full(stage).arrive()
+        counter = ptx.address_of(self.arguments.dq_counters, step.index, step.head)
+        turns.wait_for(step.turn, counter, self.arguments.deterministic != 0, WARPGROUPS)
+        self.storage.permits.full(stage).arrive()
+
+
+@dataclass(frozen=True)
 class Writer:
-    """Carries a warpgroup's results out, and does all of its waiting for other CTAs."""
+    """Carries a warpgroup's results out."""
 
     storage: Storage
     arguments: Arguments
     steps: Steps
     warpgroup: Value
+    orders: Cursor
+    permits: Cursor
     results: Cursor
     unfinished: Variable  # the counter of a turn whose copy may still be under way, or 0
 
     @classmethod
     def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warpgroup: Value) -> Writer:
         results = storage.mailbox(warpgroup).ring.collector()
-        return cls(storage, arguments, steps, warpgroup, results, Variable(Int64))
+        cursors = storage.orders.consumer(), storage.permits.consumer(), results
+        return cls(storage, arguments, steps, warpgroup, *cursors, Variable(Int64))
 
     @cute.jit
     def run(self) -> None:
         inbox, key_stage = self.storage.scheduler.inbox(), Int32(0)
         work = inbox.receive()
         while work.exists:
-            self.steps.walk(work, self)
+            for _ in range(self.steps.count(work)):
+                self.write_query_gradient()
             self.write_key_gradients(work, key_stage)
             work, key_stage = inbox.receive(), (key_stage + 1) % self.storage.keys.stages
         tma.finish_writes()
 
     @cute.jit
-    def visit(self, step: Step) -> None:
+    def write_query_gradient(self) -> None:
         mailbox, size = self.storage.mailbox(self.warpgroup), dq_block_bytes(self.storage.config)
-        place = step.index, step.head, self.warpgroup
-        block = ptx.address_of(self.arguments.dq_sums, *place)
-        counter = ptx.address_of(self.arguments.dq_counters, *place)
-        turn, offered = step.turn, mailbox.ring.full(0)
+        stage = self.orders.wait()
+        order, offered = self.storage.read_order(stage), mailbox.ring.full(0)
+        turn = Turn(order.rank, order.contributors)
+        block = ptx.address_of(self.arguments.dq_sums, order.index, order.head, self.warpgroup)
 
-        # Each of these waits is about a third of a step, so this one runs beside the last copy.
-        finished = Int32(0)
-        if ~turn.is_first:
-            finished = turns.count_finished(counter)
-        tma.finish_reads()
         if turn.is_last & ~turn.is_first:
-            if finished < turn.rank:
-                self.finish_turn()  # others may be waiting for that
-                turns.wait_for(turn, counter, True)
-            turns.order_copies()
+            self.wait_for_permit(stage)
             offered.arrive_expecting(size)
             tma.load_bytes(mailbox.address, block, size, offered)
+            self.finish_turn()
         else:
             offered.arrive()
-        self.finish_turn()
+            self.finish_turn()
+            self.wait_for_permit(stage)
 
+        self.results.wait()
         if turn.is_last:
-            self.results.wait()
             first, column = self.storage.dq_origin(self.warpgroup)
             dq = mailbox.tile(*self.storage.config.dq_block, self.storage.q.dtype)
-            row, rows = step.queries.row + first, step.queries.rows - first
-            tma.Rows.of(self.arguments.dq).store(dq, row, rows, step.head, column)
+            row, rows = order.row + first, order.rows - first
+            tma.Rows.of(self.arguments.dq).store(dq, row, rows, order.head, column)
         else:
-            turns.wait_for(turn, counter, self.arguments.deterministic != 0, finished)
-            turns.order_copies()
-            self.results.wait()
             if turn.is_first:
                 tma.store_bytes(block, mailbox.address, size)
             else:
                 tma.add_floats(block, mailbox.address, size)
-            self.unfinished.set(counter)
-        tma.commit()
+            self.unfinished.set(ptx.address_of(self.arguments.dq_counters, order.index, order.head))
+        tma.finish_reads()
+
+    def wait_for_permit(self, stage: Value) -> None:
+        self.permits.wait()
+        self.storage.orders.empty(stage).arrive()
+        turns.order_copies()
 
     @cute.jit
     def finish_turn(self) -> None:
@@ -212,7 +250,6 @@ class Writer:
 
     def write_key_gradients(self, work: Work, key_stage: Value) -> None:
         storage, warpgroup = self.storage, self.warpgroup
-        tma.finish_reads()
         storage.mailbox(warpgroup).ring.full(0).arrive()
         self.finish_turn()
         self.results.wait()

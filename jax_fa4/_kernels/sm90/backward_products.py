@@ -25,7 +25,6 @@ from jax_fa4._kernels.sm90.backward_storage import (
     FIRST_AT_DQ,
     LAST_AT_DQ,
     NEEDS_MASK,
-    StepNotes,
     Storage,
 )
 from jax_fa4._kernels.tiles import SharedTile
@@ -46,6 +45,15 @@ class Keys(NamedTuple):
     upper: Value  # the key of the thread's first row; its second is 8 later
     key_factors: list[Value] | None  # of those two rows
     value_factors: list[Value] | None
+
+
+class Queries(NamedTuple):
+    """A step as a thread holds it. The vectors have an entry for each of its columns."""
+
+    stage: Value
+    flags: Value
+    log_totals: Fragment
+    deltas: Fragment
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,8 @@ class Differentiator:
     def run(self) -> None:
         storage, inbox = self.storage, self.storage.scheduler.inbox()
         key_stages, value_stages = storage.keys.consumer(), storage.values.consumer()
-        if const_expr(storage.config.turns):
-            if self.warpgroup == 1:
-                self.pass_turn()
+        if self.warpgroup == 1:
+            self.pass_turn()
         work = inbox.receive()
         while work.exists:
             keys = self.open(work, key_stages.wait())
@@ -94,13 +101,20 @@ class Differentiator:
             steps_left = self.steps.count(work)
             if steps_left == 0:
                 storage.values.empty(0).arrive()
-            while steps_left > 0:
-                steps_left -= 1
-                dk, dv = self.step(keys, dk, dv, steps_left == 0)
-            if const_expr(storage.config.order & 4):
-                self.post()
+            elif const_expr(storage.config.ahead):
+                queries = self.next_queries()
+                while steps_left > 0:
+                    steps_left -= 1
+                    dk, dv, queries = self.step(keys, queries, dk, dv, steps_left == 0)
+            else:
+                while steps_left > 0:
+                    steps_left -= 1
+                    dk, dv, unused = self.step(keys, self.next_queries(), dk, dv, steps_left == 0)
+            self.post_dq()
             self.leave_key_gradients(work, keys, dk, dv)
             work = inbox.receive()
+        if self.warpgroup == 0:  # takes up the turn that the other passed on last
+            self.take_turn()
 
     def take_turn(self) -> None:
         ptx.sync_threads(3 + self.warpgroup, 2 * wgmma.THREADS)
@@ -124,51 +138,40 @@ class Differentiator:
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
         return Keys(stage, work.tile.first_key + rows[0], *map(list, zip(*pairs, strict=True)))
 
-    @cute.jit
-    def step(self, keys: Keys, dk: Fragment, dv: Fragment, is_last: Value) -> tuple[Fragment, Fragment]:
-        storage, warpgroup, config = self.storage, self.warpgroup, self.storage.config
-        stage = self.step_stages.wait()
-        k, q, dout = storage.k[keys.stage], storage.q[stage], storage.dout[stage]
-        notes = storage.notes(stage)
+    def next_queries(self) -> Queries:
+        """Reads a step's notes before its products start, as those starve other readers."""
+        stage, config = self.step_stages.wait(), self.storage.config
+        notes = self.storage.notes(stage)
         flags = ptx.load("shared", notes.flags, Int32)[0]
+        deltas = wgmma.read_columns(notes.deltas, config.queries)
+        return Queries(stage, flags, wgmma.read_columns(notes.log_totals, min(config.queries, 64)), deltas)
 
-        if const_expr(config.fold):
-            deltas = wgmma.by_column(notes.deltas, config.queries // 2)
-        log_totals = wgmma.by_column(notes.log_totals, config.hoist)
-        if const_expr(config.turns):
-            self.take_turn()
-        if const_expr(config.fold):
-            deltas = wgmma.fence(_times(deltas, keys.value_factors, True), [])
-        scoring = wgmma.multiply(storage.key_share(k, warpgroup), q.T, fenced=config.fold)
-        v = storage.key_share(storage.v, warpgroup)
-        if const_expr(config.fold):
-            weighing = wgmma.multiply(v, dout.T, deltas, sign=-1, fenced=True)
-        else:
-            weighing = wgmma.multiply(v, dout.T)
-        if const_expr(config.turns):
+    @cute.jit
+    def step(
+        self, keys: Keys, queries: Queries, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment, Queries]:
+        storage, warpgroup, config = self.storage, self.warpgroup, self.storage.config
+        stage, flags = queries.stage, queries.flags
+        k, q, dout = storage.k[keys.stage], storage.q[stage], storage.dout[stage]
+        my_keys, my_values = storage.key_share(k, warpgroup), storage.key_share(storage.v, warpgroup)
+
+        # Starting from delta saves the subtraction, and the registers that would hold it.
+        deltas = _times(wgmma.on_both_rows(queries.deltas), keys.value_factors, inverted=True)
+        self.take_turn()
+        deltas = wgmma.fence(deltas, [])
+        scoring = wgmma.multiply(my_keys, q.T, fenced=True)
+        weighing = wgmma.multiply(my_values, dout.T, deltas, sign=-1, fenced=True)
+        if const_expr(config.turns == 1):
             self.pass_turn()
-        if const_expr(config.order & 4):
-            self.post()
-        products = scoring.wait(later=1)
-        log_totals = log_totals + wgmma.by_column(notes.log_totals + 8 * config.hoist, config.queries // 2 - config.hoist)
-        p, slopes = self.probabilities(products, keys, notes, flags, log_totals)
-        if const_expr(not config.fold):
-            deltas = wgmma.by_column(notes.deltas, config.queries // 2)
-        if const_expr(config.early_dv):
-            summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
-            dp = weighing.wait(later=1)
-        else:
-            if const_expr(config.order & 2):
-                ptx.complete(p[-1] + p[-2] + p[-3] + p[-4])
-            dp = weighing.wait()
-        if const_expr(not config.fold):
-            dp = [d - x for d, x in zip(deltas, dp)]
-        ds = ptx.pack(self.score_gradients(dp, slopes, keys), q.dtype)
-        if const_expr(not config.early_dv):
-            summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
+        self.post_dq()
+
+        p, slopes = self.probabilities(scoring.wait(later=1), keys, queries)
+        summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
+        if const_expr(config.turns == 2):
+            self.pass_turn()
+        ds = ptx.pack(self.score_gradients(weighing.wait(later=1), slopes, keys), q.dtype)
         self.share(ds)
-        if const_expr(not config.order & 1):
-            summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
+        summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
         ptx.fence_shared_for_async()
         storage.score_gradients.full(0).arrive()
         if is_last:
@@ -176,26 +179,21 @@ class Differentiator:
 
         self.ds_written.wait()
         parts = self.start_dq(k)
-        if const_expr(config.order & 1):
-            summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
-            self.mailbox_offers.wait()
-            dv = summing_dv.wait(later=1)
-            dq = _join(parts, 1)
-            storage.score_gradients.empty(0).arrive()
-            self.leave_dq(dq, flags)
-            dk = summing_dk.wait()
-            storage.steps.empty(stage).arrive()
-        else:
-            self.mailbox_offers.wait()
-            dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
-            storage.steps.empty(stage).arrive()
-            dq = _join(parts, 0)
-            storage.score_gradients.empty(0).arrive()
-            self.leave_dq(dq, flags)
-        return dk, dv
+        dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
+        storage.steps.empty(stage).arrive()
+        if const_expr(config.ahead):
+            queries = queries._replace(log_totals=wgmma.zeros(2 * len(queries.log_totals)), deltas=wgmma.zeros(2 * len(queries.deltas)))
+            if ~is_last:
+                queries = self.next_queries()
+        self.mailbox_offers.wait()
+        dq = _join(parts, 0)
+        storage.score_gradients.empty(0).arrive()
+        self.leave_dq(dq, flags)
+        return dk, dv, queries
 
     @cute.jit
-    def post(self) -> None:
+    def post_dq(self) -> None:
+        """Returns the mailbox. Its fence is slow, so this waits until products are running."""
         if self.unposted.get() != 0:
             ptx.fence_shared_for_async()
             self.storage.mailbox(self.warpgroup).ring.empty(0).arrive()
@@ -203,15 +201,17 @@ class Differentiator:
 
     @cute.jit
     def probabilities(
-        self, products: Fragment, keys: Keys, notes: StepNotes, flags: Value, log_totals: Fragment
+        self, products: Fragment, keys: Keys, queries: Queries
     ) -> tuple[Fragment, Fragment]:
         """P, and its slope with respect to the scaled products."""
-        scale = self.arguments.score_scale
+        scale, notes = self.arguments.score_scale, self.storage.notes(queries.stage)
+        read = 4 * len(queries.log_totals)  # the registers did not hold more
+        rest = wgmma.read_columns(notes.log_totals + 4 * read, self.storage.config.queries - read)
         capped = scale.capped(_times(products, keys.key_factors))
         scores = capped
-        if flags & NEEDS_MASK != 0:
+        if queries.flags & NEEDS_MASK != 0:
             scores = _masked(capped, keys.upper, notes.intervals)
-        return _exponentials(scores, capped, scale, log_totals)
+        return _exponentials(scores, capped, scale, wgmma.on_both_rows(queries.log_totals + rest))
 
     def score_gradients(self, differences: Fragment, slopes: Fragment, keys: Keys) -> Fragment:
         """dS, from `delta - dP`."""
@@ -246,11 +246,7 @@ class Differentiator:
                 dq = turns.add_stored("shared", mine, _VECTOR_STRIDE, dq)
                 ptx.sync_threads(1 + self.warpgroup, wgmma.THREADS)  # all have read the sum
             self.stage_dq(dq)
-        if const_expr(self.storage.config.order & 4):
-            self.unposted.set(1)
-        else:
-            ptx.fence_shared_for_async()
-            mailbox.ring.empty(0).arrive()
+        self.unposted.set(1)
 
     def stage_dq(self, dq: Fragment) -> None:
         mailbox, dtype = self.storage.mailbox(self.warpgroup), self.storage.q.dtype

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass import Numeric
+from cutlass import Int32, Numeric
 
+from jax_fa4._kernels import ptx
 from jax_fa4._kernels.barriers import Ring
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.records import KeyTile
@@ -17,6 +18,7 @@ from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedMemory,
 
 WARPGROUPS = 2
 STEP_STAGES = 2
+_ORDER_STAGES = 4
 # What the loading warp tells the warpgroups about a step.
 NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ = 1, 2, 4
 
@@ -28,6 +30,20 @@ class StepNotes(NamedTuple):
     deltas: Value
     intervals: Value
     flags: Value
+
+
+class Order(NamedTuple):
+    """What the writing warps need to know about a step's dQ."""
+
+    index: Value
+    head: Value
+    row: Value
+    rows: Value
+    rank: Value
+    contributors: Value
+
+
+_ORDER_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -50,10 +66,13 @@ class Storage:
     ds: SharedTile
     mailboxes: Value
     step_notes: Value
+    order_records: Value
     keys: Ring
     values: Ring
     steps: Ring
     score_gradients: Ring
+    orders: Ring
+    permits: Ring  # only its full barriers count: the turn of the order in that stage has come
     mailbox_rings: tuple[Ring, Ring]
     scheduler: Scheduler
     config: BackwardConfig
@@ -71,18 +90,30 @@ class Storage:
             ds=memory.tile(config.queries, config.keys, dtype),
             mailboxes=memory.reserve(WARPGROUPS * dq_block_bytes(config), SWIZZLE_BYTES),
             step_notes=memory.reserve(STEP_STAGES * _notes_bytes(config)),
+            order_records=memory.reserve(_ORDER_STAGES * _ORDER_BYTES),
             keys=memory.ring(config.key_stages, 1, WARPGROUPS),
             values=memory.ring(1, 1, warps),
             steps=memory.ring(STEP_STAGES, 1, warps),
             score_gradients=memory.ring(1, warps, warps),
+            orders=memory.ring(_ORDER_STAGES, 1, WARPGROUPS),
+            permits=memory.ring(_ORDER_STAGES, 1, 1),
             mailbox_rings=(memory.ring(1, 1, wgmma.WARPS), memory.ring(1, 1, wgmma.WARPS)),
-            scheduler=Scheduler.allocate(memory, KeyTile, warps + 3),
+            scheduler=Scheduler.allocate(memory, KeyTile, warps + wgmma.WARPS),
             config=config,
         )
 
     def notes(self, stage: Value) -> StepNotes:
         first, vector = self.step_notes + stage * _notes_bytes(self.config), 4 * self.config.queries
         return StepNotes(first, first + vector, first + 2 * vector, first + 4 * vector)
+
+    def write_order(self, stage: Value, order: Order) -> None:
+        record = self.order_records + stage * _ORDER_BYTES
+        ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", record, *order[:4])
+        ptx.elected("st.shared.v2.b32 [$0], {$1, $2};", record + 16, *order[4:])
+
+    def read_order(self, stage: Value) -> Order:
+        record = self.order_records + stage * _ORDER_BYTES
+        return Order(*ptx.load("shared", record, Int32, 4), *ptx.load("shared", record + 16, Int32, 2))
 
     def mailbox(self, warpgroup: Value) -> Mailbox:
         first, second = self.mailbox_rings

@@ -28,14 +28,9 @@ class ForwardConfig:
     query_stages: int
     key_stages: int = 2
     value_stages: int = 2
+    early_weights: int = 0  # of a thread's, taken while the previous block's P V runs
     widens: bool = False  # the cache is fp8
     scales_by_key: bool = False
-    q_regs: bool = False
-    pin: bool = False
-    early: int = 0
-    poly: int = 0
-    half_v: bool = True
-    turns: bool = True
 
     @property
     def queries(self) -> int:
@@ -50,7 +45,7 @@ class ForwardConfig:
     def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
         """A warpgroup that widens takes the place, or the registers, of some of the products."""
         keys = 64 if self.value_width == 256 else self.keys
-        return replace(self, warpgroups=2, early=min(self.early, 16), keys=keys, widens=True, scales_by_key=scales_by_key)
+        return replace(self, warpgroups=2, early_weights=min(self.early_weights, 16), keys=keys, widens=True, scales_by_key=scales_by_key)
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
@@ -59,7 +54,7 @@ class ForwardConfig:
         if max(widths) == 64:  # the softmax takes longer than the products: three share the cores
             return cls(*widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4)
         if max(widths) == 128:
-            return cls(*widths, warpgroups=2, keys=128, query_stages=2, value_stages=3, early=32, pin=True)
+            return cls(*widths, warpgroups=2, keys=128, query_stages=2, value_stages=3, early_weights=32)
         if max(widths) == 192:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
         return cls(*widths, warpgroups=2, keys=80, query_stages=1)
@@ -77,11 +72,7 @@ class BackwardConfig:
     value_width: int
     queries: int  # in a step
     key_stages: int
-    early_dv: bool = True
-    order: int = 4
-    regs: int = 240
-    hoist: int = 32
-    fold: bool = True
+    ahead: bool = True
     turns: int = 1
 
     @property
@@ -106,4 +97,4 @@ class BackwardConfig:
             return cls(width, width, queries=128 if width == 64 else 64, key_stages=2)
         if value_dim <= 128:
             return cls(256, 128, queries=64, key_stages=1)
-        return cls(256, 256, queries=48, key_stages=1, hoist=24)
+        return cls(256, 256, queries=48, key_stages=1)

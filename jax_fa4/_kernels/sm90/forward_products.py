@@ -17,9 +17,12 @@ from jax_fa4._kernels import ptx
 from jax_fa4._kernels.barriers import Cursor
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.scheduler import Work
-from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90 import half_queries, wgmma
 from jax_fa4._kernels.sm90.forward_storage import Arguments, Storage
-from jax_fa4._kernels.sm90.row_softmax import Attempt, RowSoftmax, masked
+from jax_fa4._kernels.sm90.row_softmax import RowSoftmax, Scores, Weights, masked
+from jax_fa4._kernels.softmax import ScoreScale
+
+_LEAST_SCALE = 2.0**-100  # a masked score times 0 would be NaN
 
 
 class Item(NamedTuple):
@@ -28,8 +31,8 @@ class Item(NamedTuple):
     work: Work
     query_stage: Value
     intervals: list[list[Value]]  # of this thread's two rows
-    scales: list[Value] | None  # of an fp8 K and V, where all the item's keys share them
-    q: Fragment | None
+    units: list[Value] | None  # with an fp8 cache: what a product of 1 stands for in those rows
+    value_scale: Value | None  # of an fp8 V, where all the item's keys share it
 
 
 class Running(NamedTuple):
@@ -37,18 +40,6 @@ class Running(NamedTuple):
 
     product: wgmma.Pending
     stage: Value
-
-
-class Block(NamedTuple):
-    scores: Fragment
-    scale: Value  # from scores to base-2 logits
-    stage: Value  # of K
-
-    def first_attempt(self) -> tuple[RowSoftmax, Attempt]:
-        """For the first block of an item, which sets the maxima."""
-        softmax, _ = RowSoftmax.empty().raised_to(self.scores, self.scale)
-        attempt = softmax.attempt(self.scores, self.scale)
-        return softmax._replace(totals=attempt.sums), attempt
 
 
 @dataclass(frozen=True)
@@ -79,10 +70,10 @@ class Attender:
             self.take_turn()
             scoring = self.start_scores(item)
             self.pass_turn()
-            block = self.finish_scores(scoring, item, work.tile.start, later=0)
-            softmax, attempt = block.first_attempt()
-            p = self.pack_weights(attempt, block)
-            self.release_scales(block)
+            scores = self.finish_scores(scoring, item, work.tile.start, later=0)
+            softmax, weights = RowSoftmax.of_first_block(scores)
+            p = self.pack_weights(weights, scoring)
+            self.release_scales(scoring)
 
             softmax, p, out = self.later_blocks(item, softmax, p, out)
             work = inbox.receive()
@@ -112,29 +103,34 @@ class Attender:
             scoring = self.start_scores(item)
             summing = self.start_values(p, out, accumulate)
             self.pass_turn()
-            block = self.finish_scores(scoring, item, first_key, later=1)
-            early = self.storage.config.early
-            poly = self.storage.config.poly
-            if const_expr(early):
-                head = softmax.attempt(block.scores[:early], block.scale, poly)
-                ptx.complete(head.sums[0] + head.sums[1])
-                out = self.finish_values(summing)
-                attempt = softmax.attempt(block.scores[early:], block.scale, poly)
-                attempt = Attempt(head.weights + attempt.weights, [head.sums[0] + attempt.sums[0], head.sums[1] + attempt.sums[1]])
-            else:
-                out = self.finish_values(summing)
-                attempt = softmax.attempt(block.scores, block.scale, poly)
-            p, sums = self.pack_weights(attempt, block), attempt.sums
-            is_out_of_range = attempt.is_out_of_range
-            if is_out_of_range:
-                softmax, factors = softmax.raised_to(block.scores, block.scale)
-                out = wgmma.scale_rows(out, factors)
-                retry = softmax.attempt(block.scores, block.scale)
-                p, sums = self.pack_weights(retry, block), retry.sums
-            softmax = softmax.accept(Attempt([], sums))
-            self.release_scales(block)
+            scores = self.finish_scores(scoring, item, first_key, later=1)
+            weights, out = self.weigh_around(summing, softmax, scores)
+            p, sums = self.pack_weights(weights, scoring), weights.sums
+            if weights.are_out_of_range:
+                softmax, factors = softmax.raised_to(scores)
+                out, again = wgmma.scale_rows(out, factors), softmax.weigh(scores)
+                p, sums = self.pack_weights(again, scoring), again.sums
+            softmax = softmax.adding(sums)
+            self.release_scales(scoring)
             first_key, accumulate = first_key + keys, Boolean(True)
         return softmax, p, out
+
+    def weigh_around(
+        self, summing: Running, softmax: RowSoftmax, scores: Scores
+    ) -> tuple[Weights, Fragment]:
+        """A block's weights, and the result of `summing`.
+
+        The scores must outlive the weights, and P's registers are in use until `summing` ends. So
+        only as many weights come before that as there are registers to spare.
+        """
+        early, late = scores.split(self.storage.config.early_weights)
+        if not early.values:
+            out = self.finish_values(summing)
+            return softmax.weigh(late), out
+        weights = softmax.weigh(early)
+        weights.complete()
+        out = self.finish_values(summing)
+        return weights.followed_by(softmax.weigh(late)), out
 
     def change_item(
         self, item: Item, work: Work, softmax: RowSoftmax, p: Fragment, out: Fragment
@@ -145,13 +141,13 @@ class Attender:
         scoring = self.start_scores(following)
         summing = self.start_last_values(item, p, out)
         self.pass_turn()
-        block = self.finish_scores(scoring, following, work.tile.start, later=1)
-        fresh, attempt = block.first_attempt()
-        if self.storage.config.pin:
-            ptx.complete(attempt.sums[0] + attempt.sums[1])
+        scores = self.finish_scores(scoring, following, work.tile.start, later=1)
+        fresh, weights = RowSoftmax.of_first_block(scores)
+        if self.storage.config.early_weights:
+            weights.complete()
         out = self.finish_values(summing)
-        p = self.pack_weights(attempt, block)
-        self.release_scales(block)
+        p = self.pack_weights(weights, scoring)
+        self.release_scales(scoring)
         self.write_results(item, softmax, out)
         return following, fresh, p, out
 
@@ -160,13 +156,11 @@ class Attender:
         return self.warp >> 2
 
     def take_turn(self) -> None:
-        if self.storage.config.turns:
-          ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
+        ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
 
     def pass_turn(self) -> None:
         is_last = self.warpgroup == self.storage.config.warpgroups - 1
-        if self.storage.config.turns:
-          ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
+        ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
 
     def open(self, work: Work) -> Item:
         arguments, config = self.arguments, self.storage.config
@@ -174,52 +168,50 @@ class Attender:
         addresses = [ptx.address_of(arguments.intervals, work.index, row) for row in rows]
         # Not "global.nc": the assembler would move those loads down to their first use.
         intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
-        scales = None
-        if config.widens and not config.scales_by_key:
+        if not config.widens:
+            return Item(work, self.queries.wait(), intervals, None, None)
+
+        key_scale, value_scale = Float32(1.0), None
+        if not config.scales_by_key:
             place = work.tile.key_row, work.head // arguments.group
-            scales = [of_array.at(*place) for of_array in (arguments.k_scale, arguments.v_scale)]
-        stage = self.queries.wait()
-        q = wgmma.load(self.storage.query(stage), self.warp) if config.q_regs else None
-        return Item(work, stage, intervals, scales, q)
+            key_scale, value_scale = arguments.k_scale.at(*place), arguments.v_scale.at(*place)
+        stage, sign = self.queries.wait(), ptx.where(key_scale < 0.0, -1.0, 1.0)
+        powers = half_queries.convert_rows(self.storage.query(stage), self.warp, sign)
+        units = [power * sign * key_scale for power in powers]
+        units = [ptx.where(unit < _LEAST_SCALE, _LEAST_SCALE, unit) for unit in units]
+        return Item(work, stage, intervals, units, value_scale)
 
     def start_scores(self, item: Item) -> Running:
         q = self.storage.query(item.query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
         stage = self.keys.wait()
-        return Running(wgmma.multiply(item.q or q, self.storage.keys.tiles[stage].T), stage)
+        return Running(wgmma.multiply(q, self.storage.keys.tiles[stage].T), stage)
 
     @cute.jit
-    def finish_scores(self, scoring: Running, item: Item, first_key: Value, later: Constexpr) -> Block:
+    def finish_scores(
+        self, scoring: Running, item: Item, first_key: Value, later: Constexpr
+    ) -> Scores:
         """A block's masked scores. Their product has `later` others running behind it."""
-        config, scale = self.storage.config, self.arguments.scale
         products = scoring.product.wait(later)
-        if const_expr(config.scales_by_key):
+        if const_expr(self.storage.config.scales_by_key):
             products = wgmma.scale_columns(products, self.storage.scale_vectors(scoring.stage)[0])
         else:
             self.storage.keys.ready.empty(scoring.stage).arrive()
-        if const_expr(item.scales is not None):
-            # Only a positive scale can wait until after the maximum and the mask.
-            is_positive = cute.arch.vote_all_sync(item.scales[0] > 0.0)
-            scale = scale.times(ptx.where(is_positive, item.scales[0], 1.0))
-            if ~is_positive:
-                products = wgmma.scale_rows(products, [item.scales[0]] * 2)
-
-        scores = scale.capped(products)
-        needs_mask = item.work.tile.needs_mask(first_key, config.keys)
+        values, scales = _scaled(products, self.arguments.scale, item.units)
+        needs_mask = item.work.tile.needs_mask(first_key, self.storage.config.keys)
         if needs_mask:
-            scores = masked(scores, item.intervals, first_key)
-        return Block(scores, scale.outer, scoring.stage)
+            values = masked(values, item.intervals, first_key)
+        return Scores(values, scales)
 
-    def pack_weights(self, attempt: Attempt, block: Block) -> Fragment:
-        weights = attempt.weights
+    def pack_weights(self, weights: Weights, scoring: Running) -> Fragment:
+        values = weights.values
         if self.storage.config.scales_by_key:
-            weights = wgmma.scale_columns(weights, self.storage.scale_vectors(block.stage)[1])
-        return ptx.pack(weights, self.storage.values.tiles.dtype)
+            values = wgmma.scale_columns(values, self.storage.scale_vectors(scoring.stage)[1])
+        return ptx.pack(values, self.storage.values.tiles.dtype)
 
-    def release_scales(self, block: Block) -> None:
+    def release_scales(self, scoring: Running) -> None:
         """A stage of K that comes with scales is in use until P is made."""
         if self.storage.config.scales_by_key:
-            ptx.fence_shared_for_async()
-            self.storage.keys.ready.empty(block.stage).arrive()
+            self.storage.keys.ready.empty(scoring.stage).arrive()
 
     def start_values(self, p: Fragment, out: Fragment, accumulate: Value) -> Running:
         stage = self.values.wait()
@@ -240,7 +232,7 @@ class Attender:
         sink = None if sinks is None else sinks[head]
         results = softmax.finish(sink, [row < tile.rows for row in rows])
 
-        value_scale = Float32(1.0) if item.scales is None else item.scales[1]
+        value_scale = 1.0 if item.value_scale is None else item.value_scale
         out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
         packed = ptx.pack(out, self.storage.q.dtype)
         packed = wgmma.keep_rows(packed, [result.has_keys for result in results])
@@ -252,3 +244,9 @@ class Attender:
             writes = (row < tile.slot_rows) & (ptx.lane() & 3 == 0)
             address = ptx.address_of(self.arguments.lse, tile.row + row, head)
             ptx.asm("@$2 st.global.f32 [$0], $1;", address, result.lse, writes)
+
+
+def _scaled(products: Fragment, scale: ScoreScale, units: list[Value] | None) -> Scores:
+    scales = [scale] * 2 if units is None else [scale.times(unit) for unit in units]
+    rows = zip(scales, wgmma.split_rows(products), strict=True)
+    return Scores(wgmma.join_rows([by.capped(row) for by, row in rows]), [by.outer for by in scales])

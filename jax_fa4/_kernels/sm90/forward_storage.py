@@ -69,9 +69,10 @@ class Storage:
         warps = config.warpgroups * wgmma.WARPS
         width = max(config.key_width, config.value_width)
         q = memory.tile(config.queries, width, dtype, config.query_stages)
-        k = memory.tile(config.keys, config.key_width, dtype, config.key_stages)
-        # One instruction widens a pair of fp8 to float16, and four to bfloat16. P fits either.
-        value_dtype = Float16 if config.widens and not config.scales_by_key and config.half_v else dtype
+        # fp8 widens fastest to float16, which holds P too, unless P carries a scale for each key.
+        key_dtype = Float16 if config.widens else dtype
+        value_dtype = dtype if config.scales_by_key else key_dtype
+        k = memory.tile(config.keys, config.key_width, key_dtype, config.key_stages)
         v = memory.tile(config.keys, config.value_width, value_dtype, config.value_stages)
         return cls(
             q=q,

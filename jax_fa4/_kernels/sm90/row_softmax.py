@@ -1,4 +1,8 @@
-"""Online softmax on wgmma fragments, where four lanes share each of a thread's two rows."""
+"""Online softmax on wgmma fragments, where four lanes share each of a thread's two rows.
+
+A row's maximum only has to keep its weights in range, so most blocks never look for one. They take
+their weights against the maximum as it stands, and start over if the sum shows that it was too low.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,33 @@ from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.softmax import LOWEST, RowResult, finish_row
 
-
 # A lane's sum over a block bounds each of its weights. Below this they all fit float16.
 _LARGEST_BLOCK_SUM = 2.0**12
 
 
-class Attempt(NamedTuple):
-    """Weights taken against the running maxima as they stand."""
+class Scores(NamedTuple):
+    values: Fragment
+    scales: list[Value]  # from each row's values to its base-2 logits; positive
 
-    weights: Fragment
+    def split(self, entries: int) -> tuple[Scores, Scores]:
+        return Scores(self.values[:entries], self.scales), Scores(self.values[entries:], self.scales)
+
+
+class Weights(NamedTuple):
+    values: Fragment
     sums: list[Value]  # of this lane's part of each row
 
     @property
-    def is_out_of_range(self) -> Value:
-        """For any row of the warp."""
+    def are_out_of_range(self) -> Value:
+        """In any row of the warp."""
         return cute.arch.vote_any_sync(self.sums[0] + self.sums[1] > _LARGEST_BLOCK_SUM)
+
+    def complete(self) -> None:
+        """Or the assembler hoists a later wait above the exponentials, and nothing overlaps."""
+        ptx.complete(self.sums[0] + self.sums[1])
+
+    def followed_by(self, rest: Weights) -> Weights:
+        return Weights(self.values + rest.values, list(map(add, self.sums, rest.sums)))
 
 
 class RowSoftmax(NamedTuple):
@@ -38,26 +54,26 @@ class RowSoftmax(NamedTuple):
     totals: list[Value]  # of this lane's columns only
 
     @classmethod
-    def empty(cls) -> RowSoftmax:
-        return cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2)
+    def of_first_block(cls, scores: Scores) -> tuple[RowSoftmax, Weights]:
+        softmax, _ = cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2).raised_to(scores)
+        weights = softmax.weigh(scores)
+        return softmax._replace(totals=weights.sums), weights
 
-    def attempt(self, scores: Fragment, scale: Value, poly: int = 0) -> Attempt:
-        """The weights of scores whose logits are `scale` times as large."""
-        logits = [ptx.fma(x, scale, -self.maxima[wgmma.row_of(i)]) for i, x in enumerate(scores)]
-        weights = [_poly(x) if poly and i % poly == poly - 1 else ptx.exp2(x) for i, x in enumerate(logits)]
-        return Attempt(weights, [reduce(add, row) for row in wgmma.split_rows(weights)])
-
-    def accept(self, attempt: Attempt) -> RowSoftmax:
-        totals = zip(self.totals, attempt.sums, strict=True)
-        return self._replace(totals=[total + more for total, more in totals])
-
-    def raised_to(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, list[Value]]:
-        """With maxima that cover `scores`, and the factors for what each row has summed so far."""
-        rows = zip(wgmma.split_rows(scores), self.maxima, strict=True)
-        maxima = [
-            ptx.maximum(old, _across_lanes(ptx.maximum, _fold(ptx.maximum, row)) * scale)
-            for row, old in rows
+    def weigh(self, scores: Scores) -> Weights:
+        rows = (wgmma.row_of(i) for i in range(len(scores.values)))
+        values = [
+            ptx.exp2(ptx.fma(x, scores.scales[row], -self.maxima[row]))
+            for x, row in zip(scores.values, rows, strict=True)
         ]
+        return Weights(values, [reduce(add, row) for row in wgmma.split_rows(values)])
+
+    def adding(self, sums: list[Value]) -> RowSoftmax:
+        return self._replace(totals=list(map(add, self.totals, sums)))
+
+    def raised_to(self, scores: Scores) -> tuple[RowSoftmax, list[Value]]:
+        """With maxima that cover `scores`, and the factors for what each row has summed so far."""
+        rows = zip(self.maxima, wgmma.split_rows(scores.values), scores.scales, strict=True)
+        maxima = [ptx.maximum(old, row_maximum(row) * scale) for old, row, scale in rows]
         factors = [ptx.exp2(old - new) for old, new in zip(self.maxima, maxima, strict=True)]
         totals = [total * factor for total, factor in zip(self.totals, factors, strict=True)]
         return RowSoftmax(maxima, totals), factors
@@ -67,11 +83,16 @@ class RowSoftmax(NamedTuple):
         return [finish_row(top, _across_lanes(add, total), sink, real) for top, total, real in rows]
 
 
+def row_maximum(row: Fragment) -> Value:
+    """Over all four lanes. Two chains for each of two rows keep four instructions ready."""
+    mine = ptx.maximum(reduce(ptx.maximum, row[0::2]), reduce(ptx.maximum, row[1::2]))
+    return _across_lanes(ptx.maximum, mine)
+
+
 def masked(scores: Fragment, intervals: list[list[Value]], first_key: Value) -> Fragment:
     """`scores` with -inf outside each row's interval of keys."""
     rows = []
     for row, (start, end) in zip(wgmma.split_rows(scores), intervals, strict=True):
-        # Bit tests of one word assemble to a move into seven predicates at a time.
         visible = _entries_before(end - first_key) & ~_entries_before(start - first_key)
         rows.append([ptx.where_bit(visible, bit, x, -math.inf) for bit, x in enumerate(row)])
     return wgmma.join_rows(rows)
@@ -84,20 +105,7 @@ def _entries_before(column: Value) -> Value:
     return ~ptx.asm("shl.b32 $0, -1, $1;", count, results=[Int32], pure=True)[0]  # 32 gives 0
 
 
-def _fold(combine: Callable[[Value, Value], Value], values: Fragment) -> Value:
-    """A reduction in two chains, so that with two rows four instructions are always ready."""
-    return combine(reduce(combine, values[0::2]), reduce(combine, values[1::2]))
-
-
 def _across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
-
-
-def _poly(x):
-    text = """{ .reg .f32 x, r, f, y; .reg .b32 a, b;
-    max.f32 x, $1, 0fC2FE0000; min.f32 x, x, 0f42FE0000; add.rm.f32 r, x, 0f4B400000; sub.rn.f32 f, r, 0f4B400000; sub.rn.f32 f, x, f;
-    fma.rn.f32 y, f, 0f3D9DF09D, 0f3E6906A4; fma.rn.f32 y, y, f, 0f3F31F519; fma.rn.f32 y, y, f, 0f3F800000;
-    mov.b32 a, r; mov.b32 b, y; shl.b32 a, a, 23; add.s32 b, a, b; mov.b32 $0, b; }"""
-    return ptx.asm(text, x, results=[Float32], pure=True)[0]

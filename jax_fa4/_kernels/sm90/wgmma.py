@@ -114,15 +114,19 @@ def scale_rows(fragment: Fragment, factors: list[Value]) -> Fragment:
     return [x * factors[row_of(i)] for i, x in enumerate(fragment)]
 
 
-def by_column(vector: Value, entries: int) -> Fragment:
-    """For each entry of a fragment, its column's float in the shared-memory `vector`."""
+def read_columns(vector: Value, columns: int) -> Fragment:
+    """This thread's columns of a float32 vector in shared memory."""
     mine = vector + 8 * (ptx.lane() & 3)
-    pairs = [ptx.load("shared", mine + 32 * i, Float32, 2) for i in range(entries // 4)]
-    return [pairs[i // 4][i % 2] for i in range(entries)]
+    return [x for i in range(columns // 8) for x in ptx.load("shared", mine + 32 * i, Float32, 2)]
+
+
+def on_both_rows(row: Fragment) -> Fragment:
+    return join_rows([row, row])
 
 
 def scale_columns(fragment: Fragment, vector: Value) -> Fragment:
-    return [x * y for x, y in zip(fragment, by_column(vector, len(fragment)), strict=True)]
+    factors = on_both_rows(read_columns(vector, 2 * len(fragment)))
+    return [x * factor for x, factor in zip(fragment, factors, strict=True)]
 
 
 def keep_rows(packed: Fragment, keep: list[Value]) -> Fragment:
