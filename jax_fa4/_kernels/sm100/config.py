@@ -10,7 +10,6 @@ from jax_fa4._kernels.sm90.config import tile_width
 TILE_ROWS = 128  # queries in one MMA: a row in each lane of tensor memory
 SCALE_STAGES = 3
 _TILE_BYTES = 224 * 1024  # of shared memory; barriers and the rows' factors take the rest
-_SPARE_REGISTERS = 64  # what a softmax thread needs beside its row of scores
 
 
 class Registers(NamedTuple):
@@ -44,7 +43,9 @@ class ForwardConfig:
 
     @property
     def registers(self) -> Registers:
-        return Registers(56, 72, 192, 72) if self.warpgroups < 5 else Registers(40, 48, 168, 56)
+        if self.warpgroups == 5:
+            return Registers(40, 48, 168, 56)
+        return Registers(56, 56, 200, 0) if self.keys == 128 else Registers(72, 72, 184, 72)
 
     @property
     def scale_bytes(self) -> int:
@@ -57,8 +58,7 @@ class ForwardConfig:
             + self.stages * self.keys * (self.key_width + self.value_width)
             + self.output_stages * TILE_ROWS * 64
         )
-        row_fits = self.keys + _SPARE_REGISTERS <= self.registers.softmax
-        return row_fits and 2 * elements + self.scale_bytes <= _TILE_BYTES
+        return 2 * elements + self.scale_bytes <= _TILE_BYTES
 
     @classmethod
     def choose(
@@ -71,7 +71,9 @@ class ForwardConfig:
         # SM103's special unit is twice as fast as SM100's, and keeps up with the tensor cores.
         period = 0 if arch == "sm_103a" else 8
         config = cls(key_width, value_width, tiles, fp8, scales_by_key, period)
-        blocks = (128, 96, 64) if fp8 else (128, 96, 80, 64)  # a warp widens 32 rows
+        # A softmax thread holds a row, and any scales by key; with fp8 it has fewer registers.
+        # A warp widens 32 keys.
+        blocks = (64,) if scales_by_key else (96, 64) if fp8 else (128, 96, 80, 64)
         config = _first_that_fits(config, "keys", *blocks)
         config = _first_that_fits(config, "output_stages", 2, 1)
         return _first_that_fits(config, "stages", 4, 3, 2)

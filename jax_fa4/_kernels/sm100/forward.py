@@ -18,8 +18,9 @@ block of its keys, and the steps run on from each item into the next without a p
     values      a block of V        TMA, or widen   the step's P V
     scales      a block's scales    widen           softmax
     scores      a tile's S          Q K'            softmax, once S is in registers
-    factors     a tile's factors    softmax         correction
-    weights     a tile's P and O    both of those   P V
+    factors     a tile's factors    softmax         (with the weights)
+    weights     a tile's P and O    softmax and     P V
+                                    correction
     staged      a panel of output   correction      store
 
 Tensor memory holds each tile's O and P, and one S that the tiles take turns to use:
@@ -53,16 +54,17 @@ from jax_fa4._kernels.sm100 import mma, packed, tmem
 from jax_fa4._kernels.sm100.config import TILE_ROWS, ForwardConfig
 from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage, thread_row
 from jax_fa4._kernels.sm100.forward_widening import Widener
-from jax_fa4._kernels.sm100.row_softmax import RowSoftmax, masked
+from jax_fa4._kernels.sm100.row_softmax import RowSoftmax, masked, scaled_by_key, weigh
 from jax_fa4._kernels.sm100.tmem import TmemTile
 from jax_fa4._kernels.softmax import ScoreScale, finish_row
 from jax_fa4._kernels.tiles import SharedMemory
 
 _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
 _CORRECTION_WARPGROUP, _SOFTMAX_WARPGROUP = 1, 2
+_END_BARRIER = 1
 # The next item is claimed this many blocks of K before the end, which covers the claim's latency.
 _CLAIM_AHEAD = 3
-_STORED_KEYS = 32  # of P, packed and stored at a time
+_PART_KEYS = 64  # of P, computed and stored at a time
 _CORRECTION_COLUMNS = 16  # of O, in registers at a time
 
 
@@ -132,34 +134,37 @@ def attention_forward(
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
     warp = ptx.warp()
     if warp == _MMA_WARP:
-        tmem.allocate(storage.tmem_answer)
+        ptx.store("shared", storage.starts + 4, [memory.base])
+        tmem.allocate(storage.starts)
     memory.initialise_barriers()
 
-    warpgroup = warp >> 2
+    warpgroup, threads = warp >> 2, 32 * WARPS * config.warpgroups
     if warpgroup == 0:
         cute.arch.setmaxregister_decrease(config.registers.control)
         if warp == _SCHEDULE_WARP:
-            storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
+            scheduler = storage.for_role().scheduler
+            scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
         elif warp == _LOAD_WARP:
-            load(storage, arguments, key_rows)
+            load(storage.for_role(), arguments, key_rows)
         elif warp == _MMA_WARP:
-            multiply(storage.with_tmem())
+            own = storage.for_role()
+            multiply(own)
+            ptx.sync_threads(_END_BARRIER, threads)
+            tmem.free(own.tmem_start)
         else:
-            store(storage, tma.Rows.of(arguments.out))
+            store(storage.for_role(), tma.Rows.of(arguments.out))
     elif warpgroup == _CORRECTION_WARPGROUP:
         cute.arch.setmaxregister_decrease(config.registers.correction)
-        correct(storage.with_tmem(), warp)
+        correct(storage.for_role(), warp)
     elif warpgroup < _SOFTMAX_WARPGROUP + config.tiles:
         cute.arch.setmaxregister_increase(config.registers.softmax)
-        SoftmaxRole(storage.with_tmem(), arguments, warp, storage.scales.consumer()).run()
+        SoftmaxRole(storage.for_role(), arguments, warp).run()
     elif const_expr(config.fp8):
         cute.arch.setmaxregister_decrease(config.registers.widening)
         scales = arguments.k_scale, arguments.v_scale
-        Widener(storage, key_rows, scales, arguments.group, warp).run()
-
-    cute.arch.sync_threads()
-    if warp == _MMA_WARP:
-        tmem.free(tmem.start_of(storage.tmem_answer))
+        Widener(storage.for_role(), key_rows, scales, arguments.group, warp).run()
+    if warp != _MMA_WARP:
+        ptx.arrive_threads(_END_BARRIER, threads)
 
 
 @cute.jit
@@ -282,7 +287,6 @@ class SoftmaxRole:
     storage: Storage
     arguments: Arguments
     warp: Value
-    scale_stages: Cursor
 
     @property
     def tile(self) -> Value:
@@ -296,25 +300,24 @@ class SoftmaxRole:
     def run(self) -> None:
         config, inbox = self.storage.config, self.storage.scheduler.inbox()
         keys, by_key = config.keys, config.scales_by_key
+        scale_stages = self.storage.scales.consumer()
         parity, normaliser = Int32(0), Float32(1.0)
         work = inbox.receive()
         while work.exists:
             row, softmax = self.open(work), RowSoftmax.empty()
             for block in cutlass.range(work.tile.blocks(keys), unroll=1):
-                scale_stage = self.scale_stages.wait() if const_expr(by_key) else None
+                scale_stage = scale_stages.wait() if const_expr(by_key) else None
                 first_key = work.tile.start + block * keys
                 scores = self.masked_scores(work.tile, row, first_key, scale_stage, parity)
                 softmax, factor = softmax.cover(scores, row.scale.outer)
                 # Before an item's first P V, O still holds the sums of the previous item.
-                factor = ptx.where(block == 0, normaliser, factor)
-                maximum = self.send_factor(factor, parity, softmax.maximum)
-                softmax = softmax._replace(maximum=maximum)
-                softmax, weights = softmax.absorb(scores, row.scale.outer, config.polynomial_period)
-                self.send_weights(weights, scale_stage, parity)
+                self.send_factor(ptx.where(block == 0, normaliser, factor), softmax.maximum, parity)
+                total = self.send_weights(scores, row.scale.outer, scale_stage)
+                softmax = softmax._replace(total=softmax.total + total)
                 parity ^= 1
             normaliser = self.close(work, softmax)
             work = inbox.receive()
-        self.send_factor(normaliser, parity)
+        self.send_factor(normaliser, 0.0, parity)
 
     def open(self, work: Work) -> Row:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_item)
@@ -358,33 +361,39 @@ class SoftmaxRole:
                 scores = packed.multiply(scores, row.odd_k_scale)
         return row.scale.capped(scores)
 
-    def send_factor(self, factor: Value, parity: Value, maximum: Value = 0.0) -> Value:
-        """Sends what O is to be multiplied by before this step's P V, and returns `maximum`.
+    @property
+    def factor_address(self) -> Value:
+        return self.storage.factor_address(self.tile, thread_row(self.warp))
 
-        That goes through shared memory too, because the exponentials depend on it. The assembler
-        would otherwise start with them, and leave the correction no time.
-        """
-        address = self.storage.factor_address(self.tile, thread_row(self.warp))
-        self.storage.factors.empty(self.tile).wait(parity ^ 1)
-        ptx.store("shared", address, [factor, maximum])
+    def send_factor(self, factor: Value, maximum: Value, parity: Value) -> None:
+        """Sends what O is to be multiplied by before this step's P V, and keeps the maximum."""
+        # The previous P V frees both P and, as it came after the correction, the factor's place.
+        self.storage.weights.empty(self.tile).wait(parity ^ 1)
+        ptx.store("shared", self.factor_address, [factor, maximum])
         self.storage.factors.full(self.tile).arrive()
-        return ptx.load("volatile.shared", address + 4, Float32)[0]
 
-    def send_weights(self, weights: Fragment, scale_stage: Value | None, parity: Value) -> None:
+    def send_weights(self, scores: Fragment, scale: Value, scale_stage: Value | None) -> Value:
+        """Stores P and returns its sum.
+
+        Each part reads the maximum back from shared memory, which holds its exponentials in place.
+        The assembler would move them all ahead of `send_factor`, and then run out of registers.
+        """
         storage, p = self.storage, self.storage.p(self.tile).of_warp(self.warp)
-        for first in range(0, len(weights), _STORED_KEYS):
-            part = weights[first : first + _STORED_KEYS]
+        row: Fragment = []
+        tmem.acquire()
+        for first in range(0, len(scores), _PART_KEYS):
+            maximum = ptx.load("volatile.shared", self.factor_address + 4, Float32)[0]
+            part = scores[first : first + _PART_KEYS]
+            weights = weigh(part, scale, maximum, storage.config.polynomial_period)
+            row += weights
             if scale_stage is not None:
-                part = scaled_by_key(part, storage.scale_address(scale_stage, 1, first))
-            words = ptx.pack(part, storage.q.dtype)
-            if first == 0:
-                storage.weights.empty(self.tile).wait(parity ^ 1)
-                tmem.acquire()
-            p.column_slice(first // 2, len(words)).store(words)
+                weights = scaled_by_key(weights, storage.scale_address(scale_stage, 1, first))
+            p.column_slice(first // 2, len(part) // 2).store(ptx.pack(weights, storage.q.dtype))
+            tmem.finish_stores()
+        storage.weights.full(self.tile).arrive()
         if scale_stage is not None:
             storage.scales.empty(scale_stage).arrive()
-        tmem.finish_stores()
-        self.storage.weights.full(self.tile).arrive()
+        return packed.total(row)
 
     @cute.jit
     def close(self, work: Work, softmax: RowSoftmax) -> Value:
@@ -399,14 +408,6 @@ class SoftmaxRole:
             address = ptx.address_of(arguments.lse, work.tile.row + row, work.head)
             ptx.store("global", address, [result.lse])
         return ptx.where(result.has_keys, factor, 0.0)
-
-
-def scaled_by_key(row: Fragment, scales: Value) -> Fragment:
-    """`row` times the float32 values at the address `scales`."""
-    parts = ((row[key : key + 4], scales + 4 * key) for key in range(0, len(row), 4))
-    return [
-        x for part, at in parts for x in packed.multiply(part, ptx.load("shared", at, Float32, 4))
-    ]
 
 
 @cute.jit
@@ -438,7 +439,6 @@ def receive_factor(storage: Storage, tile: Value, row: Value, parity: Value) -> 
     """Returns once the O that it is meant for is complete, too."""
     storage.factors.full(tile).wait(parity)
     factor = ptx.load("shared", storage.factor_address(tile, row), Float32)[0]
-    storage.factors.empty(tile).arrive()
     storage.weights.empty(tile).wait(parity ^ 1)
     return factor
 

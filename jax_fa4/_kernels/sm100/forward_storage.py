@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from cutlass import Numeric
+from cutlass import Int32, Numeric, cute
 
 from jax_fa4._kernels import fp8_blocks, ptx
 from jax_fa4._kernels.barriers import Ring
@@ -56,13 +56,14 @@ class Storage:
     """Where a ring has a stage for each tile of queries, each role counts the parity itself."""
 
     config: ForwardConfig
+    dtypes: tuple[type[Numeric], ...]  # of q, k and v
     q: SharedTile
     k: BlockStages
     v: BlockStages
     out: SharedTile
     row_factors: Value
     key_scales: Value
-    tmem_answer: Value
+    starts: Value  # two words, which say where tensor memory and this storage start
     queries: Ring
     scales: Ring
     scores: Ring
@@ -88,13 +89,14 @@ class Storage:
         out = memory.tile(TILE_ROWS, q.panel_columns, dtype, config.output_stages)
         return cls(
             config,
+            (dtype, k_dtype, v_dtype),
             q=q,
             k=BlockStages.around(memory, k, config.stages, k_dtype),
             v=BlockStages.around(memory, v, config.stages, v_dtype),
             out=out,
             row_factors=memory.reserve(8 * config.queries),
             key_scales=memory.reserve(config.scale_bytes),
-            tmem_answer=memory.reserve(4),
+            starts=memory.reserve(8),
             queries=memory.ring(tiles, 1, 1),
             scales=memory.ring(SCALE_STAGES, WARPS, tiles * WARPS),
             scores=memory.ring(tiles, 1, WARPS),
@@ -104,9 +106,11 @@ class Storage:
             scheduler=Scheduler.allocate(memory, QueryTile, WARPS * config.warpgroups - 1),
         )
 
-    def with_tmem(self) -> Storage:
-        """For a role that uses tensor memory. A register shared by all roles tends to spill."""
-        return replace(self, tmem_start=tmem.start_of(self.tmem_answer))
+    def for_role(self) -> Storage:
+        """The same, from registers of the calling role. One that all roles share tends to spill."""
+        base = cute.arch.make_warp_uniform(ptx.load("shared", self.starts + 4, Int32)[0])
+        own = self.allocate(SharedMemory(base), self.config, *self.dtypes)
+        return replace(own, tmem_start=tmem.start_of(self.starts))
 
     @property
     def s(self) -> TmemTile:

@@ -31,19 +31,24 @@ class RowSoftmax(NamedTuple):
         factor = ptx.where(stays, 1.0, ptx.exp2(self.maximum - largest))
         return RowSoftmax(ptx.where(stays, self.maximum, largest), self.total * factor), factor
 
-    def absorb(
-        self, scores: Fragment, scale: Value, polynomial_period: int
-    ) -> tuple[RowSoftmax, Fragment]:
-        """Takes in covered scores, whose logits are `scale` times as large, and returns their P."""
-        logits = packed.multiply_add(scores, scale, -self.maximum)
-        weights: Fragment = []
-        for index in range(len(logits) // 2):
-            pair = logits[2 * index : 2 * index + 2]
-            if polynomial_period and index % polynomial_period == polynomial_period // 2:
-                weights += packed.exp2_by_polynomial(pair)
-            else:
-                weights += [ptx.exp2(x) for x in pair]
-        return self._replace(total=self.total + packed.total(weights)), weights
+
+def weigh(scores: Fragment, scale: Value, maximum: Value, polynomial_period: int) -> Fragment:
+    """The P of scores whose base-2 logits are `scale` times as large."""
+    logits = packed.multiply_add(scores, scale, -maximum)
+    weights: Fragment = []
+    for index in range(len(logits) // 2):
+        pair = logits[2 * index : 2 * index + 2]
+        if polynomial_period and index % polynomial_period == polynomial_period // 2:
+            weights += packed.exp2_by_polynomial(pair)
+        else:
+            weights += [ptx.exp2(x) for x in pair]
+    return weights
+
+
+def scaled_by_key(row: Fragment, scales: Value) -> Fragment:
+    """`row` times the float32 values at the shared address `scales`."""
+    addresses = (scales + 4 * key for key in range(0, len(row), 4))
+    return packed.multiply(row, [x for at in addresses for x in ptx.load("shared", at, Float32, 4)])
 
 
 def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
