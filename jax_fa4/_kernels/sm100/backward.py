@@ -53,7 +53,12 @@ from jax_fa4._kernels.barriers import Cursor
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm100 import backward_masks, mma, tmem
-from jax_fa4._kernels.sm100.backward_config import TILE, BackwardConfig
+from jax_fa4._kernels.sm100.backward_config import (
+    CONTROL_REGISTERS,
+    ELEMENTWISE_REGISTERS,
+    TILE,
+    BackwardConfig,
+)
 from jax_fa4._kernels.sm100.backward_elementwise import Elementwise
 from jax_fa4._kernels.sm100.backward_results import DK, DV, Drain, Writer
 from jax_fa4._kernels.sm100.backward_storage import (
@@ -69,7 +74,6 @@ from jax_fa4._kernels.tiles import SharedMemory
 
 _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
 _DRAIN_WARPGROUP, _ELEMENTWISE_WARPGROUP = 1, 2
-_CONTROL_REGISTERS, _DRAIN_REGISTERS, _ELEMENTWISE_REGISTERS = 56, 136, 160
 
 
 def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
@@ -98,7 +102,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 
     warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
     if warpgroup == 0:
-        cute.arch.setmaxregister_decrease(_CONTROL_REGISTERS)
+        cute.arch.setmaxregister_decrease(CONTROL_REGISTERS)
         if warp == _SCHEDULE_WARP:
             items = arguments.items_per_key_tile
             storage.scheduler.serve(arguments.key_table, arguments.counter, items)
@@ -109,10 +113,9 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
         else:
             Writer(storage, arguments, storage.staged.consumer()).run()
     elif warpgroup == _DRAIN_WARPGROUP:
-        cute.arch.setmaxregister_increase(_DRAIN_REGISTERS)
         Drain.start(storage, arguments, accumulators.of_warp(warp), row).run()
     else:
-        cute.arch.setmaxregister_increase(_ELEMENTWISE_REGISTERS)
+        cute.arch.setmaxregister_increase(ELEMENTWISE_REGISTERS)
         half, stages = warpgroup - _ELEMENTWISE_WARPGROUP, storage.queries.consumer()
         Elementwise(storage, arguments, accumulators.of_warp(warp), half, row, stages).run()
 
@@ -124,10 +127,8 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
 @cute.jit
 def load(storage: Storage, arguments: Arguments) -> None:
     """An item needs K first and frees V first. So each item's K goes where the last one's V was."""
-    inbox, cursors = (
-        storage.scheduler.inbox(),
-        (storage.queries.producer(), storage.cotangents.producer()),
-    )
+    inbox = storage.scheduler.inbox()
+    cursors = storage.queries.producer(), storage.cotangents.producer()
     parity = Int32(0)  # counts the items that have steps, and is the stage of K
     work = inbox.receive()
     while work.exists:
@@ -199,12 +200,8 @@ class Multiplier:
 
     @classmethod
     def start(cls, storage: Storage, accumulators: Accumulators) -> Multiplier:
-        cursors = (
-            storage.queries.consumer(),
-            storage.cotangents.consumer(),
-            storage.scores.producer(),
-        )
-        return cls(storage, accumulators, *cursors)
+        loaded = storage.queries.consumer(), storage.cotangents.consumer()
+        return cls(storage, accumulators, *loaded, storage.scores.producer())
 
     @cute.jit
     def run(self, arguments: Arguments) -> None:
@@ -225,7 +222,7 @@ class Multiplier:
         q_stage = self.start_scores(k_stage, parity)
         storage.keys_values.full(k_stage ^ 1).wait(item_parity)
         for step in cutlass.range(steps, unroll=1):
-            # The assembler would compute all 60 addresses that no step changes ahead of the loop,
+            # The assembler would compute all the addresses that no step changes ahead of the loop,
             # and spill them. It cannot tell that this is 0.
             zero = ptx.asm("shr.s32 $0, $1, 31;", step, results=[Int32])[0]
             this = replace(self, accumulators=self.accumulators.shifted(zero))

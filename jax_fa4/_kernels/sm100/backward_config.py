@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from jax_fa4._kernels.sm90.config import tile_width
 
 TILE = 128  # keys in a work item, and queries in a step
+# Per thread, in four warpgroups that start with 128 each. The drain keeps those.
+CONTROL_REGISTERS, ELEMENTWISE_REGISTERS = 48, 168
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from jax_fa4._kernels.sm100 import backward_masks, packed, tmem
 from jax_fa4._kernels.sm100.backward_config import TILE
 from jax_fa4._kernels.sm100.backward_storage import HALF, Accumulators, Notes, Storage
 
+_QUERIES_AT_ONCE = 8  # with a softcap, all of a row's intermediate values would not fit registers
+
 
 class Factors(NamedTuple):
     """What a row of an fp8 cache's K and V still lacks of its scales."""
@@ -75,15 +77,23 @@ class Elementwise:
         self, notes: Notes, factors: Factors, parity: Value, is_masked: bool
     ) -> tuple[Fragment, Fragment]:
         """P in 16 bits, and its slope with respect to the scaled products."""
-        scale = self.arguments.score_scale
-        scores = capped = scale.capped(_times(self.receive_products(parity), factors.key))
-        if is_masked:
-            scores = backward_masks.masked(capped, self.key, notes.bounds, self.half * HALF)
-        offsets = [-x for x in self.by_query(notes.log_totals, 0, HALF)]
-        p = slopes = [ptx.exp2(x) for x in packed.multiply_add(scores, scale.outer, offsets)]
-        if scale.inner is not None:
-            slopes = packed.multiply(p, packed.multiply_add(capped, [-x for x in capped], 1.0))
-        return ptx.pack(p, self.storage.q.dtype), slopes
+        scale, products = self.arguments.score_scale, self.receive_products(parity)
+        if factors.key is not None:
+            scale = scale.times(factors.key)  # of either sign, as the mask comes after the scale
+        words, slopes = [], []
+        for first in range(0, HALF, _QUERIES_AT_ONCE):
+            scores = products[first : first + _QUERIES_AT_ONCE]
+            if scale.inner is not None:
+                scores = [ptx.tanh(x) for x in packed.multiply(scores, scale.inner)]
+            offsets = [-x for x in self.by_query(notes.log_totals, first, len(scores))]
+            p = [ptx.exp2(x) for x in packed.multiply_add(scores, scale.outer, offsets)]
+            if is_masked:
+                p = backward_masks.masked(p, self.key, notes.bounds, self.half * HALF + first)
+            words += ptx.pack(p, self.storage.q.dtype)
+            if scale.inner is not None:  # p (1 - tanh^2), with nothing that can be computed early
+                p = packed.multiply_add(packed.multiply(p, scores), [-x for x in scores], p)
+            slopes += p
+        return words, slopes
 
     def receive_products(self, parity: Value) -> Fragment:
         self.storage.scores.full(0).wait(parity)

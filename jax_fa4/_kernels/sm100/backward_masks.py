@@ -1,12 +1,10 @@
-"""The mask of a backward step, where a thread holds one key's scores with many queries.
+"""The mask of a backward step, where a thread holds one key's weights with many queries.
 
 Counted from the tile's first key, a query's `start` and `end` each fit a byte. So the loading warp
 packs those of four queries into two words, and one subtraction compares a key with all four.
 """
 
 from __future__ import annotations
-
-import math
 
 from cutlass import Int32, Int64
 
@@ -30,14 +28,14 @@ def write_bounds(bounds: Value, words: Fragment) -> None:
     ptx.store("shared", bounds + 8 * ptx.lane(), words)
 
 
-def masked(scores: Fragment, key: Value, bounds: Value, first_query: Value) -> Fragment:
-    """`scores` with -inf for the queries that do not see the tile's `key`th key."""
+def masked(weights: Fragment, key: Value, bounds: Value, first_query: Value) -> Fragment:
+    """`weights`, but 0 for the queries that do not see the tile's `key`th key."""
     # No byte of a difference borrows, and one keeps its top bit if the key has reached the bound.
     raised = (key | 1 << _TOP_BIT) * _EACH_BYTE
     result = []
-    for first in range(0, len(scores), 8):
+    for first in range(0, len(weights), 8):
         words = ptx.load("shared", bounds + 2 * (first_query + first), Int32, 4)
         visible = [(raised - words[i]) & ~(raised - words[i + 1]) for i in (0, 2)]
-        for i, score in enumerate(scores[first : first + 8]):
-            result.append(ptx.where_bit(visible[i // 4], i % 4 * 8 + _TOP_BIT, score, -math.inf))
+        for i, weight in enumerate(weights[first : first + 8]):
+            result.append(ptx.where_bit(visible[i // 4], i % 4 * 8 + _TOP_BIT, weight, 0.0))
     return result

@@ -173,13 +173,6 @@ class Drain:
         self.storage.staged.full(stage).arrive()
 
 
-class Destination(NamedTuple):
-    array: tma.Rows
-    row: Value
-    rows: Value
-    head: Value
-
-
 @dataclass(frozen=True)
 class Writer:
     """The role of a warp."""
@@ -202,8 +195,7 @@ class Writer:
     @cute.jit
     def visit(self, step: Step) -> None:
         if step.turn.is_last:
-            dq = tma.Rows.of(self.arguments.dq)
-            self.write_gradient(Destination(dq, step.queries.row, step.queries.rows, step.head))
+            self.write_gradient(self.arguments.dq, step.queries.row, step.queries.rows, step.head)
         else:
             self.contribute(Share.of_step(self.arguments, step))
 
@@ -212,22 +204,19 @@ class Writer:
         self, work: Work, which: cutlass.Constexpr, array: cute.CopyAtom
     ) -> None:
         """Where no query sees the keys, every item stages zeros, and the last one's are written."""
-        share, head = (
-            Share.of_item(self.arguments, work, which),
-            self.arguments.steps(TILE).kv_head(work),
-        )
+        share = Share.of_item(self.arguments, work, which)
+        head = self.arguments.steps(TILE).kv_head(work)
         if share.turn.is_last | (work.tile.query_tiles == 0):
             rows = ptx.where(share.turn.is_last, work.tile.slot_rows, 0)
-            self.write_gradient(Destination(tma.Rows.of(array), work.tile.row, rows, head))
+            self.write_gradient(array, work.tile.row, rows, head)
         else:
             self.contribute(share)
 
-    def write_gradient(self, destination: Destination) -> None:
-        array, *place = destination
+    def write_gradient(self, array: cute.CopyAtom, row: Value, rows: Value, head: Value) -> None:
         results = self.storage.results
         for column in range(0, self.storage.config.width, results.columns):
             stage = self.stages.wait()
-            array.store(results[stage], *place, column)
+            tma.Rows.of(array).store(results[stage], row, rows, head, column)
             self.release(stage)
 
     @cute.jit

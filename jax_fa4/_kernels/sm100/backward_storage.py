@@ -21,6 +21,7 @@ ALL_WARPS = 4 * WARPS
 HALVES = 2  # of a step's queries, each with its elementwise warpgroup
 HALF = TILE // HALVES
 STATISTICS_BYTES = 8 * TILE
+_PANEL_COLUMNS = 64
 _BOUNDS_BYTES = 2 * TILE
 _MASK_BYTES = _BOUNDS_BYTES + 16
 
@@ -99,7 +100,7 @@ class Storage:
             q=memory.tile(TILE, config.width, dtype, config.query_stages),
             dout=memory.tile(TILE, config.width, dtype, config.cotangent_stages),
             ds=memory.tile(TILE, TILE, dtype),
-            results=memory.tile(TILE, 64, dtype, config.result_stages),
+            results=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.result_stages),
             statistics=memory.reserve(config.query_stages * STATISTICS_BYTES),
             masks=memory.reserve(config.query_stages * _MASK_BYTES),
             tmem_answer=memory.reserve(4),
