@@ -134,11 +134,11 @@ def attention_forward(
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
     warp = ptx.warp()
     if warp == _MMA_WARP:
-        ptx.store("shared", storage.starts + 4, [memory.base])
+        ptx.elected("st.shared.b32 [$0], $1;", storage.starts + 4, memory.base)
         tmem.allocate(storage.starts)
     memory.initialise_barriers()
 
-    warpgroup, threads = warp >> 2, 32 * WARPS * config.warpgroups
+    warpgroup, tmem_users = warp >> 2, 32 * (1 + WARPS * (1 + config.tiles))
     if warpgroup == 0:
         cute.arch.setmaxregister_decrease(config.registers.control)
         if warp == _SCHEDULE_WARP:
@@ -149,22 +149,22 @@ def attention_forward(
         elif warp == _MMA_WARP:
             own = storage.for_role()
             multiply(own)
-            ptx.sync_threads(_END_BARRIER, threads)
+            ptx.sync_threads(_END_BARRIER, tmem_users)
             tmem.free(own.tmem_start)
         else:
             store(storage.for_role(), tma.Rows.of(arguments.out))
     elif warpgroup == _CORRECTION_WARPGROUP:
         cute.arch.setmaxregister_decrease(config.registers.correction)
         correct(storage.for_role(), warp)
+        ptx.arrive_threads(_END_BARRIER, tmem_users)
     elif warpgroup < _SOFTMAX_WARPGROUP + config.tiles:
         cute.arch.setmaxregister_increase(config.registers.softmax)
         SoftmaxRole(storage.for_role(), arguments, warp).run()
+        ptx.arrive_threads(_END_BARRIER, tmem_users)
     elif const_expr(config.fp8):
         cute.arch.setmaxregister_decrease(config.registers.widening)
         scales = arguments.k_scale, arguments.v_scale
         Widener(storage.for_role(), key_rows, scales, arguments.group, warp).run()
-    if warp != _MMA_WARP:
-        ptx.arrive_threads(_END_BARRIER, threads)
 
 
 @cute.jit
@@ -321,13 +321,16 @@ class SoftmaxRole:
 
     def open(self, work: Work) -> Row:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_item)
-        interval = ptx.load("global.nc", address, Int32, 2)
+        start, end = ptx.load("global.nc", address, Int32, 2)
         k_scale = self.sequence_scale(self.arguments.k_scale, work)
         if k_scale is None:
-            return Row(*interval, self.arguments.scale, None)
+            return Row(start, end, self.arguments.scale, None)
         is_plain = k_scale > 2.0**-64
         scale = self.arguments.scale.times(ptx.where(is_plain, k_scale, 1.0))
-        return Row(*interval, scale, ptx.where(is_plain, 1.0, k_scale))
+        return Row(start, end, scale, ptx.where(is_plain, 1.0, k_scale))
+
+    def sink(self, work: Work) -> Value | None:
+        return None if self.arguments.sinks is None else self.arguments.sinks[work.head]
 
     def sequence_scale(self, scales: Scales | None, work: Work) -> Value | None:
         if scales is None or self.storage.config.scales_by_key:
@@ -399,8 +402,7 @@ class SoftmaxRole:
     def close(self, work: Work, softmax: RowSoftmax) -> Value:
         """Writes the row's lse and returns its normaliser."""
         arguments, row = self.arguments, self.row_in_item
-        sink = None if const_expr(arguments.sinks is None) else arguments.sinks[work.head]
-        result = finish_row(softmax.maximum, softmax.total, sink, row < work.tile.rows)
+        result = finish_row(softmax.maximum, softmax.total, self.sink(work), row < work.tile.rows)
         factor, v_scale = result.normaliser, self.sequence_scale(arguments.v_scale, work)
         if const_expr(v_scale is not None):
             factor *= v_scale

@@ -20,7 +20,7 @@ from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage, 
 class Widener:
     storage: Storage
     key_rows: KeyRows
-    scales: tuple[Scales, Scales]
+    scales: tuple[Scales | None, Scales | None]
     group: Value
     warp: Value
 
@@ -54,7 +54,7 @@ class Widener:
             return None
         key = work.tile.start + block * storage.config.keys + thread_row(self.warp)
         place = self.key_rows.row_of(work.tile, key), work.head // self.group
-        loaded = [scales.at(*place) for scales in self.scales]
+        loaded = [scales.at(*place) for scales in self.scales if scales]
         self.widen(storage.k, keys, None)  # while the scales are on their way
         k_scale, v_scale = (ptx.where(key < work.tile.end, scale, 0.0) for scale in loaded)
         split = SplitScale.of(v_scale, storage.v.widening)
