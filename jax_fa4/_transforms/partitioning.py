@@ -16,15 +16,7 @@ import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_fa4._problem import (
-    Operands,
-    Pass,
-    Problem,
-    Role,
-    Shapes,
-    axis_roles,
-    result_types,
-)
+from jax_fa4._problem import Operands, Pass, Problem, Role, Shapes, axis_roles, result_types
 from jax_fa4._transforms import lowering, primitives
 from jax_fa4._transforms.mesh_types import MeshAxes, reshard, vary_like, without_mesh
 from jax_fa4._transforms.shards import Division, axes_by_role, divisible_sizes, run_shard

@@ -161,6 +161,19 @@ def test_paged_calls_are_forward_only():
         trace(PAGED, gradient_of("q"))
 
 
+@pytest.mark.parametrize(("arguments", "stopped"), [(FP8, "kv"), (PAGED, "qkv")])
+def test_stop_gradient_is_the_way_out(arguments, stopped):
+    def gradient(q, k, v, **rest):
+        def loss(q):
+            tied = {"q": q, "k": (k.astype(q.dtype) * q.sum()).astype(k.dtype), "v": v}
+            frozen = {name: jax.lax.stop_gradient(tied[name]) for name in stopped}
+            return attention(**tied | frozen, **rest).sum()
+
+        return jax.grad(jax.checkpoint(loss))(q)
+
+    assert trace(arguments, gradient).shape == arguments["q"].shape
+
+
 def test_there_are_no_second_derivatives():
     def second(**arguments):
         return jax.grad(lambda k: gradient_of("q")(**arguments | {"k": k}).sum())(arguments["k"])

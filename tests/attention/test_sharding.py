@@ -135,8 +135,27 @@ def test_inside_a_partly_manual_shard_map(kind, kv_heads, lowered_for):
     arrays = place(call.arrays, mesh, specs_of(call.arrays, mesh, batch="data", heads="model"))
     with jax.set_mesh(mesh):
         _, hlo = run_and_judge(call, manually(call, mesh, {"data"}, batch="data"), arrays)
-    assert_nothing_moves(hlo)
+    if kind == "auto" or jax.__version_info__ >= (0, 11):  # or shard_map gathers, whatever it wraps
+        assert_nothing_moves(hlo)
     assert lowered_for == [((2, 64, 2, 16), (2, 64, max(kv_heads // 4, 1), 16))] * 2
+
+
+@pytest.mark.parametrize(
+    ("axis", "batch", "local_q"),
+    [
+        ("fsdp", 8, (1, 32, 4, 8)),
+        ("context", 8, (4, 8, 4, 8)),
+        ("last", 8, (4, 32, 1, 8)),
+        ("fsdp", 2, (1, 32, 1, 8)),  # one batch row cannot be divided, so heads are
+    ],
+)
+def test_auto_axes_in_a_partly_manual_shard_map_go_by_name(axis, batch, local_q, lowered_for):
+    mesh = make_mesh("auto", stage=2, **{axis: 4})
+    specs = {"in_specs": P("stage"), "out_specs": P("stage"), "axis_names": {"stage"}}
+    attend = jax.shard_map(functools.partial(jax_fa4.attention, backend="xla"), mesh=mesh, **specs)
+    x = jax.ShapeDtypeStruct((batch, 32, 4, 8), jnp.float32, sharding=NamedSharding(mesh, P()))
+    jax.jit(attend).lower(x, x, x)
+    assert [q for q, _ in lowered_for] == [local_q]
 
 
 def manually(call, mesh, axis_names, backend=("xla", False), **axes):
