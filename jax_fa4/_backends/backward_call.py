@@ -1,4 +1,4 @@
-"""What both architectures' backward kernels are called with: the plan, the scratch, the operands."""
+"""Plans a batch for the backward kernel of either architecture, and calls it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from jax_fa4._runtime import Target, run_kernel
 
 # With this many work items, a KV head's group of query heads is not split further. An even finish
 # takes several items for each SM; a split costs a trip of dK and dV through global memory.
-ENOUGH_ITEMS = 2048
+ENOUGH_ITEMS = 1536
+_UNUSED = (1, 1, 1, 1)
 
 
 class Tiling(NamedTuple):
@@ -44,8 +45,28 @@ def run_backward(
     k, v, kv_factors = _widened(batch)
     # A block with one contributor goes straight to its result, and needs no scratch.
     sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
-    dq_blocks = (query_tiles if sums_dq else 1, heads, *tiling.dq_blocks)
-    dkv_blocks = (key_tiles if heads_per_item < batch.group else 1, kv_heads, *tiling.dkv_blocks)
+    sums_dkv = heads_per_item < batch.group
+    dq_sums = (query_tiles, heads, *tiling.dq_blocks) if sums_dq else _UNUSED
+    dkv_sums = (key_tiles, kv_heads, *tiling.dkv_blocks) if sums_dkv else _UNUSED
+    query_plan = {"query_table": tiles.queries.table, "intervals": tiles.queries.intervals}
+
+    # A call of its own, so that XLA can free `out` and `lse` before the gradients exist.
+    prepared = run_kernel(
+        "prepare_backward",
+        target,
+        options={"tile_rows": tiling.queries, "value_width": -(-out.shape[2] // 64) * 64},
+        inputs={"out": out, "lse": lse, "dout": dout, "dlse": dlse, **query_plan},
+        outputs={
+            "statistics": jax.ShapeDtypeStruct(
+                (query_tiles, heads, 2, tiling.queries), jnp.float32
+            ),
+            "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
+            "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
+            "dq_counters": jax.ShapeDtypeStruct(dq_sums[:3], jnp.int32),
+            "dkv_counters": jax.ShapeDtypeStruct(dkv_sums[:3], jnp.int32),
+        },
+    )
+    statistics = prepared.pop("statistics")
     results = run_kernel(
         kernel,
         target,
@@ -54,26 +75,19 @@ def run_backward(
             "q": batch.q,
             "k": k,
             "v": v,
-            "out": out,
-            "lse": lse,
             "dout": dout,
-            "dlse": dlse,
             "kv_factors": kv_factors,
-            "query_table": tiles.queries.table,
-            "intervals": tiles.queries.intervals,
+            "statistics": statistics,
             "key_table": tiles.keys,
+            **query_plan,
         },
         outputs={
-            "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
             "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
-            "statistics": jax.ShapeDtypeStruct((query_tiles, heads, 2, tiling.queries), jnp.float32),
-            "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
-            "dq_sums": jax.ShapeDtypeStruct(dq_blocks, jnp.float32),
-            "dq_counters": jax.ShapeDtypeStruct(dq_blocks[:3], jnp.int32),
-            "dkv_sums": jax.ShapeDtypeStruct(dkv_blocks, jnp.float32),
-            "dkv_counters": jax.ShapeDtypeStruct(dkv_blocks[:3], jnp.int32),
+            "dq_sums": jax.ShapeDtypeStruct(dq_sums, jnp.float32),
+            "dkv_sums": jax.ShapeDtypeStruct(dkv_sums, jnp.float32),
         },
+        updated=prepared,
         scalars={
             "heads_per_item": heads_per_item,
             "items_per_kv_head": batch.group // heads_per_item,
@@ -87,7 +101,7 @@ def run_backward(
 
 
 def _heads_per_item(batch: Batch, tile_keys: int) -> int:
-    """The most query heads that one work item can sum dK and dV over while there are enough items."""
+    """The most query heads whose dK and dV one work item can sum, leaving enough items."""
     tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
     divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)
     return max(n for n in divisors if n == 1 or tile_heads // n >= ENOUGH_ITEMS)
@@ -105,7 +119,9 @@ def _widened(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     arrays, factors = [], []
     for stored, scale in (batch.k, batch.k_scale), (batch.v, batch.v_scale):
         scale = jnp.ones((1, 1), jnp.float32) if scale is None else scale
-        per_row = jnp.broadcast_to(jnp.repeat(scale, rows // scale.shape[0], axis=0), (rows, kv_heads))
+        per_row = jnp.broadcast_to(
+            jnp.repeat(scale, rows // scale.shape[0], axis=0), (rows, kv_heads)
+        )
         factor, exponent = jnp.frexp(per_row)
         # The kernels may divide by a factor, so a scale of 0 goes into the values whole.
         power = jnp.where(factor == 0, 0, jnp.ldexp(jnp.float32(1), exponent))

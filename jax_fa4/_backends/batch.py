@@ -13,7 +13,8 @@ class Slots:
     """How the rows of a flat array divide into N sequences.
 
     The slots cover the array: `offsets` rises from 0 to the number of rows. A gap in the caller's
-    layout is a slot with nothing used. Both arrays are already clamped, so a backend may trust them.
+    layout is a slot with nothing used. Both arrays are already clamped, so a backend may trust
+    them.
     """
 
     offsets: jax.Array  # int32 [N + 1]

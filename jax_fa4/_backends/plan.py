@@ -15,8 +15,10 @@ from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
 
 _NEVER = 2**31 - 1
-# What the heads that run side by side may read and write between them. L2 holds 50 MB on an H100.
-L2_BUDGET_BYTES = 20 << 20
+# The bytes that an average tile reads, summed over the heads that run side by side. Measured on an
+# H200: with more, L2 misses; with less, the backward's tiles follow each other so closely that they
+# wait for their turns, the more so in a fixed order.
+_FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 12 << 20, 20 << 20, 24 << 20
 
 
 class QueryPlan(NamedTuple):
@@ -46,13 +48,15 @@ def plan_forward(batch: Batch, tile_rows: int, key_alignment: int = 1) -> QueryP
     tiles, intervals = _query_tiles(batch, cut, tile_rows)
     tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
     key_bytes = (batch.k.shape[2] + batch.v.shape[2]) * batch.k.dtype.itemsize
-    kv_heads = _heads_within_l2(batch.keys.used[cut.sequence], key_bytes)
+    kv_heads = _heads_within(
+        _FORWARD_L2_BYTES // key_bytes, tiles.end - tiles.start, batch.keys, cut
+    )
     run = _with_sections(cut.run, kv_heads * batch.group, batch.q.shape[1])
     return QueryPlan(_table(run, tiles), intervals)
 
 
 def plan_decode(batch: Batch, tile_rows: int, key_alignment: int) -> tuple[QueryPlan, QueryTile]:
-    """The same tiles with no order of work, also as arrays: a decode kernel divides up their keys."""
+    """The same tiles, also as arrays, in no order of work: a decode kernel divides their keys."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
     tiles, intervals = _query_tiles(batch, cut, tile_rows)
     tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
@@ -69,7 +73,7 @@ def box_rows(batch: Batch, block_keys: int) -> int:
 def plan_backward(
     batch: Batch, query_rows: int, key_rows: int, heads_per_item: int
 ) -> BackwardPlan:
-    """Tiles for a backward kernel, whose work item is a key tile and `heads_per_item` query heads."""
+    """Tiles for a backward kernel, whose item is a key tile and `heads_per_item` query heads."""
     query_cut = _cut(batch.queries, batch.q.shape[0], query_rows)
     cut = _cut(batch.keys, batch.k.shape[0], key_rows)
     queries, intervals = _query_tiles(batch, query_cut, query_rows)
@@ -78,7 +82,9 @@ def plan_backward(
         candidates = jnp.arange(queries.row.size, dtype=jnp.int32)[None]
     else:
         per_sequence = query_cut.run.tiles
-        candidates = cut.sequence[:, None] * per_sequence + jnp.arange(per_sequence, dtype=jnp.int32)
+        candidates = cut.sequence[:, None] * per_sequence + jnp.arange(
+            per_sequence, dtype=jnp.int32
+        )
     others = QueryTile(*(field[candidates] for field in queries))
     overlaps = (others.sequence == cut.sequence[:, None]) & others.overlaps(
         cut.position[:, None], key_rows
@@ -95,7 +101,8 @@ def plan_backward(
 
     # Each query costs its row of q, of the cotangent and of the float32 sum of dQ.
     query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_item
-    items = _heads_within_l2(batch.queries.used[cut.sequence], query_bytes)
+    budget = _DETERMINISTIC_L2_BYTES if batch.deterministic else _BACKWARD_L2_BYTES
+    items = _heads_within(budget // query_bytes, keys.query_tiles * query_rows, batch.queries, cut)
     run = _with_sections(cut.run, items, batch.q.shape[1] // heads_per_item)
     return BackwardPlan(QueryPlan(_table(query_cut.run, queries), intervals), _table(run, keys))
 
@@ -155,13 +162,18 @@ def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, ja
     return tiles, jnp.stack([start, end], axis=-1)
 
 
-def _heads_within_l2(rows: jax.Array, row_bytes: int) -> jax.Array:
-    return jnp.maximum(L2_BUDGET_BYTES // row_bytes // jnp.maximum(rows, 1), 1)
+def _heads_within(row_budget: int, reaches: jax.Array, others: Slots, cut: _Cut) -> jax.Array:
+    """How many heads can run side by side, where each tile reads `reaches` rows of `others`."""
+    lengths = jnp.where(reaches > 0, others.used[cut.sequence], 0).astype(jnp.float32)
+    total = reaches.astype(jnp.float32).sum()
+    if isinstance(cut.run.tiles, int):  # one run, whose rows must agree
+        typical = total / jnp.maximum((reaches > 0).sum(), 1)
+    else:
+        typical = others.used[cut.sequence] * (total / jnp.maximum(lengths.sum(), 1))
+    return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
 
 
 def _with_sections(run: Run, section_heads: jax.Array, heads: int) -> Run:
-    if isinstance(run.tiles, int):  # one run: its rows must agree, so the longest sequence decides
-        section_heads = section_heads.min()
     return run._replace(section_heads=jnp.minimum(section_heads, run.sequences * heads))
 
 

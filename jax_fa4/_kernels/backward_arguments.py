@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Int32
 
-from jax_fa4._kernels import prepare_backward, tma
+from jax_fa4._kernels import tma
 from jax_fa4._kernels.backward_steps import Steps
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.softmax import ScoreScale
@@ -46,16 +45,8 @@ class Arguments(NamedTuple):
         return Steps(self.query_table, tile_keys, self.heads_per_item, self.items_per_kv_head)
 
 
-def prepare(
-    stream: CUstream, given: dict[str, Value], box_rows: dict[str, int], value_width: int
-) -> Arguments:
-    """Starts `prepare_backward`, and describes the arrays named in `box_rows` for TMA.
-
-    `given` is what `_backends.backward_call` passes.
-    """
-    given = given | {"counters": (given["counter"], given["dq_counters"], given["dkv_counters"])}
-    arrays = prepare_backward.Arrays(*(given[name] for name in prepare_backward.Arrays._fields))
-    prepare_backward.start(stream, arrays, box_rows["q"], value_width)
-    given |= {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
-    given["score_scale"] = ScoreScale.of(given["scale"], given.get("softcap"))
-    return Arguments(*(given[name] for name in Arguments._fields))
+def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:
+    """`given` is what `_backends.backward_call` passes. TMA copies the arrays in `box_rows`."""
+    given = given | {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
+    score_scale = ScoreScale.of(given["scale"], given.pop("softcap", None))
+    return Arguments(score_scale=score_scale, **given)

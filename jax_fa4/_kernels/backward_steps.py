@@ -44,7 +44,7 @@ class Steps:
         return work.head // self.items_per_kv_head
 
     def key_turn(self, work: Work) -> Turn:
-        """The item's turn at its dK and dV, which it shares with the rest of the KV head's items."""
+        """The item's turn at its dK and dV, which it shares with the KV head's other items."""
         return Turn(work.head % self.items_per_kv_head, self.items_per_kv_head)
 
     @cute.jit

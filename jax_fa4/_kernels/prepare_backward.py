@@ -1,9 +1,9 @@
 """The small kernel before either backward: row statistics, zeroed counters, and dQ's zeros.
 
 A CTA takes one query tile and head. `statistics[tile, head]` is two vectors as long as the tile:
-lse in base 2, then `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0, which make its P
-and dS zero whatever its padding held. The main kernel writes dQ for the real rows of tiles that see
-some key, and this one zeroes the rest.
+lse in base 2, then `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0, which make its
+P and dS zero whatever its padding held. The main kernel writes dQ for the real rows of tiles that
+see some key, and this one zeroes the rest.
 """
 
 from __future__ import annotations
@@ -38,7 +38,18 @@ class Arrays(NamedTuple):
     counters: tuple[cute.Tensor, ...]  # to be zeroed
 
 
-def start(stream: CUstream, arrays: Arrays, tile_rows: int, value_width: int) -> None:
+def launch(
+    stream: CUstream,
+    sm_count: Int32,
+    *,
+    tile_rows: int,
+    value_width: int,
+    counter: cute.Tensor,
+    dq_counters: cute.Tensor,
+    dkv_counters: cute.Tensor,
+    **others: cute.Tensor,
+) -> None:
+    arrays = Arrays(counters=(counter, dq_counters, dkv_counters), **others)
     tiles, heads = arrays.statistics.shape[:2]
     prepare_backward(arrays, tile_rows, value_width).launch(
         grid=(tiles * heads, 1, 1), block=(_THREADS, 1, 1), stream=stream
@@ -72,7 +83,9 @@ def prepare_backward(arrays: Arrays, tile_rows: Constexpr, value_width: Constexp
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
     for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, _ROWS_AT_ONCE):
         for column in range(8 * turn, arrays.dq.shape[2], 8 * _ROW_LANES):
-            ptx.store("global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4)
+            ptx.store(
+                "global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4
+            )
 
     for counters in arrays.counters:
         size = cute.size(counters)
@@ -104,7 +117,9 @@ def _row_products(
     sums = []
     for pair in [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]:
         total = Float32(0.0)
-        for x, y in zip(*(ptx.unpack(words, arrays.out.element_type) for words in pair), strict=True):
+        for x, y in zip(
+            *(ptx.unpack(words, arrays.out.element_type) for words in pair), strict=True
+        ):
             total = ptx.fma(x, y, total)
         for distance in (1, 2, 4):
             total += cute.arch.shuffle_sync_bfly(total, distance)

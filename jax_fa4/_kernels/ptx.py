@@ -145,7 +145,9 @@ def pack(values: Fragment, dtype: type[Numeric]) -> Fragment:
 def unpack(words: Fragment, dtype: type[Numeric]) -> Fragment:
     """The float32 values of 16-bit pairs."""
     name = TYPE_NAMES[dtype]
-    text = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.f32.{name} $0, a; cvt.f32.{name} $1, b; }}"
+    text = (
+        f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.f32.{name} $0, a; cvt.f32.{name} $1, b; }}"
+    )
     return [x for word in words for x in asm(text, word, results=[Float32] * 2, pure=True)]
 
 

@@ -63,7 +63,8 @@ class Turn(NamedTuple):
 
     The first stores, the middle ones add, and the last reads the sum and writes the result, so the
     accumulator is never zeroed and never converted in a pass of its own. A counter per block says
-    how many have finished. A contributor only waits for work items that were claimed before its own.
+    how many have finished. A contributor only waits for work items that were claimed before its
+    own.
     """
 
     rank: Int

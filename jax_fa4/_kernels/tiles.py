@@ -45,7 +45,7 @@ class SharedTile:
         return self.panels * self.rows * PANEL_ROW_BYTES
 
     @property
-    def T(self) -> SharedTile:  # noqa: N802
+    def T(self) -> SharedTile:
         return replace(self, transposed=not self.transposed)
 
     def __getitem__(self, stage: Value) -> SharedTile:

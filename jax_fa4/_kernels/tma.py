@@ -3,14 +3,15 @@
 A whole, converged warp calls each of these, and one lane issues the copy.
 
 TMA clips at a descriptor's edge, but a sequence ends wherever the metadata says. So the descriptor
-of a `[rows, heads, dim]` array has two row axes with the same stride: a window, and the row at which
-that window ends. Starting the box `n` rows before the window's edge copies `n` rows. A load fills the
-others with zeros, and a store leaves them alone: no kernel ever sees its padding or its neighbour.
+of a `[rows, heads, dim]` array has two row axes with the same stride: a window, and the row at
+which that window ends. Starting the box `n` rows before the window's edge copies `n` rows. A load
+fills the others with zeros, and a store leaves them alone: no kernel ever sees its padding or its
+neighbour.
 
-A third axis steps back by the window's length, with a stride that wraps around 2^64. Moving the base
-address back instead would fault now and then: to fill in zeros, the hardware reads somewhere in the
-128 KB from the base, or at the base alone if the axes' extents add up to less. The extents are tight
-for the same reason.
+A third axis steps back by the window's length, with a stride that wraps around 2^64. Moving the
+base address back instead would fault now and then: to fill in zeros, the hardware reads somewhere
+in the 128 KB from the base, or at the base alone if the axes' extents add up to less. The extents
+are tight for the same reason.
 """
 
 from __future__ import annotations
@@ -75,7 +76,10 @@ class Rows:
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value = 0
     ) -> None:
         """Copies up to `count` rows out. `finish_reads` or `finish_writes` follows."""
-        text = "cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group [$1, {$2, $3, $4, $5, $6}], [$0];"
+        text = (
+            "cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group"
+            " [$1, {$2, $3, $4, $5, $6}], [$0];"
+        )
         for box in self._boxes(tile, row, count, head, column):
             ptx.elected(text, *box)
 
@@ -85,7 +89,12 @@ class Rows:
         count = ptx.clamp(count, 0, tile.rows)
         window = (_WINDOW_ROWS - count, row + count, head, _WINDOW_ROWS)
         return [
-            (tile.panel_slice(i, 1).address, self.descriptor, column + i * tile.panel_columns, *window)
+            (
+                tile.panel_slice(i, 1).address,
+                self.descriptor,
+                column + i * tile.panel_columns,
+                *window,
+            )
             for i in range(tile.panels)
         ]
 

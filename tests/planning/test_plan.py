@@ -49,7 +49,9 @@ def planned(request):
     rng = np.random.default_rng(seed)
     queries, keys = random_slots(rng, dense), random_slots(rng, dense)
     ranges = np.stack([rng.integers(-3, 4, ROWS), rng.integers(0, 30, ROWS)]).astype(np.int32)
-    return dense_mask(queries, keys, ranges), *tables(queries, keys, ranges, SLOT if dense else None)
+    return dense_mask(queries, keys, ranges), *tables(
+        queries, keys, ranges, SLOT if dense else None
+    )
 
 
 def test_tiles_write_every_row_once(planned):

@@ -59,7 +59,7 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
         **dict.fromkeys(["dk", "dv"], wgmma.ROWS),
         "dq": config.dq_block[0],
     }
-    arguments = backward_arguments.prepare(stream, given, box_rows, config.value_width)
+    arguments = backward_arguments.describe(given, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
     Storage.allocate(memory, config, dtype)
     attention_backward(arguments, config, dtype).launch(
@@ -188,7 +188,9 @@ class Writer:
     unfinished: Variable  # the counter of a turn whose copy may still be under way, or 0
 
     @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warpgroup: Value) -> Writer:
+    def start(
+        cls, storage: Storage, arguments: Arguments, steps: Steps, warpgroup: Value
+    ) -> Writer:
         results = storage.mailbox(warpgroup).ring.collector()
         cursors = storage.orders.consumer(), storage.permits.consumer(), results
         return cls(storage, arguments, steps, warpgroup, *cursors, Variable(Int64))
@@ -260,6 +262,8 @@ class Writer:
         dk, dv = storage.staged_dk(key_stage, warpgroup), storage.staged_dv(warpgroup)
         for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
             column = warpgroup * tile.columns if splits_columns else 0
-            tma.Rows.of(array).store(tile, work.tile.row + first, rows, self.steps.kv_head(work), column)
+            tma.Rows.of(array).store(
+                tile, work.tile.row + first, rows, self.steps.kv_head(work), column
+            )
         tma.finish_reads()
         storage.keys.empty(key_stage).arrive()

@@ -1,9 +1,12 @@
 """The warpgroups of the Hopper backward: five products a step, and the arithmetic between them.
 
 Everything is computed transposed, with keys as rows, so that P and dS feed dV and dK straight from
-registers. dS also goes through shared memory, where each warpgroup finds all keys for its block of dQ.
+registers. dS also goes through shared memory, where each warpgroup finds all keys for its block of
+dQ.
 
     S' = K Q'     dP' = V dO'     dV += P' dO     dK += dS' Q     dQ' = K' dS'
+
+The two take turns to start a step, so that one's arithmetic falls under the other's products.
 """
 
 from __future__ import annotations
@@ -25,11 +28,16 @@ from jax_fa4._kernels.sm90.backward_storage import (
     FIRST_AT_DQ,
     LAST_AT_DQ,
     NEEDS_MASK,
+    StepNotes,
     Storage,
 )
+from jax_fa4._kernels.softmax import ScoreScale
 from jax_fa4._kernels.tiles import SharedTile
 
 _VECTOR_STRIDE = 16 * wgmma.THREADS
+_EARLY_COLUMNS = 64  # as many as there are registers for, beside both accumulators
+# Named barriers, each the first of a pair for the two warpgroups.
+_SUM_READ, _TURN = 1, 3
 _KEEP_INSIDE = """{
     .reg .pred inside;
     setp.ge.s32 inside, $2, $3;
@@ -47,15 +55,6 @@ class Keys(NamedTuple):
     value_factors: list[Value] | None
 
 
-class Queries(NamedTuple):
-    """A step as a thread holds it. The vectors have an entry for each of its columns."""
-
-    stage: Value
-    flags: Value
-    log_totals: Fragment
-    deltas: Fragment
-
-
 @dataclass(frozen=True)
 class Differentiator:
     """The role of a warpgroup."""
@@ -69,10 +68,12 @@ class Differentiator:
     ds_free: Cursor
     ds_written: Cursor
     mailbox_offers: Cursor
-    unposted: ptx.Variable
+    unposted: ptx.Variable  # whether the mailbox holds a dQ that its writer has not been told of
 
     @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warp: Value) -> Differentiator:
+    def start(
+        cls, storage: Storage, arguments: Arguments, steps: Steps, warp: Value
+    ) -> Differentiator:
         return cls(
             storage,
             arguments,
@@ -101,15 +102,9 @@ class Differentiator:
             steps_left = self.steps.count(work)
             if steps_left == 0:
                 storage.values.empty(0).arrive()
-            elif const_expr(storage.config.ahead):
-                queries = self.next_queries()
-                while steps_left > 0:
-                    steps_left -= 1
-                    dk, dv, queries = self.step(keys, queries, dk, dv, steps_left == 0)
-            else:
-                while steps_left > 0:
-                    steps_left -= 1
-                    dk, dv, unused = self.step(keys, self.next_queries(), dk, dv, steps_left == 0)
+            while steps_left > 0:
+                steps_left -= 1
+                dk, dv = self.step(keys, dk, dv, steps_left == 0)
             self.post_dq()
             self.leave_key_gradients(work, keys, dk, dv)
             work = inbox.receive()
@@ -117,10 +112,10 @@ class Differentiator:
             self.take_turn()
 
     def take_turn(self) -> None:
-        ptx.sync_threads(3 + self.warpgroup, 2 * wgmma.THREADS)
+        ptx.sync_threads(_TURN + self.warpgroup, 2 * wgmma.THREADS)
 
     def pass_turn(self) -> None:
-        ptx.arrive_threads(4 - self.warpgroup, 2 * wgmma.THREADS)
+        ptx.arrive_threads(_TURN + 1 - self.warpgroup, 2 * wgmma.THREADS)
 
     def key_rows(self) -> list[Value]:
         """This thread's two rows of the tile of keys."""
@@ -138,37 +133,35 @@ class Differentiator:
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
         return Keys(stage, work.tile.first_key + rows[0], *map(list, zip(*pairs, strict=True)))
 
-    def next_queries(self) -> Queries:
-        """Reads a step's notes before its products start, as those starve other readers."""
-        stage, config = self.step_stages.wait(), self.storage.config
-        notes = self.storage.notes(stage)
-        flags = ptx.load("shared", notes.flags, Int32)[0]
-        deltas = wgmma.read_columns(notes.deltas, config.queries)
-        return Queries(stage, flags, wgmma.read_columns(notes.log_totals, min(config.queries, 64)), deltas)
-
     @cute.jit
     def step(
-        self, keys: Keys, queries: Queries, dk: Fragment, dv: Fragment, is_last: Value
-    ) -> tuple[Fragment, Fragment, Queries]:
-        storage, warpgroup, config = self.storage, self.warpgroup, self.storage.config
-        stage, flags = queries.stage, queries.flags
+        self, keys: Keys, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment]:
+        storage, warpgroup, queries = self.storage, self.warpgroup, self.storage.config.queries
+        stage = self.step_stages.wait()
         k, q, dout = storage.k[keys.stage], storage.q[stage], storage.dout[stage]
-        my_keys, my_values = storage.key_share(k, warpgroup), storage.key_share(storage.v, warpgroup)
+        my_keys, my_values = (
+            storage.key_share(k, warpgroup),
+            storage.key_share(storage.v, warpgroup),
+        )
 
-        # Starting from delta saves the subtraction, and the registers that would hold it.
-        deltas = _times(wgmma.on_both_rows(queries.deltas), keys.value_factors, inverted=True)
+        # Running products starve other readers of shared memory, so the notes are read first.
+        notes = storage.notes(stage)
+        flags = ptx.load("shared", notes.flags, Int32)[0]
+        deltas = wgmma.on_both_rows(wgmma.read_columns(notes.deltas, queries))
+        log_totals = wgmma.read_columns(notes.log_totals, min(queries, _EARLY_COLUMNS))
+
+        # Starting dP from delta saves the subtraction, and the registers that would hold delta.
+        deltas = _times(deltas, keys.value_factors, inverted=True)
         self.take_turn()
-        deltas = wgmma.fence(deltas, [])
+        deltas = wgmma.fence(deltas)
         scoring = wgmma.multiply(my_keys, q.T, fenced=True)
         weighing = wgmma.multiply(my_values, dout.T, deltas, sign=-1, fenced=True)
-        if const_expr(config.turns == 1):
-            self.pass_turn()
+        self.pass_turn()
         self.post_dq()
 
-        p, slopes = self.probabilities(scoring.wait(later=1), keys, queries)
+        p, slopes = self.probabilities(scoring.wait(later=1), keys, notes, flags, log_totals)
         summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
-        if const_expr(config.turns == 2):
-            self.pass_turn()
         ds = ptx.pack(self.score_gradients(weighing.wait(later=1), slopes, keys), q.dtype)
         self.share(ds)
         summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
@@ -181,15 +174,11 @@ class Differentiator:
         parts = self.start_dq(k)
         dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
         storage.steps.empty(stage).arrive()
-        if const_expr(config.ahead):
-            queries = queries._replace(log_totals=wgmma.zeros(2 * len(queries.log_totals)), deltas=wgmma.zeros(2 * len(queries.deltas)))
-            if ~is_last:
-                queries = self.next_queries()
         self.mailbox_offers.wait()
-        dq = _join(parts, 0)
+        dq = [x for part in parts for x in part.wait()]
         storage.score_gradients.empty(0).arrive()
         self.leave_dq(dq, flags)
-        return dk, dv, queries
+        return dk, dv
 
     @cute.jit
     def post_dq(self) -> None:
@@ -201,17 +190,16 @@ class Differentiator:
 
     @cute.jit
     def probabilities(
-        self, products: Fragment, keys: Keys, queries: Queries
+        self, products: Fragment, keys: Keys, notes: StepNotes, flags: Value, log_totals: Fragment
     ) -> tuple[Fragment, Fragment]:
         """P, and its slope with respect to the scaled products."""
-        scale, notes = self.arguments.score_scale, self.storage.notes(queries.stage)
-        read = 4 * len(queries.log_totals)  # the registers did not hold more
-        rest = wgmma.read_columns(notes.log_totals + 4 * read, self.storage.config.queries - read)
+        scale, unread = self.arguments.score_scale, self.storage.config.queries - _EARLY_COLUMNS
+        rest = wgmma.read_columns(notes.log_totals + 4 * _EARLY_COLUMNS, unread)
         capped = scale.capped(_times(products, keys.key_factors))
         scores = capped
-        if queries.flags & NEEDS_MASK != 0:
+        if flags & NEEDS_MASK != 0:
             scores = _masked(capped, keys.upper, notes.intervals)
-        return _exponentials(scores, capped, scale, wgmma.on_both_rows(queries.log_totals + rest))
+        return _exponentials(scores, capped, scale, wgmma.on_both_rows(log_totals + rest))
 
     def score_gradients(self, differences: Fragment, slopes: Fragment, keys: Keys) -> Fragment:
         """dS, from `delta - dP`."""
@@ -244,7 +232,7 @@ class Differentiator:
         else:
             if flags & FIRST_AT_DQ == 0:
                 dq = turns.add_stored("shared", mine, _VECTOR_STRIDE, dq)
-                ptx.sync_threads(1 + self.warpgroup, wgmma.THREADS)  # all have read the sum
+                ptx.sync_threads(_SUM_READ + self.warpgroup, wgmma.THREADS)
             self.stage_dq(dq)
         self.unposted.set(1)
 
@@ -278,10 +266,6 @@ class Differentiator:
         storage.mailbox(self.warpgroup).ring.empty(0).arrive()
 
 
-def _join(parts: list[wgmma.Pending], later: int) -> Fragment:
-    return [x for part in parts for x in part.wait(later)]
-
-
 def _times(fragment: Fragment, factors: list[Value] | None, inverted: bool = False) -> Fragment:
     """`fragment` with its two rows multiplied, or divided, by `factors` if there are any."""
     if factors is None:
@@ -300,7 +284,7 @@ def _masked(scores: Fragment, upper_key: Value, intervals: Value) -> Fragment:
 
 
 def _exponentials(
-    scores: Fragment, capped: Fragment, scale: Value, log_totals: Fragment
+    scores: Fragment, capped: Fragment, scale: ScoreScale, log_totals: Fragment
 ) -> tuple[Fragment, Fragment]:
     p = [ptx.exp2(ptx.fma(x, scale.outer, -log)) for x, log in zip(scores, log_totals, strict=True)]
     if scale.inner is None:

@@ -113,7 +113,9 @@ class Storage:
 
     def read_order(self, stage: Value) -> Order:
         record = self.order_records + stage * _ORDER_BYTES
-        return Order(*ptx.load("shared", record, Int32, 4), *ptx.load("shared", record + 16, Int32, 2))
+        return Order(
+            *ptx.load("shared", record, Int32, 4), *ptx.load("shared", record + 16, Int32, 2)
+        )
 
     def mailbox(self, warpgroup: Value) -> Mailbox:
         first, second = self.mailbox_rings
@@ -142,7 +144,9 @@ class Storage:
     def dq_origin(self, warpgroup: Value) -> tuple[Value, Value]:
         """The first query and column of a warpgroup's block of dQ."""
         queries, columns = self.config.dq_block
-        return (warpgroup * queries, 0) if queries < self.config.queries else (0, warpgroup * columns)
+        return (
+            (warpgroup * queries, 0) if queries < self.config.queries else (0, warpgroup * columns)
+        )
 
 
 def dq_block_bytes(config: BackwardConfig) -> int:

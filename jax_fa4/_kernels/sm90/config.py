@@ -45,16 +45,27 @@ class ForwardConfig:
     def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
         """A warpgroup that widens takes the place, or the registers, of some of the products."""
         keys = 64 if self.value_width == 256 else self.keys
-        return replace(self, warpgroups=2, early_weights=min(self.early_weights, 16), keys=keys, widens=True, scales_by_key=scales_by_key)
+        return replace(
+            self,
+            warpgroups=2,
+            early_weights=min(self.early_weights, 16),
+            keys=keys,
+            widens=True,
+            scales_by_key=scales_by_key,
+        )
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
         """The largest tiles that fit shared memory and the register file."""
         widths = tile_width(head_dim), tile_width(value_dim)
         if max(widths) == 64:  # the softmax takes longer than the products: three share the cores
-            return cls(*widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4)
+            return cls(
+                *widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4
+            )
         if max(widths) == 128:
-            return cls(*widths, warpgroups=2, keys=128, query_stages=2, value_stages=3, early_weights=32)
+            return cls(
+                *widths, warpgroups=2, keys=128, query_stages=2, value_stages=3, early_weights=32
+            )
         if max(widths) == 192:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
         return cls(*widths, warpgroups=2, keys=80, query_stages=1)
@@ -72,8 +83,6 @@ class BackwardConfig:
     value_width: int
     queries: int  # in a step
     key_stages: int
-    ahead: bool = True
-    turns: int = 1
 
     @property
     def splits_columns(self) -> bool:

@@ -195,8 +195,9 @@ class Widener:
         stage = self.landed_keys.wait()
         if const_expr(storage.config.scales_by_key):
             if self.row < storage.config.keys:
-                for vector, scale in zip(storage.scale_vectors(stage), (key_scale, for_weight)):
-                    ptx.store("shared", vector + 4 * self.row, [scale])
+                key_scales, value_scales = storage.scale_vectors(stage)
+                ptx.store("shared", key_scales + 4 * self.row, [key_scale])
+                ptx.store("shared", value_scales + 4 * self.row, [for_weight])
         self.widen(storage.keys, stage, None)
         self.widen(storage.values, self.landed_values.wait(), power)
 

@@ -215,7 +215,10 @@ class Attender:
 
     def start_values(self, p: Fragment, out: Fragment, accumulate: Value) -> Running:
         stage = self.values.wait()
-        return Running(wgmma.multiply(p, self.storage.values.tiles[stage], out, accumulate), stage)
+        v = self.storage.values.tiles[stage]
+        # An instruction must fit the 128 registers that each of four warpgroups starts with.
+        pieces = 2 if self.storage.config.widens and v.columns == 256 else 1
+        return Running(wgmma.multiply(p, v, out, accumulate, pieces=pieces), stage)
 
     def start_last_values(self, item: Item, p: Fragment, out: Fragment) -> Running:
         tile = item.work.tile
@@ -249,4 +252,6 @@ class Attender:
 def _scaled(products: Fragment, scale: ScoreScale, units: list[Value] | None) -> Scores:
     scales = [scale] * 2 if units is None else [scale.times(unit) for unit in units]
     rows = zip(scales, wgmma.split_rows(products), strict=True)
-    return Scores(wgmma.join_rows([by.capped(row) for by, row in rows]), [by.outer for by in scales])
+    return Scores(
+        wgmma.join_rows([by.capped(row) for by, row in rows]), [by.outer for by in scales]
+    )

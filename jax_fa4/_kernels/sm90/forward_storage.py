@@ -46,7 +46,9 @@ class Blocks:
     landed: Ring  # only its full barriers count. It is `ready` unless the block must be widened
 
     @classmethod
-    def of(cls, memory: SharedMemory, config: ForwardConfig, tiles: SharedTile, stages: int) -> Blocks:
+    def of(
+        cls, memory: SharedMemory, config: ForwardConfig, tiles: SharedTile, stages: int
+    ) -> Blocks:
         readers = config.warpgroups * wgmma.WARPS
         if not config.widens:
             ring = memory.ring(stages, 1, readers)
@@ -80,7 +82,9 @@ class Storage:
             keys=Blocks.of(memory, config, k, config.key_stages),
             values=Blocks.of(memory, config, v, config.value_stages),
             key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
-            scheduler=Scheduler.allocate(memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS),
+            scheduler=Scheduler.allocate(
+                memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
+            ),
             config=config,
         )
 

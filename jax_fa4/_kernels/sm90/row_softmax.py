@@ -29,7 +29,9 @@ class Scores(NamedTuple):
     scales: list[Value]  # from each row's values to its base-2 logits; positive
 
     def split(self, entries: int) -> tuple[Scores, Scores]:
-        return Scores(self.values[:entries], self.scales), Scores(self.values[entries:], self.scales)
+        return Scores(self.values[:entries], self.scales), Scores(
+            self.values[entries:], self.scales
+        )
 
 
 class Weights(NamedTuple):

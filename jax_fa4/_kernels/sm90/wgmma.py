@@ -1,8 +1,8 @@
 """Hopper's asynchronous matrix product, and the register fragments that it works on.
 
 A warpgroup holds a 64-row matrix, 16 rows a warp. With `g, t = divmod(lane, 4)`, entry `i` of a
-thread's fragment is at row `g + 8 * (i // 2 % 2)` of its warp and column `8 * (i // 4) + 2 * t + i % 2`.
-Packed to 16 bits, a fragment is the left operand of the next product as it stands.
+thread's fragment is at row `g + 8 * (i // 2 % 2)` of its warp and column `8 * (i // 4) + 2 * t + i
+% 2`. Packed to 16 bits, a fragment is the left operand of the next product as it stands.
 """
 
 from __future__ import annotations
@@ -36,8 +36,9 @@ def zeros(columns: int) -> Fragment:
     return [Float32(0.0)] * (columns // 2)
 
 
-def fence(accumulators: Fragment, operands: Fragment) -> Fragment:
-    return ptx.asm("wgmma.fence.sync.aligned;", *operands, updated=accumulators)
+def fence(accumulators: Fragment, left: Fragment | None = None) -> Fragment:
+    """Goes between writing these registers and a product that uses them."""
+    return ptx.asm("wgmma.fence.sync.aligned;", *(left or []), updated=accumulators)
 
 
 def multiply(
@@ -45,21 +46,39 @@ def multiply(
     right: SharedTile,
     onto: Fragment | None = None,
     accumulate: Value = True,
+    *,
     sign: int = 1,
     fenced: bool = False,
+    pieces: int = 1,
 ) -> Pending:
-    """Starts `sign * left @ right`, added to `onto` if there is one and `accumulate` holds."""
-    depth, columns = (right.columns, right.rows) if right.transposed else (right.rows, right.columns)
-    # The fence orders earlier writes of the registers, so the compiler has to finish them first.
-    in_registers = [] if isinstance(left, SharedTile) else left
-    result = (onto or []) if fenced else fence(onto or [], in_registers)
+    """Starts `sign * left @ right`, added to `onto` if there is one and `accumulate` holds.
 
+    It begins with a `fence` unless `fenced`. `pieces` cuts `right` by panels, for instructions that
+    name fewer registers.
+    """
+    onto = onto or []
+    if not fenced:
+        onto = fence(onto, None if isinstance(left, SharedTile) else left)
+    entries, panels, result = len(onto) // pieces, right.panels // pieces, []
+    for i in range(pieces):
+        piece = right if pieces == 1 else right.panel_slice(i * panels, panels)
+        result += _contract(left, piece, onto[i * entries :][:entries], accumulate, sign)
+    ptx.asm("wgmma.commit_group.sync.aligned;")
+    return Pending(result)
+
+
+def _contract(
+    left: SharedTile | Fragment, right: SharedTile, result: Fragment, accumulate: Value, sign: int
+) -> Fragment:
+    depth, columns = (
+        (right.columns, right.rows) if right.transposed else (right.rows, right.columns)
+    )
     right_words = _descriptor_words(right, depth, along_rows=not right.transposed)
     if isinstance(left, SharedTile):
         lefts = [[word] for word in _descriptor_words(left, depth, along_rows=left.transposed)]
         flags = f"{sign}, 1, {int(left.transposed)}, {int(not right.transposed)}"
     else:
-        lefts = [in_registers[4 * i : 4 * i + 4] for i in range(depth // _DEPTH)]
+        lefts = [left[4 * i : 4 * i + 4] for i in range(depth // _DEPTH)]
         flags = f"{sign}, 1, {int(not right.transposed)}"
     text = _instruction(columns, right.dtype, len(lefts[0]), flags)
     for step, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
@@ -67,9 +86,10 @@ def multiply(
             adds = Boolean(True if step else accumulate)
             result = ptx.asm(text, adds, right_word, *left_words, updated=result)
         else:
-            result = ptx.asm(text, False, right_word, *left_words, results=[Float32] * (columns // 2))
-    ptx.asm("wgmma.commit_group.sync.aligned;")
-    return Pending(result)
+            result = ptx.asm(
+                text, False, right_word, *left_words, results=[Float32] * (columns // 2)
+            )
+    return result
 
 
 def _descriptor_words(tile: SharedTile, depth: int, along_rows: bool) -> list[Value]:
