@@ -83,7 +83,8 @@ def widen_row(
         panel, within = divmod(chunk, _CHUNKS_PER_PANEL)
         return (row_start ^ 16 * within) + panel * block.panel_bytes
 
-    chunks, loaded = block.columns // 16, []
+    chunks = block.columns // 16
+    loaded: list[list[Value]] = []
     for chunk in range(chunks):
         # All of a panel's source is read before the panel, which may hold it, is written.
         panel_end = (chunk | (_CHUNKS_PER_PANEL // 2 - 1)) + 1

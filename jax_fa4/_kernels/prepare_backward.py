@@ -9,7 +9,7 @@ see some key, and this one zeroes the rest.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -30,7 +30,7 @@ class Arrays(NamedTuple):
     out: cute.Tensor
     dout: cute.Tensor
     lse: cute.Tensor
-    dlse: cute.Tensor | None
+    dlse: Any  # a tensor like `lse`, or None
     query_table: cute.Tensor
     intervals: cute.Tensor
     statistics: cute.Tensor  # float32 [query tiles, heads, 2, tile rows]

@@ -188,9 +188,8 @@ class Widener:
     def widen_pair(self, work: Work, key: Value) -> None:
         storage, power = self.storage, None
         if const_expr(storage.config.scales_by_key):
-            row, head = self.key_rows.row_of(work.tile, key), work.head // self.arguments.group
-            key_scale = ptx.where(key < work.tile.end, self.arguments.k_scale.at(row, head), 0.0)
-            value_scale = ptx.where(key < work.tile.end, self.arguments.v_scale.at(row, head), 0.0)
+            scales = self.arguments.scales_at(self.key_rows.row_of(work.tile, key), work.head)
+            key_scale, value_scale = [ptx.where(key < work.tile.end, x, 0.0) for x in scales]
             for_weight, power = SplitScale.of(value_scale, self.widening)
         stage = self.landed_keys.wait()
         if const_expr(storage.config.scales_by_key):

@@ -173,8 +173,7 @@ class Attender:
 
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
-            place = work.tile.key_row, work.head // arguments.group
-            key_scale, value_scale = arguments.k_scale.at(*place), arguments.v_scale.at(*place)
+            key_scale, value_scale = arguments.scales_at(work.tile.key_row, work.head)
         stage, sign = self.queries.wait(), ptx.where(key_scale < 0.0, -1.0, 1.0)
         powers = half_queries.convert_rows(self.storage.query(stage), self.warp, sign)
         units = [power * sign * key_scale for power in powers]

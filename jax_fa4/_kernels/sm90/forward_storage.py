@@ -36,6 +36,11 @@ class Arguments(NamedTuple):
     scale: ScoreScale
     group: Int32
 
+    def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
+        """Those of K and V in that row of an fp8 cache, for a query head."""
+        assert self.k_scale is not None and self.v_scale is not None
+        return self.k_scale.at(row, head // self.group), self.v_scale.at(row, head // self.group)
+
 
 @dataclass(frozen=True)
 class Blocks:
