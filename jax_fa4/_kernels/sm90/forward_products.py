@@ -174,6 +174,8 @@ class Attender:
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
             key_scale, value_scale = arguments.scales_at(work.tile.key_row, work.head)
+            # The scale of a sequence with no keys is padding, and may be NaN.
+            key_scale = ptx.where(work.tile.end > 0, key_scale, 1.0)
         stage, sign = self.queries.wait(), ptx.where(key_scale < 0.0, -1.0, 1.0)
         powers = half_queries.convert_rows(self.storage.query(stage), self.warp, sign)
         units = [power * sign * key_scale for power in powers]
