@@ -108,7 +108,8 @@ RARE = {
     "decode-d192-128-fp8-unscaled":
         _recipe("dense", _STEP, _dims(192, 128), fp8=E5M2, heads=(16, 1)),
     "decode-d256-fp8-per-sequence":
-        _recipe("cache", _DRAFT, _dims(256), fp8=E4M3, scales=("block", "head"), heads=(4, 2)),
+        _recipe("cache", _DRAFT, _dims(256), fp8=E4M3, scales=("block", "block"), heads=(4, 2),
+                keys=(520, 0, 2)),
 }
 
 LONG = {
