@@ -58,7 +58,7 @@ def test_a_gpu_gets_the_very_objects_that_the_simulator_runs(backend, arch, monk
     monkeypatch.setenv("JAX_FA4_ARCH", arch)
     on_gpu = objects(lowered(gradient(backend=backend), X), "jax_fa4_launch_v1")
     simulated = lowered(gradient(backend="sm100", interpret=True), X, platform="cpu")
-    assert len(set(on_gpu)) == 2 and min(map(len, on_gpu)) > 10_000
+    assert len(set(on_gpu)) == 3 and min(map(len, on_gpu)) > 10_000
     assert on_gpu == objects(simulated, "jax_fa4_simulate")
 
 
