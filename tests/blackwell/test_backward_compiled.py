@@ -34,12 +34,11 @@ def test_the_backward_has_the_registers_that_its_roles_ask_for_and_never_spills(
 
     monkeypatch.setenv("JAX_FA4_ARCH", arch)
     q, kv = (jax.ShapeDtypeStruct((2, 300, 2, dim), x) for x in (dtype, kv_dtype))
-    _, kernel = compiled_kernels(jax.grad(loss), q, kv)
-    usages = resources(kernel)
+    _, preparation, kernel = compiled_kernels(jax.grad(loss), q, kv)
+    (usage,), (preparation_usage,) = (resources(x).values() for x in (kernel, preparation))
     assert f".target {arch}" in kernel.ptx
-    assert [usage["STACK"] for usage in usages.values()] == [0, 0]
+    assert usage["STACK"] == preparation_usage["STACK"] == 0
     # A role that waited for registers which the launch did not get would wait for ever.
-    (at_launch,) = (usage["REG"] for name, usage in usages.items() if "attention_backward" in name)
     control, elementwise = config.CONTROL_REGISTERS, config.ELEMENTWISE_REGISTERS
-    assert control <= at_launch <= elementwise
-    assert control + 2 * elementwise <= 3 * at_launch
+    assert control <= usage["REG"] <= elementwise
+    assert control + 2 * elementwise <= 3 * usage["REG"]
