@@ -78,7 +78,7 @@ _DRAIN_WARPGROUP, _ELEMENTWISE_WARPGROUP = 1, 2
 
 def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
     box_rows = dict.fromkeys(["q", "k", "v", "dout", "dq", "dk", "dv"], TILE)
-    arguments = backward_arguments.prepare(stream, given, box_rows, config.width)
+    arguments = backward_arguments.describe(given, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
     Storage.allocate(memory, config, dtype)
     attention_backward(arguments, config, dtype).launch(
