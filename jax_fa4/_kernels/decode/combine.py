@@ -141,14 +141,16 @@ def _join_warps(mine: _Sum) -> _Sum:
     return _join([_Sum.take(first + warp * 32 * _SUM_BYTES) for warp in range(_WARPS)], _WARPS)
 
 
+def _sink(results: Results, head: Value) -> Value | None:
+    return None if results.sinks is None else results.sinks[head]
+
+
 @cute.jit
 def _write(
     results: Results, joined: _Sum, place: tuple[Value, Value, Int32], is_real: Value
 ) -> None:
     row, head, dim = place
-    sink = None
-    if const_expr(results.sinks is not None):
-        sink = results.sinks[head]
+    sink = _sink(results, head)
     normaliser, lse, has_keys = finish_row(joined.maximum, joined.total, sink, is_real)
     out = [ptx.where(has_keys, x * normaliser, 0.0) for x in joined.out]
     words = ptx.pack(out, results.out.element_type)

@@ -101,8 +101,8 @@ def launch(
     line, partials = Line(table, intervals, stops, shares), Partials(partial_out, partial_softmax)
     scales = Scales.of(k_scale, k), Scales.of(v_scale, v)
     operands = Operands(q, ScoreScale.of(scale, softcap), scales, partials)
-    descriptors = (tma.describe(x, tiling.box_rows) for x in (k, v))
-    cache = Cache(*descriptors, page_table, page_size)
+    k_rows, v_rows = (tma.describe(x, tiling.box_rows) for x in (k, v))
+    cache = Cache(k_rows, v_rows, page_table, page_size)
     attention_decode(line, cache, operands, groups, footprint, open_products).launch(
         grid=(workers_per_share, shares, 1),
         block=(2 * THREADS, 1, 1),

@@ -14,6 +14,7 @@ from jax_fa4._kernels.kv_source import KeyRows
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm100.forward_storage import WARPS, BlockStages, Storage, thread_row
+from jax_fa4._kernels.widen import Widening
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Widener:
             work = inbox.receive()
 
     @property
+    def widening(self) -> Widening:
+        assert self.storage.v.widening is not None  # and K's is the same
+        return self.storage.v.widening
+
+    @property
     def has_keys(self) -> Value:
         return (self.warp & (WARPS - 1)) * 32 < self.storage.config.keys
 
@@ -57,7 +63,7 @@ class Widener:
         loaded = [scales.at(*place) for scales in self.scales if scales]
         self.widen(storage.k, keys, None)  # while the scales are on their way
         k_scale, v_scale = (ptx.where(key < work.tile.end, scale, 0.0) for scale in loaded)
-        split = SplitScale.of(v_scale, storage.v.widening)
+        split = SplitScale.of(v_scale, self.widening)
         self.send_scales(slots, k_scale, split.for_weight)
         return split.for_value
 
@@ -65,7 +71,7 @@ class Widener:
     def widen(self, stages: BlockStages, loaded: Cursor, power: Value | None) -> None:
         stage = loaded.wait()
         if self.has_keys:
-            fp8_blocks.widen_row(stages.tile[stage], thread_row(self.warp), stages.widening, power)
+            fp8_blocks.widen_row(stages.tile[stage], thread_row(self.warp), self.widening, power)
         ptx.fence_shared_for_async()
         stages.ring.full(stage).arrive()
 
