@@ -11,7 +11,7 @@ import functools
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.decode import split
