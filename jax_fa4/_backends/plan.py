@@ -15,10 +15,11 @@ from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
 
 _NEVER = 2**31 - 1
-# The bytes that an average tile reads, summed over the heads that run side by side. Measured on an
-# H200: with more, L2 misses; with less, the backward's tiles follow each other so closely that they
-# wait for their turns, the more so in a fixed order.
-_FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 12 << 20, 20 << 20, 24 << 20
+_TYPICAL_SMS = 132
+# The bytes that a typical running tile reads, summed over the heads that run side by side. Measured
+# on an H200: with more, L2 misses; with less, the backward's tiles follow each other so closely
+# that they wait for their turns, the more so in a fixed order.
+_FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 14 << 20, 19 << 20, 27 << 20
 
 
 class QueryPlan(NamedTuple):
@@ -97,6 +98,7 @@ def plan_backward(
         first_query_tile=jnp.where(overlaps, candidates, queries.row.size).min(axis=1),
         last_query_tile=jnp.where(overlaps, candidates, -1).max(axis=1),
         query_tiles=overlaps.sum(axis=1, dtype=jnp.int32),
+        lead=jnp.zeros_like(cut.row),
     )
 
     # Each query costs its row of q, of the cotangent and of the float32 sum of dQ.
@@ -104,7 +106,25 @@ def plan_backward(
     budget = _DETERMINISTIC_L2_BYTES if batch.deterministic else _BACKWARD_L2_BYTES
     items = _heads_within(budget // query_bytes, keys.query_tiles * query_rows, batch.queries, cut)
     run = _with_sections(cut.run, items, batch.q.shape[1] // heads_per_item)
+    if batch.key_start is not None and batch.keys.size is not None:
+        keys = _ending_on_light_tiles(keys, run)
     return BackwardPlan(QueryPlan(_table(query_cut.run, queries), intervals), _table(run, keys))
+
+
+def _ending_on_light_tiles(keys: KeyTile, run: Run) -> KeyTile:
+    """The tiles of a dense batch, with each row's rotated for an even finish.
+
+    Documents lie anywhere in a row of segment ids, and a long one that starts last would keep a few
+    SMs busy after the others are done. The turns at dQ rule out a sort, but not a rotation.
+    """
+    work = keys.query_tiles.reshape(run.sequences, 1, run.tiles).astype(jnp.float32)
+    tile = jnp.arange(run.tiles, dtype=jnp.int32)
+    tiles_after = (tile[:, None] - 1 - tile) % run.tiles  # by lead and tile
+    time_per_tile = work.mean(axis=2, keepdims=True) * run.section_heads / _TYPICAL_SMS
+    lead = (work - tiles_after * time_per_tile).max(axis=2).argmin(axis=1).astype(jnp.int32)
+    first_tiles = jnp.arange(run.sequences, dtype=jnp.int32)[:, None] * run.tiles
+    order = (first_tiles + (lead[:, None] + tile) % run.tiles).ravel()
+    return KeyTile(*(field[order] for field in keys))._replace(lead=lead.repeat(run.tiles))
 
 
 def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
@@ -164,12 +184,12 @@ def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, ja
 
 def _heads_within(row_budget: int, reaches: jax.Array, others: Slots, cut: _Cut) -> jax.Array:
     """How many heads can run side by side, where each tile reads `reaches` rows of `others`."""
-    lengths = jnp.where(reaches > 0, others.used[cut.sequence], 0).astype(jnp.float32)
-    total = reaches.astype(jnp.float32).sum()
+    work = reaches.astype(jnp.float32)  # a tile counts for as long as it runs
     if isinstance(cut.run.tiles, int):  # one run, whose rows must agree
-        typical = total / jnp.maximum((reaches > 0).sum(), 1)
+        typical = (work * work).sum() / jnp.maximum(work.sum(), 1)
     else:
-        typical = others.used[cut.sequence] * (total / jnp.maximum(lengths.sum(), 1))
+        lengths = others.used[cut.sequence]
+        typical = lengths * ((work * work).sum() / jnp.maximum((work * lengths).sum(), 1))
     return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
 
 

@@ -54,7 +54,7 @@ class Steps:
             queries = read_tile("global.nc", ptx.address_of(self.query_table, index), QueryTile)
             overlaps = queries.overlaps(first_key, self.keys)
             needs_mask = queries.needs_mask(first_key, self.keys)
-            turn = query_gradient_turn(queries, first_key, self.keys)
+            turn = query_gradient_turn(queries, work.tile, self.keys)
             head = work.head * self.heads_per_item
             while overlaps & (head < (work.head + 1) * self.heads_per_item):
                 visitor.visit(Step(index, queries, head, needs_mask, turn))

@@ -56,6 +56,7 @@ class KeyTile(NamedTuple):
     first_query_tile: Int  # the overlapping rows of the query table lie in [first, last]
     last_query_tile: Int
     query_tiles: Int  # how many of those overlap
+    lead: Int  # the sequence's tiles are worked on from this one to the last, then from the first
 
 
 class Turn(NamedTuple):
@@ -79,10 +80,13 @@ class Turn(NamedTuple):
         return self.rank == self.contributors - 1
 
 
-def query_gradient_turn(queries: QueryTile, first_key: Int, keys: int) -> Turn:
-    """The turn at the dQ of `queries` of the tile of `keys` keys that starts at `first_key`."""
+def query_gradient_turn(queries: QueryTile, tile: KeyTile, keys: int) -> Turn:
+    """The turn of `tile`, of `keys` keys, at the dQ of `queries`."""
     first, last = queries.start // keys, (queries.end - 1) // keys
-    return Turn(first_key // keys - first, last - first + 1)
+    contributors = last - first + 1
+    opener = first + (tile.lead - first) * ((first < tile.lead) & (tile.lead <= last))
+    rank = tile.first_key // keys - opener
+    return Turn(rank + contributors * (rank < 0), contributors)
 
 
 def locate(item: Int, run: Run, heads: Int, descending: bool) -> tuple[Int, Int]:

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from jax_fa4._kernels.records import QueryTile, Run, locate, query_gradient_turn
+from jax_fa4._kernels.records import KeyTile, QueryTile, Run, locate, query_gradient_turn
 
 FIRST_TILE = 5
 
@@ -42,10 +42,12 @@ def test_the_short_section_goes_first_and_long_tiles_lead():
     assert order == [(6, 0), (5, 0), (6, 1), (6, 2), (5, 1), (5, 2)]
 
 
-def test_the_key_tiles_that_see_a_query_tile_take_its_turns_in_order():
+@pytest.mark.parametrize("lead", range(6))
+def test_the_key_tiles_that_see_a_query_tile_take_its_turns_in_the_order_of_work(lead):
     keys = 4
+    tiles = [KeyTile(0, keys, keys, (lead + i) % 6 * keys, 0, 0, 0, lead) for i in range(6)]
     for start, end in itertools.combinations(range(20), 2):
         queries = QueryTile(0, 1, 1, 0, 0, start, end, 0, 0)
-        visitors = [key for key in range(0, 24, keys) if queries.overlaps(key, keys)]
-        turns = [query_gradient_turn(queries, key, keys) for key in visitors]
+        visitors = [tile for tile in tiles if queries.overlaps(tile.first_key, keys)]
+        turns = [query_gradient_turn(queries, tile, keys) for tile in visitors]
         assert turns == [(rank, len(visitors)) for rank in range(len(visitors))]

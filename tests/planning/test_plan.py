@@ -7,7 +7,7 @@ import pytest
 
 from jax_fa4._backends import plan
 from jax_fa4._backends.batch import Batch, Slots
-from jax_fa4._kernels.records import KeyTile, QueryTile, Run
+from jax_fa4._kernels.records import KeyTile, QueryTile, Run, query_gradient_turn
 
 SEQUENCES, SLOT, QUERY_ROWS, KEY_ROWS = 5, 12, 4, 8
 ROWS = SEQUENCES * SLOT
@@ -90,3 +90,28 @@ def test_key_tiles_visit_every_query_that_sees_them(planned):
         assert len(visited) == keys.query_tiles
         rows = {row for tile in visited for row in range(tile.row, tile.row + tile.rows)}
         assert rows >= set(np.flatnonzero(mask[:, keys.row : keys.row + keys.rows].any(axis=1)))
+
+
+def test_turns_at_dq_follow_the_table(planned):
+    """A key tile that waited for a later one could keep that one from ever starting."""
+    _, _, backward = planned
+    for index, queries in enumerate(read(backward.queries.table, QueryTile)):
+        turns = [
+            query_gradient_turn(queries, keys, KEY_ROWS)
+            for keys in read(backward.keys, KeyTile)
+            if keys.first_query_tile <= index <= keys.last_query_tile
+            and queries.overlaps(keys.first_key, KEY_ROWS)
+        ]
+        assert turns == [(rank, len(turns)) for rank in range(len(turns))]
+
+
+def test_a_long_document_at_the_end_of_a_row_does_not_start_last():
+    lengths = [KEY_ROWS] * 24 + [8 * KEY_ROWS]
+    ends = np.cumsum(lengths).repeat(lengths).astype(np.int32)
+    starts, rows = ends - np.repeat(lengths, lengths).astype(np.int32), sum(lengths)
+    x = jnp.zeros((rows, 32, 8), jnp.bfloat16)
+    slots = Slots(jnp.array([0, rows]), jnp.array([rows]), rows)
+    batch = Batch(x, x, x, slots, slots, 1.0, (rows, rows), jnp.array(starts), jnp.array(ends))
+    tiles = read(plan.plan_backward(batch, QUERY_ROWS, KEY_ROWS, 1).keys, KeyTile)
+    assert sorted(tile.query_tiles for tile in tiles) == [2] * 24 + [16] * 8
+    assert [tile.query_tiles for tile in tiles[-8:]] == [2] * 8
