@@ -215,6 +215,9 @@ class Writer:
         block = ptx.address_of(self.arguments.dq_sums, order.index, order.head, self.warpgroup)
 
         if turn.is_last & ~turn.is_first:
+            # Waiting with a turn in hand would chain all the key tiles along a causal diagonal.
+            if ~self.permits.is_ready():
+                self.finish_turn()
             self.wait_for_permit(stage)
             offered.arrive_expecting(size)
             tma.load_bytes(mailbox.address, block, size, offered)

@@ -137,30 +137,14 @@ class Differentiator:
     def step(
         self, keys: Keys, dk: Fragment, dv: Fragment, is_last: Value
     ) -> tuple[Fragment, Fragment]:
-        storage, warpgroup, queries = self.storage, self.warpgroup, self.storage.config.queries
+        storage, warpgroup = self.storage, self.warpgroup
         stage = self.step_stages.wait()
         k, q, dout = storage.k[keys.stage], storage.q[stage], storage.dout[stage]
-        my_keys, my_values = (
-            storage.key_share(k, warpgroup),
-            storage.key_share(storage.v, warpgroup),
-        )
-
-        # Running products starve other readers of shared memory, so the notes are read first.
-        notes = storage.notes(stage)
-        flags = ptx.load("shared", notes.flags, Int32)[0]
-        deltas = wgmma.on_both_rows(wgmma.read_columns(notes.deltas, queries))
-        log_totals = wgmma.read_columns(notes.log_totals, min(queries, _EARLY_COLUMNS))
-
-        # Starting dP from delta saves the subtraction, and the registers that would hold delta.
-        deltas = _times(deltas, keys.value_factors, inverted=True)
-        self.take_turn()
-        deltas = wgmma.fence(deltas)
-        scoring = wgmma.multiply(my_keys, q.T, fenced=True)
-        weighing = wgmma.multiply(my_values, dout.T, deltas, sign=-1, fenced=True)
-        self.pass_turn()
+        scoring, weighing, flags, log_totals = self.start_step(keys, stage)
         self.post_dq()
 
-        p, slopes = self.probabilities(scoring.wait(later=1), keys, notes, flags, log_totals)
+        products, notes = scoring.wait(later=1), storage.notes(stage)
+        p, slopes = self.probabilities(products, keys, notes, flags, log_totals)
         summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
         ds = ptx.pack(self.score_gradients(weighing.wait(later=1), slopes, keys), q.dtype)
         self.share(ds)
@@ -179,6 +163,33 @@ class Differentiator:
         storage.score_gradients.empty(0).arrive()
         self.leave_dq(dq, flags)
         return dk, dv
+
+    def start_step(
+        self, keys: Keys, stage: Value
+    ) -> tuple[wgmma.Pending, wgmma.Pending, Value, Fragment]:
+        """Starts S and `delta - dP` in this warpgroup's turn, and reads the flags and lse."""
+        storage, config, notes = self.storage, self.storage.config, self.storage.notes(stage)
+        k, v = (storage.key_share(x, self.warpgroup) for x in (storage.k[keys.stage], storage.v))
+        if config.scores_first:
+            self.take_turn()
+            scoring = wgmma.multiply(k, storage.q[stage].T)
+
+        # Running products starve other readers of shared memory, so the notes are read before dP.
+        flags = ptx.load("shared", notes.flags, Int32)[0]
+        deltas = wgmma.on_both_rows(wgmma.read_columns(notes.deltas, config.queries))
+        log_totals = wgmma.read_columns(notes.log_totals, min(config.queries, _EARLY_COLUMNS))
+
+        # Starting dP from delta saves the subtraction, and the registers that would hold delta.
+        deltas = _times(deltas, keys.value_factors, inverted=True)
+        if config.scores_first:
+            deltas = wgmma.fence(deltas)
+        else:
+            self.take_turn()
+            deltas = wgmma.fence(deltas)
+            scoring = wgmma.multiply(k, storage.q[stage].T, fenced=True)
+        weighing = wgmma.multiply(v, storage.dout[stage].T, deltas, sign=-1, fenced=True)
+        self.pass_turn()
+        return scoring, weighing, flags, log_totals
 
     @cute.jit
     def post_dq(self) -> None:

@@ -31,6 +31,7 @@ class ForwardConfig:
     early_weights: int = 0  # of a thread's, taken while the previous block's P V runs
     widens: bool = False  # the cache is fp8
     scales_by_key: bool = False
+    held_panels: int = 0  # of Q, kept in registers to spare shared memory's bandwidth
 
     @property
     def queries(self) -> int:
@@ -39,20 +40,16 @@ class ForwardConfig:
     @property
     def registers(self) -> Registers:
         if self.widens:
-            return Registers(moving=24, products=216, widening=56)
+            return Registers(moving=24, products=224, widening=40)
         return Registers(24, 240) if self.warpgroups == 2 else Registers(32, 160)
 
     def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
         """A warpgroup that widens takes the place, or the registers, of some of the products."""
         keys = 64 if self.value_width == 256 else self.keys
-        return replace(
-            self,
-            warpgroups=2,
-            early_weights=min(self.early_weights, 16),
-            keys=keys,
-            widens=True,
-            scales_by_key=scales_by_key,
-        )
+        config = replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
+        if self.key_width == self.value_width == 128 and not scales_by_key:
+            return replace(config, early_weights=24, held_panels=1)
+        return replace(config, early_weights=min(self.early_weights, 16))
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
@@ -83,6 +80,11 @@ class BackwardConfig:
     value_width: int
     queries: int  # in a step
     key_stages: int
+
+    @property
+    def scores_first(self) -> bool:
+        """Whether S starts before a step's notes are read. Measured: it pays only at this width."""
+        return self.key_width == 128
 
     @property
     def splits_columns(self) -> bool:

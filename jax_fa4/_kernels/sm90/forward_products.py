@@ -30,6 +30,7 @@ class Item(NamedTuple):
 
     work: Work
     query_stage: Value
+    held_queries: Fragment  # the first panels of Q, if any stay in registers
     intervals: list[list[Value]]  # of this thread's two rows
     units: list[Value] | None  # with an fp8 cache: what a product of 1 stands for in those rows
     value_scale: Value | None  # of an fp8 V, where all the item's keys share it
@@ -169,7 +170,7 @@ class Attender:
         # Not "global.nc": the assembler would move those loads down to their first use.
         intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
         if not config.widens:
-            return Item(work, self.queries.wait(), intervals, None, None)
+            return Item(work, self.queries.wait(), [], intervals, None, None)
 
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
@@ -180,12 +181,19 @@ class Attender:
         powers = half_queries.convert_rows(self.storage.query(stage), self.warp, sign)
         units = [power * sign * key_scale for power in powers]
         units = [ptx.where(unit < _LEAST_SCALE, _LEAST_SCALE, unit) for unit in units]
-        return Item(work, stage, intervals, units, value_scale)
+        cute.arch.sync_warp()
+        held = wgmma.load(self.storage.query(stage).panel_slice(0, config.held_panels), self.warp)
+        return Item(work, stage, held, intervals, units, value_scale)
 
     def start_scores(self, item: Item) -> Running:
         q = self.storage.query(item.query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
         stage = self.keys.wait()
-        return Running(wgmma.multiply(q, self.storage.keys.tiles[stage].T), stage)
+        k, held = self.storage.keys.tiles[stage], self.storage.config.held_panels
+        if not held:
+            return Running(wgmma.multiply(q, k.T), stage)
+        part = wgmma.multiply(item.held_queries, k.panel_slice(0, held).T)
+        q, k = (x.panel_slice(held, k.panels - held) for x in (q, k))
+        return Running(wgmma.multiply(q, k.T, part.registers, fenced=True), stage)
 
     @cute.jit
     def finish_scores(
