@@ -32,7 +32,7 @@ from jax_fa4._cli.info import describe_machine
 
 TOLERANCE = 0.01  # the relative L2 error that `attention` promises in bfloat16
 _RESULT_NAMES = ("out", "dq", "dk", "dv")
-_FAST_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_FAST_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)
