@@ -43,8 +43,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, const_expr
 
-from jax_fa4._kernels import ptx, tma
+from jax_fa4._kernels import forward_arguments, ptx, tma
 from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.forward_arguments import Arguments
 from jax_fa4._kernels.fp8_blocks import Scales
 from jax_fa4._kernels.kv_source import KeyRows
 from jax_fa4._kernels.ptx import Fragment, Value
@@ -68,52 +69,11 @@ _PART_KEYS = 64  # of P, computed and stored at a time
 _CORRECTION_COLUMNS = 16  # of O, in registers at a time
 
 
-class Arguments(NamedTuple):
-    q: cute.CopyAtom
-    k: cute.CopyAtom
-    v: cute.CopyAtom
-    out: cute.CopyAtom
-    lse: cute.Tensor
-    table: cute.Tensor
-    intervals: cute.Tensor
-    counter: cute.Tensor
-    page_table: cute.Tensor | None
-    page_size: Int32
-    k_scale: Scales | None
-    v_scale: Scales | None
-    sinks: cute.Tensor | None
-    scale: ScoreScale
-    group: Int32
-
-
 def launch(
-    stream: CUstream,
-    sm_count: Int32,
-    *,
-    config: ForwardConfig,
-    box_rows: int,
-    q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    out: cute.Tensor,
-    k_scale: cute.Tensor | None,
-    v_scale: cute.Tensor | None,
-    scale: Float32,
-    softcap: Float32 | None = None,
-    **others: Value,
+    stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
 ) -> None:
-    arguments = Arguments(
-        q=tma.describe(q, TILE_ROWS),
-        k=tma.describe(k, box_rows),
-        v=tma.describe(v, box_rows),
-        out=tma.describe(out, TILE_ROWS),
-        k_scale=Scales.of(k_scale, k),
-        v_scale=Scales.of(v_scale, v),
-        scale=ScoreScale.of(scale, softcap),
-        group=q.shape[1] // k.shape[1],
-        **others,
-    )
-    dtypes = q.element_type, k.element_type, v.element_type
+    arguments = forward_arguments.describe(given, TILE_ROWS, box_rows)
+    dtypes = tuple(given[name].element_type for name in "qkv")
     memory = SharedMemory()
     Storage.allocate(memory, config, *dtypes)
     attention_forward(arguments, config, box_rows, dtypes).launch(

@@ -22,19 +22,19 @@ from dataclasses import dataclass, replace
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, const_expr
+from cutlass import Constexpr, Int32, const_expr
 
-from jax_fa4._kernels import ptx, tma
+from jax_fa4._kernels import forward_arguments, ptx, tma
 from jax_fa4._kernels.barriers import Cursor
-from jax_fa4._kernels.fp8_blocks import Scales, SplitScale, stored_block, widen_row
+from jax_fa4._kernels.forward_arguments import Arguments
+from jax_fa4._kernels.fp8_blocks import SplitScale, stored_block, widen_row
 from jax_fa4._kernels.kv_source import KeyRows
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.sm90.config import ForwardConfig
 from jax_fa4._kernels.sm90.forward_products import Attender
-from jax_fa4._kernels.sm90.forward_storage import Arguments, Blocks, Storage
-from jax_fa4._kernels.softmax import ScoreScale
+from jax_fa4._kernels.sm90.forward_storage import Blocks, Storage
 from jax_fa4._kernels.tiles import SharedMemory
 from jax_fa4._kernels.widen import Widening
 
@@ -43,35 +43,12 @@ _CLAIM_AHEAD = 3
 
 
 def launch(
-    stream: CUstream,
-    sm_count: Int32,
-    *,
-    config: ForwardConfig,
-    box_rows: int,
-    q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    out: cute.Tensor,
-    k_scale: cute.Tensor | None,
-    v_scale: cute.Tensor | None,
-    scale: Float32,
-    softcap: Float32 | None = None,
-    **others: Value,
+    stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
 ) -> None:
-    arguments = Arguments(
-        q=tma.describe(q, config.queries),
-        k=tma.describe(k, box_rows),
-        v=tma.describe(v, box_rows),
-        out=tma.describe(out, config.queries),
-        k_scale=Scales.of(k_scale, k),
-        v_scale=Scales.of(v_scale, v),
-        scale=ScoreScale.of(scale, softcap),
-        group=q.shape[1] // k.shape[1],
-        **others,
-    )
+    arguments = forward_arguments.describe(given, config.queries, box_rows)
+    widening = Widening(given["k"].element_type, given["q"].element_type, blackwell=False)
     memory = SharedMemory()
-    Storage.allocate(memory, config, q.element_type)
-    widening = Widening(k.element_type, q.element_type, blackwell=False)
+    Storage.allocate(memory, config, widening.wide)
     attention_forward(arguments, config, box_rows, widening).launch(
         grid=(sm_count, 1, 1),
         block=((1 + config.warpgroups + config.widens) * wgmma.THREADS, 1, 1),

@@ -15,10 +15,11 @@ from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.forward_arguments import Arguments
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm90 import half_queries, wgmma
-from jax_fa4._kernels.sm90.forward_storage import Arguments, Storage
+from jax_fa4._kernels.sm90.forward_storage import Storage
 from jax_fa4._kernels.sm90.row_softmax import RowSoftmax, Scores, Weights, masked
 from jax_fa4._kernels.softmax import ScoreScale
 

@@ -1,45 +1,18 @@
-"""What the roles of the Hopper forward share: its arguments and its shared memory."""
+"""What the roles of the Hopper forward share: its shared memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import cutlass.cute as cute
-from cutlass import Float16, Int32, Numeric
+from cutlass import Float16, Numeric
 
 from jax_fa4._kernels.barriers import Ring
-from jax_fa4._kernels.fp8_blocks import Scales
 from jax_fa4._kernels.ptx import Value
 from jax_fa4._kernels.records import QueryTile
 from jax_fa4._kernels.scheduler import Scheduler
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.sm90.config import ForwardConfig
-from jax_fa4._kernels.softmax import ScoreScale
 from jax_fa4._kernels.tiles import SharedMemory, SharedTile
-
-
-class Arguments(NamedTuple):
-    q: cute.CopyAtom
-    k: cute.CopyAtom
-    v: cute.CopyAtom
-    out: cute.CopyAtom
-    lse: cute.Tensor
-    table: cute.Tensor
-    intervals: cute.Tensor
-    counter: cute.Tensor
-    page_table: cute.Tensor | None
-    page_size: Int32
-    k_scale: Scales | None
-    v_scale: Scales | None
-    sinks: cute.Tensor | None
-    scale: ScoreScale
-    group: Int32
-
-    def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
-        """Those of K and V in that row of an fp8 cache, for a query head."""
-        assert self.k_scale is not None and self.v_scale is not None
-        return self.k_scale.at(row, head // self.group), self.v_scale.at(row, head // self.group)
 
 
 @dataclass(frozen=True)
