@@ -19,12 +19,12 @@ _UNUSED = (1, 1, 1, 1)
 
 
 class Tiling(NamedTuple):
-    """A kernel's tiles, and how it cuts their gradients into blocks, each with a counter."""
+    """A kernel's tiles, and the float32 sums of their gradients."""
 
     queries: int
     keys: int
-    dq_blocks: tuple[int, int]  # (blocks, floats in each)
-    dkv_blocks: tuple[int, int]
+    dq_sums: tuple[int, int, int, int]  # their whole shape
+    dkv_blocks: tuple[int, int]  # of one tile and head: (blocks with a counter each, their floats)
 
 
 def run_backward(
@@ -46,7 +46,7 @@ def run_backward(
     # A block with one contributor goes straight to its result, and needs no scratch.
     sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
     sums_dkv = heads_per_item < batch.group
-    dq_sums = (query_tiles, heads, *tiling.dq_blocks) if sums_dq else _UNUSED
+    dq_sums = tiling.dq_sums if sums_dq else _UNUSED
     dkv_sums = (key_tiles, kv_heads, *tiling.dkv_blocks) if sums_dkv else _UNUSED
     query_plan = {"query_table": tiles.queries.table, "intervals": tiles.queries.intervals}
 
@@ -62,7 +62,7 @@ def run_backward(
             ),
             "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
-            "dq_counters": jax.ShapeDtypeStruct(dq_sums[:3], jnp.int32),
+            "dq_counters": jax.ShapeDtypeStruct((query_tiles, heads), jnp.int32),
             "dkv_counters": jax.ShapeDtypeStruct(dkv_sums[:3], jnp.int32),
         },
     )

@@ -127,6 +127,13 @@ def _ending_on_light_tiles(keys: KeyTile, run: Run) -> KeyTile:
     return KeyTile(*(field[order] for field in keys))._replace(lead=lead.repeat(run.tiles))
 
 
+def most_tiles(slots: Slots, total_rows: int, tile_rows: int) -> int:
+    """The rows of a table of such tiles."""
+    if slots.size is not None:
+        return slots.count * -(-slots.size // tile_rows)
+    return min(total_rows, (total_rows + slots.count * (tile_rows - 1)) // tile_rows)
+
+
 def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
     """Tiles that cover every slot, padding included."""
     if slots.size is not None:
@@ -153,8 +160,7 @@ def _longest_first(
     goes_before = (theirs > mine) | ((theirs == mine) & (slot[None] < slot[:, None]))
     first_tiles = jnp.where(goes_before, counts, 0).sum(axis=1, dtype=jnp.int32)
 
-    most_tiles = min(total_rows, (total_rows + slots.count * (tile_rows - 1)) // tile_rows)
-    tile = jnp.arange(most_tiles, dtype=jnp.int32)
+    tile = jnp.arange(most_tiles(slots, total_rows, tile_rows), dtype=jnp.int32)
     holds = (first_tiles <= tile[:, None]) & (tile[:, None] < first_tiles + counts)
     sequence = jnp.where(holds, slot, 0).max(axis=1)
     # A row that no sequence holds lands past the end of sequence 0, where it has no rows.

@@ -7,7 +7,7 @@ import jax
 from jax_fa4._backends.backward_call import Tiling, run_backward
 from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.forward_call import run_forward, scales_vary_by_key
-from jax_fa4._kernels.sm90.config import BackwardConfig, ForwardConfig
+from jax_fa4._kernels.sm90.config import STRIP_QUERIES, BackwardConfig, ForwardConfig
 from jax_fa4._runtime import Target
 
 
@@ -27,11 +27,12 @@ def backward(
     target: Target,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-    warpgroups, warps = 2, 8
+    (rows, heads, _), (_, columns), warps = batch.q.shape, config.dq_block, 8
+    strips = (rows + (STRIP_QUERIES - 1) * batch.queries.count) // STRIP_QUERIES
     tiling = Tiling(
         config.queries,
         config.keys,
-        dq_blocks=(warpgroups, config.queries * config.key_width // warpgroups),
+        dq_sums=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
         dkv_blocks=(warps, config.keys * (config.key_width + config.value_width) // warps),
     )
     return run_backward("sm90.backward", config, tiling, batch, out, lse, dout, dlse, target)

@@ -27,9 +27,9 @@ class Arguments(NamedTuple):
     statistics: cute.Tensor
     kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
     counter: cute.Tensor
-    dq_sums: cute.Tensor  # [query tiles, heads, blocks, floats], as they lie in registers
-    dq_counters: cute.Tensor
-    dkv_sums: cute.Tensor  # [key tiles, KV heads, blocks, floats], likewise
+    dq_sums: cute.Tensor  # in the order of registers, and in a shape that each kernel chooses
+    dq_counters: cute.Tensor  # [query tiles, heads]
+    dkv_sums: cute.Tensor  # [key tiles, KV heads, blocks, floats], in the order of registers
     dkv_counters: cute.Tensor
     scale: Value
     score_scale: ScoreScale

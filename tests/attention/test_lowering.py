@@ -206,6 +206,15 @@ def test_one_export_holds_kernels_for_cuda_and_xla_for_the_cpu(monkeypatch):
     np.testing.assert_array_equal(reloaded.call(ones), ones)
 
 
+def test_short_sequences_do_not_take_a_tile_of_scratch_each():
+    x = jax.ShapeDtypeStruct((4096, 2, 64), jnp.bfloat16)
+    offsets = np.arange(0, 4097, 16)
+    text = lower(step(backend="sm90", cu_seqlens_q=offsets, cu_seqlens_k=offsets), x)
+    shapes = re.findall(r"tensor<([\dx]+)xf32>", text)
+    largest = max(np.prod([int(n) for n in shape.split("x")]) for shape in shapes)
+    assert x.size < largest < 1.5 * x.size  # the sum of dQ
+
+
 def sharded_by_batch(axis_type):
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
     return X.update(sharding=jax.NamedSharding(mesh, jax.P("data")))

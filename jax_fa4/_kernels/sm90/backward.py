@@ -46,9 +46,10 @@ from jax_fa4._kernels.sm90.backward_storage import (
     Storage,
     dq_block_bytes,
 )
-from jax_fa4._kernels.sm90.config import BackwardConfig
+from jax_fa4._kernels.sm90.config import STRIP_QUERIES, BackwardConfig
 from jax_fa4._kernels.tiles import SharedMemory, SharedTile
 
+_THREADS = (1 + WARPGROUPS) * wgmma.THREADS
 _MOVING_REGISTERS, _PRODUCT_REGISTERS = 24, 240
 
 
@@ -64,7 +65,7 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
     Storage.allocate(memory, config, dtype)
     attention_backward(arguments, config, dtype).launch(
         grid=(sm_count, 1, 1),
-        block=((1 + WARPGROUPS) * wgmma.THREADS, 1, 1),
+        block=(_THREADS, 1, 1),
         smem=memory.size,
         stream=stream,
         min_blocks_per_mp=1,
@@ -75,6 +76,7 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
 def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> None:
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, dtype)
+    clear_mailboxes(storage)
     memory.initialise_barriers()
     steps = arguments.steps(config.keys)
 
@@ -90,6 +92,15 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
     else:
         cute.arch.setmaxregister_increase(_PRODUCT_REGISTERS)
         Differentiator.start(storage, arguments, steps, warp - wgmma.WARPS).run()
+
+
+@cute.jit
+def clear_mailboxes(storage: Storage) -> None:
+    """A partial tile's sum fills only part of a mailbox, but its warpgroup reads all of it."""
+    size = WARPGROUPS * dq_block_bytes(storage.config)
+    for offset in range(16 * cute.arch.thread_idx()[0], size, 16 * _THREADS):
+        ptx.store("shared", storage.mailboxes + offset, [Int32(0)] * 4)
+    ptx.fence_shared_for_async()
 
 
 @dataclass(frozen=True)
@@ -166,8 +177,9 @@ class Lookout:
             work = inbox.receive()
 
     def visit(self, step: Step) -> None:
-        stage, rows = self.slots.wait(), (step.queries.row, step.queries.rows)
-        self.storage.write_order(stage, Order(step.index, step.head, *rows, *step.turn))
+        stage, queries = self.slots.wait(), step.queries
+        place = step.index, step.head, queries.row, queries.rows, queries.sequence
+        self.storage.write_order(stage, Order(*place, *step.turn))
         self.storage.orders.full(stage).arrive()
         counter = ptx.address_of(self.arguments.dq_counters, step.index, step.head)
         turns.wait_for(step.turn, counter, self.arguments.deterministic != 0, WARPGROUPS)
@@ -208,11 +220,10 @@ class Writer:
 
     @cute.jit
     def write_query_gradient(self) -> None:
-        mailbox, size = self.storage.mailbox(self.warpgroup), dq_block_bytes(self.storage.config)
-        stage = self.orders.wait()
+        mailbox, stage = self.storage.mailbox(self.warpgroup), self.orders.wait()
         order, offered = self.storage.read_order(stage), mailbox.ring.full(0)
         turn = Turn(order.rank, order.contributors)
-        block = ptx.address_of(self.arguments.dq_sums, order.index, order.head, self.warpgroup)
+        block, size = self.locate_sum(order)
 
         if turn.is_last & ~turn.is_first:
             # Waiting with a turn in hand would chain all the key tiles along a causal diagonal.
@@ -220,7 +231,8 @@ class Writer:
                 self.finish_turn()
             self.wait_for_permit(stage)
             offered.arrive_expecting(size)
-            tma.load_bytes(mailbox.address, block, size, offered)
+            if size > 0:
+                tma.load_bytes(mailbox.address, block, size, offered)
             self.finish_turn()
         else:
             offered.arrive()
@@ -234,12 +246,22 @@ class Writer:
             row, rows = order.row + first, order.rows - first
             tma.Rows.of(self.arguments.dq).store(dq, row, rows, order.head, column)
         else:
-            if turn.is_first:
+            if turn.is_first & (size > 0):
                 tma.store_bytes(block, mailbox.address, size)
-            else:
+            elif size > 0:
                 tma.add_floats(block, mailbox.address, size)
             self.unfinished.set(ptx.address_of(self.arguments.dq_counters, order.index, order.head))
         tma.finish_reads()
+
+    def locate_sum(self, order: Order) -> tuple[Value, Value]:
+        """The address and bytes of the strips with real queries in this warpgroup's block of dQ."""
+        queries, columns = self.storage.config.dq_block
+        first, column = self.storage.dq_origin(self.warpgroup)
+        # Each earlier sequence may have left its last strip partly empty.
+        row = order.row + first + (STRIP_QUERIES - 1) * order.sequence
+        place = order.head, column // columns, row // STRIP_QUERIES
+        strips = (ptx.clamp(order.rows - first, 0, queries) + STRIP_QUERIES - 1) // STRIP_QUERIES
+        return ptx.address_of(self.arguments.dq_sums, *place), strips * STRIP_QUERIES * columns * 4
 
     def wait_for_permit(self, stage: Value) -> None:
         self.permits.wait()

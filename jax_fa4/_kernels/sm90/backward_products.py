@@ -159,7 +159,7 @@ class Differentiator:
         dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
         storage.steps.empty(stage).arrive()
         self.mailbox_offers.wait()
-        dq = [x for part in parts for x in part.wait()]
+        dq = [part.wait() for part in parts]
         storage.score_gradients.empty(0).arrive()
         self.leave_dq(dq, flags)
         return dk, dv
@@ -235,9 +235,9 @@ class Differentiator:
         return [wgmma.multiply(panel.T, ds.T) for panel in panels]
 
     @cute.jit
-    def leave_dq(self, dq: Fragment, flags: Value) -> None:
-        mailbox = self.storage.mailbox(self.warpgroup)
-        mine = mailbox.address + 16 * (self.warp * 32 + ptx.lane())
+    def leave_dq(self, panels: list[Fragment], flags: Value) -> None:
+        mine = self.storage.mailbox(self.warpgroup).address + 16 * (self.warp * 32 + ptx.lane())
+        dq = _by_strips(panels)
         if flags & LAST_AT_DQ == 0:
             turns.store_vectors("shared", mine, _VECTOR_STRIDE, dq)
         else:
@@ -250,10 +250,9 @@ class Differentiator:
     def stage_dq(self, dq: Fragment) -> None:
         mailbox, dtype = self.storage.mailbox(self.warpgroup), self.storage.q.dtype
         tile = mailbox.tile(*self.storage.config.dq_block, dtype)
-        packed = ptx.pack([x * self.arguments.scale for x in dq], dtype)
-        words = len(packed) // tile.panels
-        for i in range(tile.panels):
-            wgmma.store_transposed(tile.panel_slice(i, 1), packed[i * words :][:words], self.warp)
+        for i, panel in enumerate(_by_panels(dq, tile.panels)):
+            packed = ptx.pack([x * self.arguments.scale for x in panel], dtype)
+            wgmma.store_transposed(tile.panel_slice(i, 1), packed, self.warp)
 
     def leave_key_gradients(self, work: Work, keys: Keys, dk: Fragment, dv: Fragment) -> None:
         storage, arguments = self.storage, self.arguments
@@ -275,6 +274,15 @@ class Differentiator:
         wgmma.store(storage.staged_dv(self.warpgroup), dv, self.warp)
         ptx.fence_shared_for_async()
         storage.mailbox(self.warpgroup).ring.empty(0).arrive()
+
+
+def _by_strips(panels: list[Fragment]) -> Fragment:
+    """The panels of dQ' as one fragment, in the order of their queries: four entries a strip."""
+    return [x for i in range(0, len(panels[0]), 4) for panel in panels for x in panel[i : i + 4]]
+
+
+def _by_panels(strips: Fragment, panels: int) -> list[Fragment]:
+    return [[x for i, x in enumerate(strips) if i // 4 % panels == p] for p in range(panels)]
 
 
 def _times(fragment: Fragment, factors: list[Value] | None, inverted: bool = False) -> Fragment:

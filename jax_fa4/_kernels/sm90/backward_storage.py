@@ -39,6 +39,7 @@ class Order(NamedTuple):
     head: Value
     row: Value
     rows: Value
+    sequence: Value
     rank: Value
     contributors: Value
 
@@ -108,14 +109,13 @@ class Storage:
 
     def write_order(self, stage: Value, order: Order) -> None:
         record = self.order_records + stage * _ORDER_BYTES
-        ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", record, *order[:4])
-        ptx.elected("st.shared.v2.b32 [$0], {$1, $2};", record + 16, *order[4:])
+        for offset, words in (0, order[:4]), (16, (*order[4:], 0)):
+            ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", record + offset, *words)
 
     def read_order(self, stage: Value) -> Order:
         record = self.order_records + stage * _ORDER_BYTES
-        return Order(
-            *ptx.load("shared", record, Int32, 4), *ptx.load("shared", record + 16, Int32, 2)
-        )
+        words = ptx.load("shared", record, Int32, 4) + ptx.load("shared", record + 16, Int32, 4)
+        return Order(*words[: len(Order._fields)])
 
     def mailbox(self, warpgroup: Value) -> Mailbox:
         first, second = self.mailbox_rings

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+# The sums of dQ are kept in strips of this many queries, so a partial tile takes only what it has.
+STRIP_QUERIES = 8
+
 
 def tile_width(head_dim: int) -> int:
     """TMA fills a head up to whole panels of 64 columns."""
