@@ -58,7 +58,7 @@ def test_a_variation_brings_its_baselines():
         ({"sparse": [DENSE]}, "group 'sparse'"),
         ({"dense": [DENSE, DENSE]}, "more than one workload named dense-tiny"),
         ({"dense": [{**DENSE, "window": 8}]}, "gives .*window"),
-        ({"dense": [{**DENSE, "seq": "24"}]}, "positive integer"),
+        ({"dense": [{**DENSE, "seq": "24"}]}, 'seq of dense-tiny is "24", and not a positive'),
         ({"dense": [{**DENSE, "causal": "false"}]}, "true or false"),
         ({"packed": [{**PACKED, "tokens": 24}]}, "slots fit 24 tokens"),
     ],

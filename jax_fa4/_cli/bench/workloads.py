@@ -131,8 +131,10 @@ def _parse(
     if set(sizes) != expected:
         raise ValueError(f"{name} gives {sorted(sizes)}, where it needs {sorted(expected)}")
     lengths = tuple(sizes.pop("lengths", ()))
-    if not all(type(n) is int and n > 0 for n in (heads, kv_heads, dim, *lengths, *sizes.values())):
-        raise ValueError(f"every size of {name} must be a positive integer")
+    named = {"heads": heads, "kv_heads": kv_heads, "dim": dim, **sizes}
+    for key, size in [*named.items(), *(("a length", length) for length in lengths)]:
+        if type(size) is not int or size <= 0:
+            raise ValueError(f"{key} of {name} is {json.dumps(size)}, and not a positive integer")
     if not isinstance(name, str) or not isinstance(causal, bool):
         raise ValueError(f"{name}: its name must be a string, and causal true or false")
     keys = sizes.get("seq") or sizes["tokens"]
