@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import pytest
 
 from examples import generate
 from tests.kv_cache import llama_reference
+from tests.runtime.axpy_call import finish, start_python
 
 NO_THETA = llama_reference.TINY_CONFIG | {"rope_theta": None}
 
@@ -72,15 +72,14 @@ def test_each_sequence_stops_at_its_own_end_token(tiny):
         ({}, "tokenizer.json"),
     ],
 )
-def test_a_bad_folder_is_explained(tiny, damage, message, monkeypatch, capsys):
+def test_a_bad_folder_is_explained(tiny, damage, message):
     for name, content in damage.items():
         (tiny / name).unlink()
         if content:
             (tiny / name).write_bytes(content)
-    monkeypatch.setattr(sys, "argv", ["generate.py", "--model", str(tiny)])
-    with pytest.raises(SystemExit, match="1"):
-        generate.main()
-    assert message in capsys.readouterr().err
+    process = start_python("examples/generate.py", f"--model={tiny}")
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 1 and message in output and "Traceback" not in output
 
 
 @pytest.mark.verify
@@ -93,10 +92,9 @@ def test_smollm2_matches_transformers(smollm2):
 
 
 @pytest.mark.verify
-def test_the_example_answers_from_an_fp8_cache(smollm2, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["generate.py", f"--model={smollm2}", "--max-new-tokens=8"])
-    generate.main()
-    assert "The capital of France is Paris.\n" in capsys.readouterr().out
+def test_the_example_answers_from_an_fp8_cache(smollm2):
+    process = start_python("examples/generate.py", f"--model={smollm2}", "--max_new_tokens=8")
+    assert "The capital of France is Paris.\n" in finish(process)
 
 
 @pytest.mark.verify
