@@ -313,7 +313,7 @@ def _check_fields(cache: PagedKVCache) -> None:
         raise ValueError("k_pages and v_pages must have 4 axes, and page_table 2")
     dtype, rows, batch = cache.k_pages.dtype, cache.k_pages.shape[:3], cache.page_table.shape[:1]
     _require_page_format(dtype, cache.page_size)
-    expected = {
+    expected: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
         "v_pages": (dtype, (*rows, cache.v_pages.shape[3])),
         "page_table": (jnp.int32, cache.page_table.shape),
         "lengths": (jnp.int32, batch),

@@ -39,7 +39,7 @@ class Arguments(NamedTuple):
 def describe(given: dict[str, Value], query_rows: int, key_rows: int) -> Arguments:
     """`given` is what `_backends.forward_call` passes, and the rows are those of one TMA copy."""
     q, k, v = (given[name] for name in "qkv")
-    described = given | {
+    described: dict[str, Value] = given | {
         "q": tma.describe(q, query_rows),
         "k": tma.describe(k, key_rows),
         "v": tma.describe(v, key_rows),
