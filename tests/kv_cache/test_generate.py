@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 from examples import generate
+from jax_fa4 import PagedKVCache
+from jax_fa4._conformance.case import Call
+from jax_fa4._conformance.judge import Verdict, judge
 from tests.kv_cache import llama_reference
 from tests.runtime.axpy_call import finish, start_python
 
@@ -97,15 +100,53 @@ def test_the_example_answers_from_an_fp8_cache(smollm2):
     assert "The capital of France is Paris.\n" in finish(process)
 
 
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """The (cache, q, out) of every layer that runs in the simulator."""
+    calls, attend = [], PagedKVCache.attend
+
+    def record(*arrays):
+        calls.append(jax.tree.map(np.array, arrays))
+
+    def attend_and_record(cache, q, **options):
+        out = attend(cache, q, **options)
+        if options["interpret"]:
+            jax.debug.callback(record, cache, q, out)
+        return out
+
+    monkeypatch.setattr(PagedKVCache, "attend", attend_and_record)
+    return calls
+
+
+def decode_faults(cache, q, out):
+    arrays = {"q": q[:, None], "k": cache.k_pages, "v": cache.v_pages}
+    arrays |= {"page_table": cache.page_table, "seqused_k": cache.lengths}
+    if cache.k_scale is not None:
+        arrays |= {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+    verdict = Verdict()
+    judge(Call(arrays, {"causal": True}), {"out": out[:, None]}, verdict)
+    return verdict.faults
+
+
 @pytest.mark.verify
+@pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "bfloat16"])
 @pytest.mark.parametrize("backend", ["sm90", "sm100"])
-def test_a_simulated_decode_step_picks_the_same_token(smollm2, backend):
+def test_a_simulated_decode_step_picks_the_same_token(
+    smollm2, attention_calls, backend, cache_dtype
+):
     reference, model = recorded("smollm2"), generate.load_model(smollm2)
-    caches, _ = prefill(model, reference["prompts"], "float8_e4m3fn")
+    caches, _ = prefill(model, reference["prompts"], cache_dtype)
     tokens = reference["chosen"][0, :, None]
-    wanted = model.logits(model.feed(jax.tree.map(jnp.copy, caches), tokens))
     config = dataclasses.replace(model.config, backend=backend, interpret=True)
-    got = model.logits(dataclasses.replace(model, config=config).feed(caches, tokens))
+    simulated = dataclasses.replace(model, config=config)
+    got = model.logits(simulated.feed(jax.tree.map(jnp.copy, caches), tokens))
     np.testing.assert_array_equal(got.argmax(-1), reference["chosen"][1])
-    # Each side may be as far from exact as the comparison with transformers allows.
-    assert np.sqrt(np.mean((got - wanted) ** 2)) < 2 * reference["bfloat16_error"]
+
+    jax.effects_barrier()
+    assert [decode_faults(*call) for call in attention_calls] == [[]] * len(model.layers)
+    # In fp8, a last-bit change in one layer flips whole codes of the next one's new key and value.
+    # That moves the logits by more than 16-bit rounding does, even when attention is exact.
+    if cache_dtype == "bfloat16":
+        wanted = model.logits(model.feed(caches, tokens))
+        # Each side may be as far from exact as the comparison with transformers allows.
+        assert np.sqrt(np.mean((got - wanted) ** 2)) < 2 * reference["bfloat16_error"]
