@@ -9,19 +9,19 @@ the whole step: weights, optimiser state, activations and workspaces.
 
 from __future__ import annotations
 
+import argparse
 import concurrent.futures
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags, logging
 from flax import nnx
 
 import jax_fa4.flax
@@ -182,14 +182,19 @@ def measure(step: Any, state: Any, rows: Rows, steps: int) -> str:
     return f"{spread} | {peak / 2**30:.2f} | {loss:.4f}"
 
 
-def main(arguments: Sequence[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    if arguments[1:]:
-        raise app.UsageError(f"this takes only flags, not {arguments[1]!r}")
-    given = flags.FLAGS
-    rows = pack_rows(given.rows, given.length, given.vocabulary)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    sizes = {"layers": 4, "heads": 32, "vocabulary": 32_000, "rows": 2, "length": 8192, "steps": 5}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument(
+        "--fill-cache", action="store_true", help="only compile our kernels; needs JAX_FA4_ARCH"
+    )
+    args = parser.parse_args()
+
+    rows = pack_rows(args.rows, args.length, args.vocabulary)
     graph, shapes = nnx.split(
-        nnx.eval_shape(lambda: Llama(given.layers, given.heads, given.vocabulary))
+        nnx.eval_shape(lambda: Llama(args.layers, args.heads, args.vocabulary))
     )
     state = shapes, jax.eval_shape(OPTIMIZER.init, shapes)
 
@@ -197,7 +202,7 @@ def main(arguments: Sequence[str]) -> None:
         step = functools.partial(train_step, graph, VARIANTS[name])
         return jax.jit(step, donate_argnums=0).trace(state, rows)
 
-    if given.compile_only:
+    if args.fill_cache:
         for name in VARIANTS:
             if name.startswith("jax_fa4"):
                 trace(name).lower(lowering_platforms=("cuda",))
@@ -215,11 +220,11 @@ def main(arguments: Sequence[str]) -> None:
 
     weights = sum(x.size for x in jax.tree.leaves(shapes))
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {weights / 1e9:.2f}B weights")
-    print(f"{given.rows} rows of {given.length} tokens, {(rows.lengths > 0).sum()} documents\n")
+    print(f"{args.rows} rows of {args.length} tokens, {(rows.lengths > 0).sum()} documents\n")
     print("| attention | ms a step | peak GiB | last loss |\n|---|---|---|---|")
     for name, program in programs.items():
         try:
-            figures = measure(program.result(), first_state(shapes), rows, given.steps)
+            figures = measure(program.result(), first_state(shapes), rows, args.steps)
             print(f"| {name} | {figures} |", flush=True)
         except Exception as error:
             failures[name] = error
@@ -228,11 +233,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("layers", 4, "Transformer blocks.", lower_bound=1)
-    flags.DEFINE_integer("heads", 32, "Query heads.", lower_bound=1)
-    flags.DEFINE_integer("vocabulary", 32_000, "Its size.", lower_bound=1)
-    flags.DEFINE_integer("rows", 2, "Of a batch.", lower_bound=1)
-    flags.DEFINE_integer("length", 8192, "Tokens in a row.", lower_bound=1)
-    flags.DEFINE_integer("steps", 5, "Timed steps.", lower_bound=1)
-    flags.DEFINE_bool("compile_only", False, "Only put the kernels for JAX_FA4_ARCH in the cache.")
-    app.run(main)
+    main()

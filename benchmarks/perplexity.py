@@ -5,12 +5,11 @@ python -m benchmarks.perplexity /usr/share/common-licenses/GPL-3
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import argparse
 from pathlib import Path
 
 import jax
 import numpy as np
-from absl import app, flags, logging
 
 from examples import generate
 
@@ -21,22 +20,25 @@ def log_probabilities(model: generate.Model, tokens: list[int], cache_dtype: str
     return np.asarray(jax.nn.log_softmax(model.logits(states[:-1])))
 
 
-def main(arguments: Sequence[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    if len(arguments) != 2:
-        raise app.UsageError("give one UTF-8 text file")
-    options, file = flags.FLAGS, Path(arguments[1])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument(
+        "--tokens", type=int, default=2048, help="how many to score, from the start"
+    )
+    parser.add_argument("--model", default=generate.DEFAULT_MODEL)
+    args = parser.parse_args()
     try:
-        text = file.read_text("utf-8-sig")
+        text = args.text.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise app.UsageError(f"cannot read {file} as UTF-8: {error}") from error
+        parser.error(f"cannot read {args.text} as UTF-8: {error}")
 
-    folder = generate.find_model(options.model)
-    tokens = generate.Tokenizer(folder).encode(text, add_special_tokens=True)[: options.tokens]
+    folder = generate.find_model(args.model)
+    tokens = generate.Tokenizer(folder).encode(text, add_special_tokens=True)[: args.tokens]
     if len(tokens) < 2:
-        raise app.UsageError("scoring needs at least 2 tokens")
+        parser.error("scoring needs at least 2 tokens")
     model = generate.load_model(folder)
-    print(f"{options.model}, the first {len(tokens)} tokens of {file.name}\n")
+    print(f"{args.model}, the first {len(tokens)} tokens of {args.text.name}\n")
     print("| cache | perplexity | KL from bfloat16, nats a token | same top token |")
     print("|---|---|---|---|")
     baseline = log_probabilities(model, tokens, "bfloat16")
@@ -49,6 +51,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("tokens", 2048, "How many to score, from the start.", lower_bound=2)
-    flags.DEFINE_string("model", generate.DEFAULT_MODEL, "A folder, or a Hugging Face name.")
-    app.run(main)
+    main()

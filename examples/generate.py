@@ -23,7 +23,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 import tokenizers
-from absl import app, flags, logging
+from absl.flags import argparse_flags
 
 from jax_fa4 import PagedKVCache
 
@@ -255,25 +255,29 @@ def read_json(file: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is not valid JSON: {error}") from error
 
 
-def main(arguments: Sequence[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    options, texts = flags.FLAGS, arguments[1:] or DEFAULT_PROMPTS
+def main() -> None:
+    parser = argparse_flags.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prompts", nargs="*", default=DEFAULT_PROMPTS)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a Hugging Face name")
+    parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, default=CACHE_DTYPES[0])
+    parser.add_argument("--backend", choices=["auto", "sm100", "sm90", "xla"], default="auto")
+    parser.add_argument("--interpret", action="store_true", help="run the kernels in the simulator")
+    args = parser.parse_args()
+    if args.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be at least 1")
+
     try:
-        folder = find_model(options.model)
-        model = load_model(folder, options.backend, options.interpret)
+        folder = find_model(args.model)
+        model = load_model(folder, args.backend, args.interpret)
         tokenizer = Tokenizer(folder)
-        prompts = [encode_prompt(folder, tokenizer, prompt) for prompt in texts]
-        answers = generate(model, prompts, options.max_new_tokens, options.cache_dtype)
+        prompts = [encode_prompt(folder, tokenizer, prompt) for prompt in args.prompts]
+        answers = generate(model, prompts, args.max_new_tokens, args.cache_dtype)
     except (OSError, ValueError) as error:
-        raise app.UsageError(str(error)) from error
-    for prompt, answer in zip(texts, answers, strict=True):
+        parser.exit(1, f"error: {error}\n")
+    for prompt, answer in zip(args.prompts, answers, strict=True):
         print(f"> {prompt}\n{tokenizer.decode(answer)}\n")
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("model", DEFAULT_MODEL, "A folder, or a Hugging Face name.")
-    flags.DEFINE_integer("max_new_tokens", 32, "For each prompt.", lower_bound=1)
-    flags.DEFINE_enum("cache_dtype", CACHE_DTYPES[0], CACHE_DTYPES, "Of K and V.")
-    flags.DEFINE_enum("backend", "auto", ["auto", "sm100", "sm90", "xla"], "As in `attention`.")
-    flags.DEFINE_bool("interpret", False, "Run the named backend's kernels in the CPU simulator.")
-    app.run(main)
+    main()

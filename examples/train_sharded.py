@@ -4,22 +4,21 @@
 
 uses every local device. For several processes, start each with the first one's address:
 
-    python examples/train_sharded.py --coordinator HOST:PORT --processes 2 --process_id 0
+    python examples/train_sharded.py --coordinator HOST:PORT --processes 2 --process-id 0
 
-Nothing about attention mentions the mesh: it follows the sharding of its inputs. This needs
-jax_fa4's `examples` and `flax` extras.
+Nothing about attention mentions the mesh: it follows the sharding of its inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import argparse
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags, logging
+from absl.flags import argparse_flags
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -104,10 +103,10 @@ def packed_rows(step: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarr
     return tokens, segment_ids
 
 
-def train(options: flags.FlagValues, mesh: jax.sharding.Mesh) -> None:
+def train(args: argparse.Namespace, mesh: jax.sharding.Mesh) -> None:
     @nnx.jit
     def initialize() -> tuple[Model, nnx.Optimizer]:
-        model = Model(options.layers, mesh.shape["model"], dtype=options.dtype, rngs=nnx.Rngs(0))
+        model = Model(args.layers, mesh.shape["model"], dtype=args.dtype, rngs=nnx.Rngs(0))
         return model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
 
     def distribute(rows: np.ndarray) -> jax.Array:
@@ -116,43 +115,42 @@ def train(options: flags.FlagValues, mesh: jax.sharding.Mesh) -> None:
         return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index])
 
     model, optimizer = initialize()
-    for step in range(options.steps):
-        batch = map(distribute, packed_rows(step, options.rows, options.length))
+    for step in range(args.steps):
+        batch = map(distribute, packed_rows(step, args.rows, args.length))
         loss = float(train_step(model, optimizer, *batch))
         if jax.process_index() == 0:
             print(f"step {step}: loss {loss:.6f}", flush=True)
 
 
-def main(arguments: Sequence[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    if arguments[1:]:
-        raise app.UsageError(f"this takes only flags, not {arguments[1]!r}")
-    options = flags.FLAGS
-    cluster = options.coordinator, options.processes, options.process_id
+def main() -> None:
+    parser = argparse_flags.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in {"steps": 30, "layers": 2, "rows": 8, "length": 128}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--model-shards", type=int, help="default: 2 if the devices come in pairs")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--process-id", type=int)
+    args = parser.parse_args()
+
+    cluster = args.coordinator, args.processes, args.process_id
     if None not in cluster:
         jax.distributed.initialize(*cluster, cluster_detection_method="deactivate")
     elif cluster != (None, None, None):
-        raise app.UsageError("--coordinator, --processes and --process_id go together")
+        parser.error("--coordinator, --processes and --process-id go together")
     devices = jax.device_count()
-    shards = options.model_shards or 2 - devices % 2
-    if devices % shards or HEADS % shards:
-        raise app.UsageError(f"--model_shards must divide {devices} devices and {HEADS} heads")
-    if options.rows % (devices // shards):
-        raise app.UsageError(f"--rows must be a multiple of the {devices // shards} data shards")
+    shards = args.model_shards or 2 - devices % 2
+    if shards < 1 or devices % shards or HEADS % shards:
+        parser.error(f"--model-shards must divide the {devices} devices and the {HEADS} heads")
+    if args.rows < 1 or args.rows % (devices // shards):
+        parser.error(f"--rows must be a multiple of the {devices // shards} data shards")
+    if args.length < 16:
+        parser.error("--length must be at least 16")
 
     mesh = jax.make_mesh((devices // shards, shards), ("data", "model"), (AxisType.Auto,) * 2)
     with jax.set_mesh(mesh):
-        train(options, mesh)
+        train(args, mesh)
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("steps", 30, "Optimizer steps.", lower_bound=1)
-    flags.DEFINE_integer("layers", 2, "Transformer blocks.", lower_bound=1)
-    flags.DEFINE_integer("rows", 8, "Of a batch, over all processes.", lower_bound=1)
-    flags.DEFINE_integer("length", 128, "Tokens in a row.", lower_bound=16)
-    flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float16", "float32"], "Of activations.")
-    flags.DEFINE_integer("model_shards", None, "By default 2, if devices come in pairs.", 1)
-    flags.DEFINE_string("coordinator", None, "The HOST:PORT where process 0 listens.")
-    flags.DEFINE_integer("processes", None, "How many take part.", lower_bound=1)
-    flags.DEFINE_integer("process_id", None, "This one's number, from 0.", lower_bound=0)
-    app.run(main)
+    main()

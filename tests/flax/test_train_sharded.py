@@ -40,8 +40,8 @@ def test_two_processes_have_the_loss_of_one():
     run = ("--steps=6", "--layers=1", "--dtype=float32")
     pair = (*run, f"--coordinator={address}", "--processes=2")
     with (
-        started(2, *pair, "--process_id=0", JAX_COORDINATOR_BIND_ADDRESS=address) as first,
-        started(2, *pair, "--process_id=1") as second,
+        started(2, *pair, "--process-id=0", JAX_COORDINATOR_BIND_ADDRESS=address) as first,
+        started(2, *pair, "--process-id=1") as second,
     ):
         together, silent = losses(first), losses(second)
     with started(1, *run) as process:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax_fa4 import PagedKVCache
 from jax_fa4._conformance.case import Call
 from jax_fa4._conformance.judge import Verdict, judge
 from tests.kv_cache import llama_reference
-from tests.runtime.axpy_call import finish, start_python
+from tests.runtime.axpy_call import start_python
 
 NO_THETA = llama_reference.TINY_CONFIG | {"rope_theta": None}
 
@@ -95,9 +96,10 @@ def test_smollm2_matches_transformers(smollm2):
 
 
 @pytest.mark.verify
-def test_the_example_answers_from_an_fp8_cache(smollm2):
-    process = start_python("examples/generate.py", f"--model={smollm2}", "--max_new_tokens=8")
-    assert "The capital of France is Paris.\n" in finish(process)
+def test_the_example_answers_from_an_fp8_cache(smollm2, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["generate.py", f"--model={smollm2}", "--max-new-tokens=8"])
+    generate.main()
+    assert "The capital of France is Paris.\n" in capsys.readouterr().out
 
 
 @pytest.fixture
