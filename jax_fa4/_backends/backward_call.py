@@ -37,7 +37,9 @@ def run_backward(
     dout: jax.Array,
     dlse: jax.Array | None,
     target: Target,
+    **scalars: int,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """`scalars` are those that only this `kernel` takes."""
     heads, kv_heads = batch.q.shape[1], batch.k.shape[1]
     heads_per_item = _heads_per_item(batch, tiling.keys)
     tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_item)
@@ -93,6 +95,7 @@ def run_backward(
             "items_per_kv_head": batch.group // heads_per_item,
             "deterministic": int(batch.deterministic),
             **batch.score_scalars,
+            **scalars,
         },
     )
     if kv_factors is not None:

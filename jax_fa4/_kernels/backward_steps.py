@@ -22,6 +22,7 @@ class Step(NamedTuple):
     index: Value  # the query tile's row in its table
     queries: QueryTile
     head: Value
+    first_key: Value
     needs_mask: Value
     turn: Turn  # at this tile and head's dQ
 
@@ -57,6 +58,6 @@ class Steps:
             turn = query_gradient_turn(queries, work.tile, self.keys)
             head = work.head * self.heads_per_item
             while overlaps & (head < (work.head + 1) * self.heads_per_item):
-                visitor.visit(Step(index, queries, head, needs_mask, turn))
+                visitor.visit(Step(index, queries, head, first_key, needs_mask, turn))
                 head += 1
             index -= 1

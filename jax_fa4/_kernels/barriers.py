@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Value, Variable
@@ -36,16 +36,6 @@ class Barrier:
             @!complete bra RETRY;
         }"""
         ptx.asm(text, self.address, parity)
-
-    def is_complete(self, parity: Value) -> Boolean:
-        """Whether `wait` would return at once."""
-        text = """{
-            .reg .pred complete;
-            mbarrier.test_wait.parity.shared::cta.b64 complete, [$1], $2;
-            selp.b32 $0, 1, 0, complete;
-        }"""
-        complete = ptx.asm(text, self.address, parity, results=[Int32])[0]
-        return cute.arch.shuffle_sync(complete, 0) != 0
 
 
 @dataclass(frozen=True)
@@ -94,24 +84,14 @@ class Cursor:
 
     def peek(self) -> Value:
         """Waits for the next stage, and stays at it."""
-        stage, barrier, parity = self._next()
-        barrier.wait(parity)
-        return stage
-
-    def is_ready(self) -> Boolean:
-        """Whether `wait` would return at once."""
-        _, barrier, parity = self._next()
-        return barrier.is_complete(parity)
-
-    def _next(self) -> tuple[Value, Barrier, Value]:
-        """The next stage, its barrier, and the parity to wait for."""
         place = self.place.get()
         if self._wraps_by_masking:
             stage, lap = place & (self.stages - 1), place >> (self.stages.bit_length() - 1)
         else:
             lap = ptx.where(place >= self.stages, 1, 0)
             stage = place - lap * self.stages
-        return stage, Barrier(self.first.address + stage * BARRIER_BYTES), lap ^ self.first_parity
+        Barrier(self.first.address + stage * BARRIER_BYTES).wait(lap ^ self.first_parity)
+        return stage
 
     @property
     def _wraps_by_masking(self) -> bool:

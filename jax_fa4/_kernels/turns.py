@@ -6,7 +6,7 @@ Whole warps call these. Each block has a counter, zero at the start, of its fini
 from __future__ import annotations
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from jax_fa4._kernels import ptx, tma
 from jax_fa4._kernels.ptx import Fragment, Value
@@ -16,14 +16,11 @@ _WARP_VECTOR_BYTES = 32 * 16
 
 
 @cute.jit
-def wait_for(turn: Turn, counter: Int64, deterministic: Value, signals: Constexpr = 1) -> None:
-    """Additions only have to follow the first store, unless their order is to be repeatable.
-
-    Each contributor passes the turn on `signals` times.
-    """
+def wait_for(turn: Turn, counter: Int64, deterministic: Value) -> None:
+    """Additions only have to follow the first store, unless their order is to be repeatable."""
     predecessors = ptx.where(turn.is_last | deterministic, turn.rank, ptx.clamp(turn.rank, 0, 1))
     finished = Int32(0)
-    while finished < predecessors * signals:
+    while finished < predecessors:
         finished = cute.arch.shuffle_sync(ptx.load("acquire.gpu.global", counter, Int32)[0], 0)
 
 

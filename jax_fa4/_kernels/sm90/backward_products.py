@@ -6,16 +6,20 @@ dQ.
 
     S' = K Q'     dP' = V dO'     dV += P' dO     dK += dS' Q     dQ' = K' dS'
 
-The two take turns to start a step, so that one's arithmetic falls under the other's products.
+Both start with S and meet before dQ. In between they go in different orders, so that one's
+arithmetic falls under the other's products:
+
+    Leader      S      exp  dP    dV  dS      dK  dQ      store dQ
+    Follower       S   dP     exp     dV  dS      dQ  dK  store dQ
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, const_expr
+from cutlass import Int32
 
 from jax_fa4._kernels import ptx, turns
 from jax_fa4._kernels.backward_arguments import Arguments
@@ -23,67 +27,59 @@ from jax_fa4._kernels.backward_steps import Steps
 from jax_fa4._kernels.barriers import Cursor
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.scheduler import Work
-from jax_fa4._kernels.sm90 import wgmma
-from jax_fa4._kernels.sm90.backward_storage import (
-    FIRST_AT_DQ,
-    LAST_AT_DQ,
-    NEEDS_MASK,
-    StepNotes,
-    Storage,
-)
-from jax_fa4._kernels.softmax import ScoreScale
+from jax_fa4._kernels.sm90 import backward_masks, column_vectors, wgmma
+from jax_fa4._kernels.sm90.backward_storage import FIRST_AT_DQ, LAST_AT_DQ, NEEDS_MASK, Storage
+from jax_fa4._kernels.sm90.wgmma import Pending
 from jax_fa4._kernels.tiles import SharedTile
 
 _VECTOR_STRIDE = 16 * wgmma.THREADS
-_EARLY_COLUMNS = 64  # as many as there are registers for, beside both accumulators
-# Named barriers, each the first of a pair for the two warpgroups.
-_SUM_READ, _TURN = 1, 3
-_KEEP_INSIDE = """{
-    .reg .pred inside;
-    setp.ge.s32 inside, $2, $3;
-    setp.lt.and.s32 inside, $2, $4, inside;
-    selp.f32 $0, $1, 0fFF800000, inside;
-}"""  # $1 if $3 <= $2 < $4, and else -inf
+_EARLY_QUERIES = 64  # as many as there are registers for, beside the accumulators
+_SUM_READ, _LEADER_STARTED = 1, 3  # named barriers; the first is one of a pair
 
 
 class Keys(NamedTuple):
     """A work item as a thread of a warpgroup holds it."""
 
     stage: Value
-    upper: Value  # the key of the thread's first row; its second is 8 later
-    key_factors: list[Value] | None  # of those two rows
+    key_factors: list[Value] | None  # of the thread's two rows
     value_factors: list[Value] | None
+
+
+class Queries(NamedTuple):
+    """A step's stage, and the notes that are read before its products starve other readers."""
+
+    stage: Value
+    flags: Value
+    early_mask: Fragment
+    early_log_totals: Fragment
 
 
 @dataclass(frozen=True)
 class Differentiator:
-    """The role of a warpgroup."""
+    """What the two warpgroups do alike."""
 
+    warpgroup: ClassVar[int]
     storage: Storage
     arguments: Arguments
     steps: Steps
-    warpgroup: Value
-    warp: Value  # within it
+    warp: Value  # within the warpgroup
     step_stages: Cursor
     ds_free: Cursor
     ds_written: Cursor
     mailbox_offers: Cursor
-    unposted: ptx.Variable  # whether the mailbox holds a dQ that its writer has not been told of
+    unposted: ptx.Variable  # whether the mailbox holds a dQ that the writer has not been told of
 
     @classmethod
-    def start(
-        cls, storage: Storage, arguments: Arguments, steps: Steps, warp: Value
-    ) -> Differentiator:
+    def start(cls, storage: Storage, arguments: Arguments, steps: Steps, warp: Value) -> Self:
         return cls(
             storage,
             arguments,
             steps,
-            warp >> 2,
-            warp & 3,
+            warp,
             storage.steps.consumer(),
             storage.score_gradients.producer(),
             storage.score_gradients.consumer(),
-            storage.mailbox(warp >> 2).ring.consumer(),
+            storage.mail.consumer(),
             ptx.Variable(Int32),
         )
 
@@ -91,8 +87,6 @@ class Differentiator:
     def run(self) -> None:
         storage, inbox = self.storage, self.storage.scheduler.inbox()
         key_stages, value_stages = storage.keys.consumer(), storage.values.consumer()
-        if self.warpgroup == 1:
-            self.pass_turn()
         work = inbox.receive()
         while work.exists:
             keys = self.open(work, key_stages.wait())
@@ -104,18 +98,16 @@ class Differentiator:
                 storage.values.empty(0).arrive()
             while steps_left > 0:
                 steps_left -= 1
-                dk, dv = self.step(keys, dk, dv, steps_left == 0)
+                dk, dv = self.step(keys, self.next_queries(), dk, dv, steps_left == 0)
             self.post_dq()
             self.leave_key_gradients(work, keys, dk, dv)
             work = inbox.receive()
-        if self.warpgroup == 0:  # takes up the turn that the other passed on last
-            self.take_turn()
 
-    def take_turn(self) -> None:
-        ptx.sync_threads(_TURN + self.warpgroup, 2 * wgmma.THREADS)
-
-    def pass_turn(self) -> None:
-        ptx.arrive_threads(_TURN + 1 - self.warpgroup, 2 * wgmma.THREADS)
+    def step(
+        self, keys: Keys, queries: Queries, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment]:
+        """Leaves the step's part of dQ in the mailbox, and returns dK and dV with theirs added."""
+        raise NotImplementedError
 
     def key_rows(self) -> list[Value]:
         """This thread's two rows of the tile of keys."""
@@ -125,118 +117,116 @@ class Differentiator:
     def open(self, work: Work, stage: Value) -> Keys:
         rows, factors = self.key_rows(), self.arguments.kv_factors
         if factors is None:
-            return Keys(stage, work.tile.first_key + rows[0], None, None)
+            return Keys(stage, None, None)
         pairs = []
         for row in rows:
             address = ptx.address_of(factors, work.tile.row + row, self.steps.kv_head(work))
             text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
-        return Keys(stage, work.tile.first_key + rows[0], *map(list, zip(*pairs, strict=True)))
+        return Keys(stage, *map(list, zip(*pairs, strict=True)))
 
-    @cute.jit
-    def step(
-        self, keys: Keys, dk: Fragment, dv: Fragment, is_last: Value
-    ) -> tuple[Fragment, Fragment]:
-        storage, warpgroup = self.storage, self.warpgroup
+    def next_queries(self) -> Queries:
         stage = self.step_stages.wait()
-        k, q, dout = storage.k[keys.stage], storage.q[stage], storage.dout[stage]
-        scoring, weighing, flags, log_totals = self.start_step(keys, stage)
-        self.post_dq()
+        return Queries(stage, ptx.load("shared", self.storage.notes(stage).flags, Int32)[0], [], [])
 
-        products, notes = scoring.wait(later=1), storage.notes(stage)
-        p, slopes = self.probabilities(products, keys, notes, flags, log_totals)
-        summing_dv = wgmma.multiply(ptx.pack(p, q.dtype), storage.column_share(dout, warpgroup), dv)
-        ds = ptx.pack(self.score_gradients(weighing.wait(later=1), slopes, keys), q.dtype)
-        self.share(ds)
-        summing_dk = wgmma.multiply(ds, storage.column_share(q, warpgroup), dk)
-        ptx.fence_shared_for_async()
-        storage.score_gradients.full(0).arrive()
-        if is_last:
-            storage.values.empty(0).arrive()
+    def with_early_notes(self, queries: Queries) -> Queries:
+        config, notes = self.storage.config, self.storage.notes(queries.stage)
+        mask, log_totals = [], []
+        if config.queries <= _EARLY_QUERIES:
+            mask = backward_masks.read(notes.mask, config.queries, queries.flags & NEEDS_MASK != 0)
+        if not config.adds_statistics:
+            log_totals = wgmma.read_columns(notes.log_totals, min(config.queries, _EARLY_QUERIES))
+        return queries._replace(early_mask=mask, early_log_totals=log_totals)
 
-        self.ds_written.wait()
-        parts = self.start_dq(k)
-        dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
-        storage.steps.empty(stage).arrive()
-        self.mailbox_offers.wait()
-        dq = [part.wait() for part in parts]
-        storage.score_gradients.empty(0).arrive()
-        self.leave_dq(dq, flags)
-        return dk, dv
+    def addend(self, queries: Queries, which: int) -> tuple[Fragment, SharedTile] | None:
+        if not self.storage.config.adds_statistics:
+            return None
+        return column_vectors.as_product(self.storage.statistic_addends(queries.stage)[which])
 
-    def start_step(
-        self, keys: Keys, stage: Value
-    ) -> tuple[wgmma.Pending, wgmma.Pending, Value, Fragment]:
-        """Starts S and `delta - dP` in this warpgroup's turn, and reads the flags and lse."""
-        storage, config, notes = self.storage, self.storage.config, self.storage.notes(stage)
-        k, v = (storage.key_share(x, self.warpgroup) for x in (storage.k[keys.stage], storage.v))
-        if config.scores_first:
-            self.take_turn()
-            scoring = wgmma.multiply(k, storage.q[stage].T)
+    def start_scores(self, keys: Keys, queries: Queries) -> Pending:
+        k = self.storage.key_share(self.storage.k[keys.stage], self.warpgroup)
+        return wgmma.multiply(k, self.storage.q[queries.stage].T, plus=self.addend(queries, 0))
 
-        # Running products starve other readers of shared memory, so the notes are read before dP.
-        flags = ptx.load("shared", notes.flags, Int32)[0]
+    def read_deltas(self, keys: Keys, queries: Queries) -> Fragment:
+        """What `start_differences` starts from, which saves the registers that would hold them."""
+        config, notes = self.storage.config, self.storage.notes(queries.stage)
+        if config.adds_statistics:
+            return []
         deltas = wgmma.on_both_rows(wgmma.read_columns(notes.deltas, config.queries))
-        log_totals = wgmma.read_columns(notes.log_totals, min(config.queries, _EARLY_COLUMNS))
+        return _times(deltas, keys.value_factors, inverted=True)
 
-        # Starting dP from delta saves the subtraction, and the registers that would hold delta.
-        deltas = _times(deltas, keys.value_factors, inverted=True)
-        if config.scores_first:
-            deltas = wgmma.fence(deltas)
-        else:
-            self.take_turn()
-            deltas = wgmma.fence(deltas)
-            scoring = wgmma.multiply(k, storage.q[stage].T, fenced=True)
-        weighing = wgmma.multiply(v, storage.dout[stage].T, deltas, sign=-1, fenced=True)
-        self.pass_turn()
-        return scoring, weighing, flags, log_totals
+    def start_differences(self, queries: Queries, deltas: Fragment, fenced: bool) -> Pending:
+        """`delta - dP`."""
+        v = self.storage.key_share(self.storage.v, self.warpgroup)
+        dout, addend = self.storage.dout[queries.stage], self.addend(queries, 1)
+        return wgmma.multiply(v, dout.T, deltas, sign=-1, fenced=fenced, plus=addend)
 
-    @cute.jit
-    def post_dq(self) -> None:
-        """Returns the mailbox. Its fence is slow, so this waits until products are running."""
-        if self.unposted.get() != 0:
-            ptx.fence_shared_for_async()
-            self.storage.mailbox(self.warpgroup).ring.empty(0).arrive()
-            self.unposted.set(0)
-
-    @cute.jit
     def probabilities(
-        self, products: Fragment, keys: Keys, notes: StepNotes, flags: Value, log_totals: Fragment
+        self, products: Fragment, keys: Keys, queries: Queries
     ) -> tuple[Fragment, Fragment]:
-        """P, and its slope with respect to the scaled products."""
-        scale, unread = self.arguments.score_scale, self.storage.config.queries - _EARLY_COLUMNS
-        rest = wgmma.read_columns(notes.log_totals + 4 * _EARLY_COLUMNS, unread)
-        capped = scale.capped(_times(products, keys.key_factors))
-        scores = capped
-        if flags & NEEDS_MASK != 0:
-            scores = _masked(capped, keys.upper, notes.intervals)
-        return _exponentials(scores, capped, scale, wgmma.on_both_rows(log_totals + rest))
+        """P, packed, and its slope with respect to the scaled products."""
+        config, scale = self.storage.config, self.arguments.score_scale
+        scores = self.masked(scale.capped(_times(products, keys.key_factors)), queries)
+        if config.adds_statistics:
+            p = [ptx.exp2(x * scale.outer) for x in scores]
+        else:
+            late = self.storage.notes(queries.stage).log_totals + 4 * _EARLY_QUERIES
+            rest = wgmma.read_columns(late, config.queries - _EARLY_QUERIES)
+            terms = zip(scores, wgmma.on_both_rows(queries.early_log_totals + rest), strict=True)
+            p = [ptx.exp2(ptx.fma(x, scale.outer, -log_total)) for x, log_total in terms]
+        slopes = p
+        if scale.inner is not None:
+            slopes = [weight * _tanh_slope(x) for weight, x in zip(p, scores, strict=True)]
+        return ptx.pack(p, self.storage.q.dtype), slopes
+
+    @cute.jit
+    def masked(self, scores: Fragment, queries: Queries) -> Fragment:
+        count, mask = self.storage.config.queries, self.storage.notes(queries.stage).mask
+        if queries.flags & NEEDS_MASK != 0:
+            words = queries.early_mask or backward_masks.read(mask, count)
+            scores = backward_masks.apply(scores, words, self.key_rows())
+        return scores
 
     def score_gradients(self, differences: Fragment, slopes: Fragment, keys: Keys) -> Fragment:
-        """dS, from `delta - dP`."""
+        """dS, packed. It also goes to shared memory, for `publish`."""
         terms = zip(slopes, _times(differences, keys.value_factors), strict=True)
-        return _times([slope * -x for slope, x in terms], keys.key_factors)
+        ds = _times([slope * -x for slope, x in terms], keys.key_factors)
+        packed = ptx.pack(ds, self.storage.q.dtype)
+        self.ds_free.wait()
+        if self.warpgroup < self.storage.ds.panels:
+            panel = self.storage.ds.panel_slice(self.warpgroup, 1)
+            wgmma.store_transposed(panel, packed, self.warp)
+        return packed
 
     @cute.jit
-    def share(self, ds: Fragment) -> None:
-        """Puts this warpgroup's keys of dS in shared memory."""
-        self.ds_free.wait()
-        if const_expr(not self.storage.config.splits_columns):
-            wgmma.store_transposed(self.storage.ds.panel_slice(self.warpgroup, 1), ds, self.warp)
-        elif self.warpgroup == 0:
-            wgmma.store_transposed(self.storage.ds, ds, self.warp)
+    def publish(self, is_last: Value) -> None:
+        """Tells of this warpgroup's dS, and after the last step that V is no longer needed."""
+        ptx.fence_shared_for_async()
+        self.storage.score_gradients.full(0).arrive()
+        if is_last:
+            self.storage.values.empty(0).arrive()
 
-    def start_dq(self, k: SharedTile) -> list[wgmma.Pending]:
-        """One product for each panel of this warpgroup's block."""
+    def start_dv(self, p: Fragment, queries: Queries, dv: Fragment) -> Pending:
+        dout = self.storage.column_share(self.storage.dout[queries.stage], self.warpgroup)
+        return wgmma.multiply(p, dout, dv)
+
+    def start_dk(self, ds: Fragment, queries: Queries, dk: Fragment) -> Pending:
+        q = self.storage.column_share(self.storage.q[queries.stage], self.warpgroup)
+        return wgmma.multiply(ds, q, dk)
+
+    def start_dq(self, keys: Keys) -> list[Pending]:
+        """One product for each panel of this warpgroup's block, once both have published dS."""
         queries, columns = self.storage.config.dq_block
         first_query, first_column = self.storage.dq_origin(self.warpgroup)
-        ds = self.storage.ds.row_slice(first_query, queries)
-        panels = [k.panel_slice((first_column >> 6) + i, 1) for i in range(columns // 64)]
+        k, ds = self.storage.k[keys.stage], self.storage.ds.row_slice(first_query, queries)
+        panels = [k.panel_slice(first_column // 64 + i, 1) for i in range(columns // 64)]
+        self.ds_written.wait()
         return [wgmma.multiply(panel.T, ds.T) for panel in panels]
 
     @cute.jit
     def leave_dq(self, panels: list[Fragment], flags: Value) -> None:
-        mine = self.storage.mailbox(self.warpgroup).address + 16 * (self.warp * 32 + ptx.lane())
+        self.storage.score_gradients.empty(0).arrive()
+        mine = self.storage.mailbox(self.warpgroup) + 16 * (self.warp * 32 + ptx.lane())
         dq = _by_strips(panels)
         if flags & LAST_AT_DQ == 0:
             turns.store_vectors("shared", mine, _VECTOR_STRIDE, dq)
@@ -248,11 +238,18 @@ class Differentiator:
         self.unposted.set(1)
 
     def stage_dq(self, dq: Fragment) -> None:
-        mailbox, dtype = self.storage.mailbox(self.warpgroup), self.storage.q.dtype
-        tile = mailbox.tile(*self.storage.config.dq_block, dtype)
+        tile = self.storage.staged_dq(self.warpgroup)
         for i, panel in enumerate(_by_panels(dq, tile.panels)):
-            packed = ptx.pack([x * self.arguments.scale for x in panel], dtype)
+            packed = ptx.pack([x * self.arguments.scale for x in panel], tile.dtype)
             wgmma.store_transposed(tile.panel_slice(i, 1), packed, self.warp)
+
+    @cute.jit
+    def post_dq(self) -> None:
+        """Returns the mailbox. Its fence is slow, so this comes where the next step has to wait."""
+        if self.unposted.get() != 0:
+            ptx.fence_shared_for_async()
+            self.storage.mail.empty(0).arrive()
+            self.unposted.set(0)
 
     def leave_key_gradients(self, work: Work, keys: Keys, dk: Fragment, dv: Fragment) -> None:
         storage, arguments = self.storage, self.arguments
@@ -273,7 +270,68 @@ class Differentiator:
         self.mailbox_offers.wait()
         wgmma.store(storage.staged_dv(self.warpgroup), dv, self.warp)
         ptx.fence_shared_for_async()
-        storage.mailbox(self.warpgroup).ring.empty(0).arrive()
+        storage.mail.empty(0).arrive()
+
+
+class Leader(Differentiator):
+    warpgroup = 0
+
+    def step(
+        self, keys: Keys, queries: Queries, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment]:
+        scoring = self.start_scores(keys, queries)
+        ptx.arrive_threads(_LEADER_STARTED, 2 * wgmma.THREADS)
+        queries = self.with_early_notes(queries)
+        self.post_dq()
+        products = scoring.wait()
+        deltas = self.read_deltas(keys, queries)
+        p, slopes = self.probabilities(products, keys, queries)
+
+        weighing = self.start_differences(queries, deltas, fenced=False)
+        summing_dv = self.start_dv(p, queries, dv)
+        ds = self.score_gradients(weighing.wait(later=1), slopes, keys)
+        summing_dk = self.start_dk(ds, queries, dk)
+        self.publish(is_last)
+
+        parts = self.start_dq(keys)
+        dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
+        self.storage.steps.empty(queries.stage).arrive()
+        self.mailbox_offers.wait()
+        self.leave_dq([part.wait() for part in parts], queries.flags)
+        return dk, dv
+
+
+class Follower(Differentiator):
+    warpgroup = 1
+
+    def step(
+        self, keys: Keys, queries: Queries, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment]:
+        queries = self.with_early_notes(queries)
+        self.post_dq()
+        deltas = self.read_deltas(keys, queries)
+        ptx.sync_threads(_LEADER_STARTED, 2 * wgmma.THREADS)
+        deltas = wgmma.fence(deltas)  # between the two products, a fence would wait for S
+        scoring = self.start_scores(keys, queries)
+        weighing = self.start_differences(queries, deltas, fenced=True)
+        p, slopes = self.probabilities(scoring.wait(later=1), keys, queries)
+        if self.storage.config.hurries_ds:
+            ds = self.score_gradients(weighing.wait(), slopes, keys)
+            self.publish(is_last)
+            summing_dv = self.start_dv(p, queries, dv)
+        else:
+            summing_dv = self.start_dv(p, queries, dv)
+            ds = self.score_gradients(weighing.wait(later=1), slopes, keys)
+            self.publish(is_last)
+
+        parts = self.start_dq(keys)
+        summing_dk = self.start_dk(ds, queries, dk)  # runs while both store their dQ
+        self.mailbox_offers.wait()
+        dv = summing_dv.wait(later=len(parts) + 1)
+        self.leave_dq([part.wait(later=1) for part in parts], queries.flags)
+        dk = summing_dk.wait()
+        self.storage.steps.empty(queries.stage).arrive()
+        return dk, dv
 
 
 def _by_strips(panels: list[Fragment]) -> Fragment:
@@ -292,20 +350,6 @@ def _times(fragment: Fragment, factors: list[Value] | None, inverted: bool = Fal
     return wgmma.scale_rows(fragment, [1.0 / x for x in factors] if inverted else factors)
 
 
-def _masked(scores: Fragment, upper_key: Value, intervals: Value) -> Fragment:
-    mine, kept = intervals + 16 * (ptx.lane() & 3), []
-    for i in range(len(scores) // 4):
-        bounds = ptx.load("shared", mine + 64 * i, Int32, 4)
-        for j, score in enumerate(scores[4 * i : 4 * i + 4]):
-            key, (start, end) = upper_key + 8 * wgmma.row_of(j), bounds[2 * (j % 2) :][:2]
-            kept += ptx.asm(_KEEP_INSIDE, score, key, start, end, results=[Float32], pure=True)
-    return kept
-
-
-def _exponentials(
-    scores: Fragment, capped: Fragment, scale: ScoreScale, log_totals: Fragment
-) -> tuple[Fragment, Fragment]:
-    p = [ptx.exp2(ptx.fma(x, scale.outer, -log)) for x, log in zip(scores, log_totals, strict=True)]
-    if scale.inner is None:
-        return p, p
-    return p, [weight * ptx.fma(-x, x, 1.0) for weight, x in zip(p, capped, strict=True)]
+def _tanh_slope(tanh: Value) -> Value:
+    """`1 - tanh ** 2`, but 0 at the -inf of a masked score, so no unmasked copy has to be kept."""
+    return ptx.maximum(ptx.fma(-tanh, tanh, 1.0), 0.0)

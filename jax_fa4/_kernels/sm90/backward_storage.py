@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass import Int32, Numeric
@@ -10,9 +10,9 @@ from cutlass import Int32, Numeric
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.barriers import Ring
 from jax_fa4._kernels.ptx import Value
-from jax_fa4._kernels.records import KeyTile
+from jax_fa4._kernels.records import KeyTile, Turn
 from jax_fa4._kernels.scheduler import Scheduler
-from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90 import backward_masks, column_vectors, wgmma
 from jax_fa4._kernels.sm90.config import BackwardConfig
 from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedMemory, SharedTile
 
@@ -26,10 +26,10 @@ NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ = 1, 2, 4
 class StepNotes(NamedTuple):
     """The addresses of what comes with a step's Q and dO."""
 
-    log_totals: Value  # followed by `deltas`, as in the statistics
-    deltas: Value
-    intervals: Value
     flags: Value
+    mask: Value
+    log_totals: Value  # this and `deltas` are there unless the config `adds_statistics`
+    deltas: Value
 
 
 class Order(NamedTuple):
@@ -39,23 +39,16 @@ class Order(NamedTuple):
     head: Value
     row: Value
     rows: Value
-    sequence: Value
+    sum_row: Value  # in `dq_sums`
     rank: Value
     contributors: Value
 
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.rank, self.contributors)
 
-_ORDER_BYTES = 32
 
-
-@dataclass(frozen=True)
-class Mailbox:
-    """Where a warpgroup leaves a result for its writing warp, which offers it anew for each."""
-
-    address: Value
-    ring: Ring  # full: offered; empty: returned with a result
-
-    def tile(self, rows: int, columns: int, dtype: type[Numeric]) -> SharedTile:
-        return SharedTile(self.address, rows, columns, dtype, rows * PANEL_ROW_BYTES)
+_ORDER_BYTES, _FLAGS_BYTES = 32, 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,8 @@ class Storage:
     q: SharedTile
     dout: SharedTile
     ds: SharedTile
-    mailboxes: Value
+    addends: SharedTile | None
+    mailboxes: Value  # where each warpgroup leaves a result for the writing warp
     step_notes: Value
     order_records: Value
     keys: Ring
@@ -73,8 +67,8 @@ class Storage:
     steps: Ring
     score_gradients: Ring
     orders: Ring
-    permits: Ring  # only its full barriers count: the turn of the order in that stage has come
-    mailbox_rings: tuple[Ring, Ring]
+    permits: Ring  # stage by stage with `orders`, which keeps it from overflowing
+    mail: Ring  # full: both mailboxes are offered; empty: both are returned with a result
     scheduler: Scheduler
     config: BackwardConfig
 
@@ -82,30 +76,41 @@ class Storage:
     def allocate(
         cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric]
     ) -> Storage:
-        warps = WARPGROUPS * wgmma.WARPS
+        warps, addends = WARPGROUPS * wgmma.WARPS, None
+        if config.adds_statistics:
+            addends = column_vectors.allocate_addends(memory, config.queries, 2 * STEP_STAGES)
         return cls(
             k=memory.tile(config.keys, config.key_width, dtype, config.key_stages),
             v=memory.tile(config.keys, config.value_width, dtype),
             q=memory.tile(config.queries, config.key_width, dtype, STEP_STAGES),
             dout=memory.tile(config.queries, config.value_width, dtype, STEP_STAGES),
             ds=memory.tile(config.queries, config.keys, dtype),
+            addends=addends,
             mailboxes=memory.reserve(WARPGROUPS * dq_block_bytes(config), SWIZZLE_BYTES),
             step_notes=memory.reserve(STEP_STAGES * _notes_bytes(config)),
             order_records=memory.reserve(_ORDER_STAGES * _ORDER_BYTES),
-            keys=memory.ring(config.key_stages, 1, WARPGROUPS),
+            keys=memory.ring(config.key_stages, 1, 1),
             values=memory.ring(1, 1, warps),
-            steps=memory.ring(STEP_STAGES, 1, warps),
+            steps=memory.ring(STEP_STAGES, 2, warps),  # for the copies, and for the notes
             score_gradients=memory.ring(1, warps, warps),
-            orders=memory.ring(_ORDER_STAGES, 1, WARPGROUPS),
+            orders=memory.ring(_ORDER_STAGES, 1, 1),
             permits=memory.ring(_ORDER_STAGES, 1, 1),
-            mailbox_rings=(memory.ring(1, 1, wgmma.WARPS), memory.ring(1, 1, wgmma.WARPS)),
+            mail=memory.ring(1, 1, warps),
             scheduler=Scheduler.allocate(memory, KeyTile, warps + wgmma.WARPS),
             config=config,
         )
 
     def notes(self, stage: Value) -> StepNotes:
-        first, vector = self.step_notes + stage * _notes_bytes(self.config), 4 * self.config.queries
-        return StepNotes(first, first + vector, first + 2 * vector, first + 4 * vector)
+        flags, queries = self.step_notes + stage * _notes_bytes(self.config), self.config.queries
+        vectors = flags + _FLAGS_BYTES + backward_masks.size(queries)
+        return StepNotes(
+            flags, flags + _FLAGS_BYTES, vectors, vectors + column_vectors.size(queries)
+        )
+
+    def statistic_addends(self, stage: Value) -> tuple[SharedTile, SharedTile]:
+        """What is added to S, and to -dP."""
+        assert self.addends is not None
+        return self.addends[2 * stage], self.addends[2 * stage + 1]
 
     def write_order(self, stage: Value, order: Order) -> None:
         record = self.order_records + stage * _ORDER_BYTES
@@ -117,31 +122,36 @@ class Storage:
         words = ptx.load("shared", record, Int32, 4) + ptx.load("shared", record + 16, Int32, 4)
         return Order(*words[: len(Order._fields)])
 
-    def mailbox(self, warpgroup: Value) -> Mailbox:
-        first, second = self.mailbox_rings
-        ring = replace(first, address=first.address + warpgroup * (second.address - first.address))
-        return Mailbox(self.mailboxes + warpgroup * dq_block_bytes(self.config), ring)
+    def mailbox(self, warpgroup: int) -> Value:
+        return self.mailboxes + warpgroup * dq_block_bytes(self.config)
 
-    def key_share(self, tile: SharedTile, warpgroup: Value) -> SharedTile:
+    def key_share(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The keys of K or V that a warpgroup works on."""
         if self.config.splits_columns:
             return tile
         return tile.row_slice(warpgroup * wgmma.ROWS, wgmma.ROWS)
 
-    def column_share(self, tile: SharedTile, warpgroup: Value) -> SharedTile:
+    def column_share(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The columns that go into a warpgroup's dK or dV."""
         if not self.config.splits_columns:
             return tile
         return tile.panel_slice(warpgroup * (tile.panels // 2), tile.panels // 2)
 
-    def staged_dk(self, stage: Value, warpgroup: Value) -> SharedTile:
+    def staged_dk(self, stage: Value, warpgroup: int) -> SharedTile:
         return self.column_share(self.key_share(self.k[stage], warpgroup), warpgroup)
 
-    def staged_dv(self, warpgroup: Value) -> SharedTile:
+    def staged_dv(self, warpgroup: int) -> SharedTile:
         columns = self.column_share(self.v, warpgroup).columns
-        return self.mailbox(warpgroup).tile(wgmma.ROWS, columns, self.v.dtype)
+        return self._in_mailbox(warpgroup, wgmma.ROWS, columns)
 
-    def dq_origin(self, warpgroup: Value) -> tuple[Value, Value]:
+    def staged_dq(self, warpgroup: int) -> SharedTile:
+        return self._in_mailbox(warpgroup, *self.config.dq_block)
+
+    def _in_mailbox(self, warpgroup: int, rows: int, columns: int) -> SharedTile:
+        address = self.mailbox(warpgroup)
+        return SharedTile(address, rows, columns, self.q.dtype, rows * PANEL_ROW_BYTES)
+
+    def dq_origin(self, warpgroup: int) -> tuple[int, int]:
         """The first query and column of a warpgroup's block of dQ."""
         queries, columns = self.config.dq_block
         return (
@@ -155,4 +165,5 @@ def dq_block_bytes(config: BackwardConfig) -> int:
 
 
 def _notes_bytes(config: BackwardConfig) -> int:
-    return 16 * config.queries + 16
+    vectors = 0 if config.adds_statistics else 2 * column_vectors.size(config.queries)
+    return _FLAGS_BYTES + backward_masks.size(config.queries) + vectors

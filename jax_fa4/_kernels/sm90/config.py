@@ -83,11 +83,12 @@ class BackwardConfig:
     value_width: int
     queries: int  # in a step
     key_stages: int
+    adds_statistics: bool = False  # the tensor cores take lse from S, and dP from delta
 
     @property
-    def scores_first(self) -> bool:
-        """Whether S starts before a step's notes are read. Measured: it pays only at this width."""
-        return self.key_width == 128
+    def hurries_ds(self) -> bool:
+        """Whether the second warpgroup shares dS before it starts dV. Measured: it pays at 64."""
+        return self.key_width == 64
 
     @property
     def splits_columns(self) -> bool:

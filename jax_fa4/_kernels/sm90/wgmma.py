@@ -18,7 +18,7 @@ from jax_fa4._kernels.tiles import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedTile
 ROWS = 64
 WARPS = 4
 THREADS = 128
-_DEPTH = 16  # of one instruction
+DEPTH = 16  # of one instruction
 _DESCRIPTOR_HIGH_WORD = 1 << 30 | SWIZZLE_BYTES >> 4  # 128-byte swizzle; stride between 8 rows
 
 
@@ -50,19 +50,23 @@ def multiply(
     sign: int = 1,
     fenced: bool = False,
     pieces: int = 1,
+    plus: tuple[Fragment, SharedTile] | None = None,
 ) -> Pending:
     """Starts `sign * left @ right`, added to `onto` if there is one and `accumulate` holds.
 
     It begins with a `fence` unless `fenced`. `pieces` cuts `right` by panels, for instructions that
-    name fewer registers.
+    name fewer registers. `plus` is a further product to add, whose left operand is fenced too.
     """
     onto = onto or []
     if not fenced:
-        onto = fence(onto, None if isinstance(left, SharedTile) else left)
+        registers = [] if isinstance(left, SharedTile) else left
+        onto = fence(onto, registers + (plus[0] if plus else []))
     entries, panels, result = len(onto) // pieces, right.panels // pieces, []
     for i in range(pieces):
         piece = right if pieces == 1 else right.panel_slice(i * panels, panels)
         result += _contract(left, piece, onto[i * entries :][:entries], accumulate, sign)
+    if plus:  # last, as each step cuts its terms to the precision of the largest
+        result = _contract(*plus, result, accumulate=True, sign=1)
     ptx.asm("wgmma.commit_group.sync.aligned;")
     return Pending(result)
 
@@ -78,7 +82,7 @@ def _contract(
         lefts = [[word] for word in _descriptor_words(left, depth, along_rows=left.transposed)]
         flags = f"{sign}, 1, {int(left.transposed)}, {int(not right.transposed)}"
     else:
-        lefts = [left[4 * i : 4 * i + 4] for i in range(depth // _DEPTH)]
+        lefts = [left[4 * i : 4 * i + 4] for i in range(depth // DEPTH)]
         flags = f"{sign}, 1, {int(not right.transposed)}"
     text = _instruction(columns, right.dtype, len(lefts[0]), flags)
     for step, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
@@ -97,7 +101,7 @@ def _descriptor_words(tile: SharedTile, depth: int, along_rows: bool) -> list[Va
     first = (tile.address >> 4 & 0x3FFF) + (tile.panel_bytes >> 4 << 16)
     offsets = [
         k * PANEL_ROW_BYTES if along_rows else k // 64 * tile.panel_bytes + k % 64 * 2
-        for k in range(0, depth, _DEPTH)
+        for k in range(0, depth, DEPTH)
     ]
     return [first + (offset >> 4) for offset in offsets]
 

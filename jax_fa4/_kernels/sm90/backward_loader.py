@@ -1,0 +1,92 @@
+"""The warp of the Hopper backward that claims its items and brings their operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+
+from jax_fa4._kernels import ptx, tma
+from jax_fa4._kernels.backward_arguments import Arguments
+from jax_fa4._kernels.backward_steps import Step, Steps
+from jax_fa4._kernels.barriers import Cursor, Ring
+from jax_fa4._kernels.ptx import Fragment, Value
+from jax_fa4._kernels.scheduler import Work
+from jax_fa4._kernels.sm90 import backward_masks, column_vectors
+from jax_fa4._kernels.sm90.backward_storage import FIRST_AT_DQ, LAST_AT_DQ, NEEDS_MASK, Storage
+from jax_fa4._kernels.tiles import SharedTile
+
+
+@dataclass(frozen=True)
+class Loader:
+    storage: Storage
+    arguments: Arguments
+    steps: Steps
+    slots: Cursor
+
+    @cute.jit
+    def run(self) -> None:
+        storage, inbox = self.storage, self.storage.scheduler.inbox()
+        keys, values = storage.keys.producer(), storage.values.producer()
+        claims = storage.scheduler.ring.producer()
+        self.claim(claims)
+        work = inbox.receive()
+        while work.exists:
+            self.load_keys(self.arguments.k, storage.keys, keys.wait(), storage.k, work)
+            self.load_keys(self.arguments.v, storage.values, values.wait(), storage.v, work)
+            self.steps.walk(work, self)
+            self.claim(claims)
+            work = inbox.receive()
+
+    def claim(self, claims: Cursor) -> None:
+        table, counter = self.arguments.key_table, self.arguments.counter
+        self.storage.scheduler.claim(claims, table, counter, self.arguments.items_per_key_tile)
+
+    def load_keys(
+        self, array: cute.CopyAtom, ring: Ring, stage: Value, stages: SharedTile, work: Work
+    ) -> None:
+        full, head = ring.full(stage), self.steps.kv_head(work)
+        full.arrive_expecting(stages.size)
+        tma.Rows.of(array).load(stages[stage], work.tile.row, work.tile.rows, head, full)
+
+    def visit(self, step: Step) -> None:
+        storage, arguments, queries = self.storage, self.arguments, step.queries
+        flags = (
+            ptx.where(step.needs_mask, NEEDS_MASK, 0)
+            | ptx.where(step.turn.is_first, FIRST_AT_DQ, 0)
+            | ptx.where(step.turn.is_last, LAST_AT_DQ, 0)
+        )
+        count = storage.config.queries
+        statistics = ptx.address_of(arguments.statistics, step.index, step.head)
+        log_totals, deltas = (
+            column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1)
+        )
+
+        stage = self.slots.wait()
+        full = storage.steps.full(stage)
+        full.arrive_expecting(storage.q.size + storage.dout.size)
+        for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
+            tma.Rows.of(array).load(stages[stage], queries.row, queries.rows, step.head, full)
+
+        ptx.elected("st.shared.b32 [$0], $1;", storage.notes(stage).flags, flags)
+        self.write_statistics(stage, log_totals, deltas)
+        self.write_mask(stage, step)
+        full.arrive()
+
+    def write_statistics(self, stage: Value, log_totals: Fragment, deltas: Fragment) -> None:
+        if not self.storage.config.adds_statistics:
+            column_vectors.write(self.storage.notes(stage).log_totals, log_totals)
+            column_vectors.write(self.storage.notes(stage).deltas, deltas)
+            return
+        to_scores, to_differences = self.storage.statistic_addends(stage)
+        unit = -ptx.reciprocal(self.arguments.score_scale.outer)
+        column_vectors.write_addend(to_scores, [x * unit for x in log_totals])
+        column_vectors.write_addend(to_differences, deltas)
+        ptx.fence_shared_for_async()
+
+    @cute.jit
+    def write_mask(self, stage: Value, step: Step) -> None:
+        if step.needs_mask:
+            intervals = ptx.address_of(self.arguments.intervals, step.index)
+            mask, queries = self.storage.notes(stage).mask, self.storage.config.queries
+            backward_masks.write(mask, intervals, step.first_key, queries)
