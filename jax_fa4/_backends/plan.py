@@ -19,7 +19,7 @@ _TYPICAL_SMS = 132
 # The bytes that a typical running tile reads, summed over the heads that run side by side. Measured
 # on an H200: with more, L2 misses; with less, the backward's tiles follow each other so closely
 # that they wait for their turns, the more so in a fixed order.
-_FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 14 << 20, 19 << 20, 27 << 20
+_FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 14 << 20, 23 << 20, 27 << 20
 
 
 class QueryPlan(NamedTuple):

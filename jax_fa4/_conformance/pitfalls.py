@@ -157,6 +157,19 @@ _add("extreme-scores", Tier.QUICK, _extreme_scores, _MANY)
 _add("extreme-scores-decode", Tier.QUICK, _extreme_scores, 1)
 
 
+def _equal_scores(*scales_and_sizes: tuple[float, float]) -> list[Call]:
+    """With the same score everywhere, an error in the backward's weights does not average out."""
+    calls = (
+        _filled(_call("single", [20], [64], scale=scale), q=size, k=size, dout=1)
+        for scale, size in scales_and_sizes
+    )
+    return [call.but(cancels=True, expected={"dv": 20 / 64}) for call in calls]
+
+
+_add("extreme-scores-at-odd-scales", Tier.FULL, _equal_scores, (0.107, 97), (0.09, 106), (3.3, 17))
+_add("vanishing-scale", Tier.RARE, _equal_scores, (2.0**-64, 1), (2.0**-126, 2.0**60))
+
+
 def _partial_tiles(*lengths: int) -> list[Call]:
     return [_ramp(_call("single", [length], None)) for length in lengths]
 

@@ -79,8 +79,8 @@ class Loader:
             column_vectors.write(self.storage.notes(stage).deltas, deltas)
             return
         to_scores, to_differences = self.storage.statistic_addends(stage)
-        unit = -ptx.reciprocal(self.arguments.score_scale.outer)
-        column_vectors.write_addend(to_scores, [x * unit for x in log_totals])
+        unscaled = _divided(log_totals, -self.arguments.score_scale.outer)
+        column_vectors.write_addend(to_scores, unscaled)
         column_vectors.write_addend(to_differences, deltas)
         ptx.fence_shared_for_async()
 
@@ -90,3 +90,14 @@ class Loader:
             intervals = ptx.address_of(self.arguments.intervals, step.index)
             mask, queries = self.storage.notes(stage).mask, self.storage.config.queries
             backward_masks.write(mask, intervals, step.first_key, queries)
+
+
+def _divided(values: Fragment, divisor: Value) -> Fragment:
+    """A product with the reciprocal is a few units off, which at the largest scores is 1% of P."""
+    inverse = ptx.reciprocal(divisor)
+    rough = [x * inverse for x in values]
+    refined = [
+        ptx.fma(ptx.fma(q, -divisor, x), inverse, q) for q, x in zip(rough, values, strict=True)
+    ]
+    # Refining the infinity of a row without keys gives NaN.
+    return [ptx.where(x == x, x, q) for x, q in zip(refined, rough, strict=True)]
