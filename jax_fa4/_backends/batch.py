@@ -53,6 +53,8 @@ class Batch:
     window: tuple[int | None, int | None] = (None, None)  # causal is a right side of 0; below 2^30
     key_start: jax.Array | None = None  # int32 [Tq], any values; segment ids arrive as these two
     key_end: jax.Array | None = None
+    # Each row's `[start, end)` by its segment ids alone, where all rows of q and k are real.
+    documents: tuple[jax.Array, jax.Array] | None = None
     page_table: jax.Array | None = None  # int32 [N, max_pages], clamped into the pool
     page_size: int | None = None
     k_scale: jax.Array | None = None

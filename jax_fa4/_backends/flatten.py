@@ -27,7 +27,9 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
     # Lanes that share a pool of pages must not each get a copy of it.
     key_lanes = _pool_lanes(operands) if paged else lanes
     queries = query_slots(operands)
-    key_start, key_end = _key_ranges(operands, queries)
+    segments = _segment_ranges(operands, queries) if "segment_ids" in operands else None
+    key_start, key_end = _key_ranges(operands, segments)
+    is_plain = not operands.keys() & {"cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"}
     return Batch(
         q=merge_lanes(operands["q"], lanes),
         k=_key_rows(operands["k"], key_lanes),
@@ -38,6 +40,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         window=problem.window,
         key_start=key_start,
         key_end=key_end,
+        documents=segments if is_plain else None,
         page_table=_page_table(operands) if paged else None,
         page_size=operands["k"].shape[-3] if paged else None,
         k_scale=_scale_rows(operands, "k_scale", key_lanes),
@@ -148,23 +151,26 @@ def _scale_rows(operands: Operands, name: str, key_lanes: tuple[int, ...]) -> ja
     return scale.reshape(-1, heads)
 
 
-def _key_ranges(operands: Operands, queries: Slots) -> tuple[jax.Array | None, jax.Array | None]:
+def _key_ranges(
+    operands: Operands, segments: tuple[jax.Array, jax.Array] | None
+) -> tuple[jax.Array | None, jax.Array | None]:
     lanes = lane_shape(operands)
     start, end = (
         merge_lanes(operands[name], lanes) if name in operands else None
         for name in ("key_start", "key_end")
     )
-    if "segment_ids" not in operands:
+    if segments is None:
         return start, end
-    run_start, run_end = _segment_ranges(_by_lane(operands["segment_ids"], lanes), queries)
+    run_start, run_end = segments
     return (
         run_start if start is None else jnp.maximum(start, run_start),
         run_end if end is None else jnp.minimum(end, run_end),
     )
 
 
-def _segment_ranges(ids: jax.Array, queries: Slots) -> tuple[jax.Array, jax.Array]:
+def _segment_ranges(operands: Operands, queries: Slots) -> tuple[jax.Array, jax.Array]:
     """The keys in each row's segment, counted from the start of the row's sequence."""
+    ids = _by_lane(operands["segment_ids"], lane_shape(operands))
     start, end = run_bounds(ids)
     start, end = start.ravel(), jnp.where(ids < 0, 0, end).ravel()
     if queries.size is not None:

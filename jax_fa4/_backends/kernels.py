@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jax_fa4._backends import decode, mixed, sm90, sm100, sm100_backward
 from jax_fa4._backends.batch import Batch
+from jax_fa4._backends.documents import split_at_documents
 from jax_fa4._runtime import Target
 
 _WIDEST_HEAD = 256
@@ -49,7 +50,7 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     general = (sm90 if target.arch == "sm_90a" else sm100).forward
     if mixed.applies(batch):
         return mixed.forward(batch, target, general)
-    return general(batch, target)
+    return general(split_at_documents(batch), target)
 
 
 def backward(
@@ -62,4 +63,4 @@ def backward(
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
     backend = sm90 if target.arch == "sm_90a" else sm100_backward
-    return backend.backward(batch, out, lse, dout, dlse, target)
+    return backend.backward(split_at_documents(batch), out, lse, dout, dlse, target)

@@ -114,7 +114,7 @@ def plan_backward(
 def _ending_on_light_tiles(keys: KeyTile, run: Run) -> KeyTile:
     """The tiles of a dense batch, with each row's rotated for an even finish.
 
-    Documents lie anywhere in a row of segment ids, and a long one that starts last would keep a few
+    Under key ranges heavy tiles lie anywhere in a row, and one that starts last would keep a few
     SMs busy after the others are done. The turns at dQ rule out a sort, but not a rotation.
     """
     work = keys.query_tiles.reshape(run.sequences, 1, run.tiles).astype(jnp.float32)

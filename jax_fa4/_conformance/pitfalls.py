@@ -170,6 +170,18 @@ _add("extreme-scores-at-odd-scales", Tier.FULL, _equal_scores, (0.107, 97), (0.0
 _add("vanishing-scale", Tier.RARE, _equal_scores, (2.0**-64, 1), (2.0**-126, 2.0**60))
 
 
+def _long_documents(**fields: Any) -> list[Call]:
+    """Documents that start inside a tile, among short ones and masked rows."""
+    lengths = [[140, 9, 290, 21, 140], [5, 250, 45, 130, 170]]
+    ids = [np.repeat(_int32([0, 1, 0, -1, 2]), row) for row in lengths]
+    return [_call("dense", [600, 600], None, **fields).with_arrays(segment_ids=np.stack(ids))]
+
+
+_add("long-documents", Tier.QUICK, _long_documents, causal=True, heads=(2, 1))
+_add("long-documents-ranges", Tier.FULL, _long_documents, ranges=(True, True), deterministic=True)
+_add("long-documents-fp8", Tier.RARE, _long_documents, fp8=jnp.float8_e4m3fn, scales=("block",) * 2)
+
+
 def _partial_tiles(*lengths: int) -> list[Call]:
     return [_ramp(_call("single", [length], None)) for length in lengths]
 

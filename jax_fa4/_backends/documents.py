@@ -1,0 +1,45 @@
+"""Gives the long documents in a row of segment ids slots of their own.
+
+Tiles then start where those documents do, and go longest first, as in a packed batch. Tiles that
+straddle two documents would cost about a tenth more on documents of a few hundred tokens.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jax_fa4._backends.batch import Batch, Slots
+from jax_fa4._backends.scans import running_max
+
+_SPACING = 256  # of the rows that are looked at, which bounds the slots without a search
+_SHORTEST = 128  # before a shorter document, the partial tile of a cut costs more than it saves
+_MOST_ROWS = 2**18  # the plan of uneven slots is quadratic
+
+
+def split_at_documents(batch: Batch) -> Batch:
+    """The same problem, with each row cut before the long documents in it."""
+    size, rows = batch.queries.size, len(batch.q)
+    if batch.documents is None or size is None or size <= _SPACING or rows > _MOST_ROWS:
+        return batch
+    start, end = (bound.reshape(-1, size)[:, ::_SPACING] for bound in batch.documents)
+    cuts = running_max(jnp.where(end - start >= _SHORTEST, start, 0))
+    offsets = jnp.append(cuts + batch.queries.offsets[:-1, None], jnp.int32(rows))
+    slots = Slots(offsets, jnp.diff(offsets), None)
+
+    # A cut between two rows that were looked at belongs to the later one.
+    earlier, later = (
+        jnp.repeat(x, _SPACING, axis=1)[:, :size]
+        for x in (cuts, jnp.concatenate([cuts[:, 1:], cuts[:, -1:]], axis=1))
+    )
+    origin = jnp.where(later <= jnp.arange(size), later, earlier).ravel()
+    assert batch.key_start is not None and batch.key_end is not None
+    return dataclasses.replace(
+        batch,
+        queries=slots,
+        keys=slots,
+        key_start=batch.key_start - origin,
+        key_end=jnp.maximum(batch.key_end, origin) - origin,
+        documents=None,
+    )
