@@ -28,7 +28,8 @@ def split_at_documents(batch: Batch) -> Batch:
     offsets = jnp.append(cuts + batch.queries.offsets[:-1, None], jnp.int32(rows))
     slots = Slots(offsets, jnp.diff(offsets), None)
 
-    # A cut between two rows that were looked at belongs to the later one.
+    # A row's slot starts at the cut of the looked-at row before it, or of the one after. That
+    # spares the search in `slot_of`.
     earlier, later = (
         jnp.repeat(x, _SPACING, axis=1)[:, :size]
         for x in (cuts, jnp.concatenate([cuts[:, 1:], cuts[:, -1:]], axis=1))

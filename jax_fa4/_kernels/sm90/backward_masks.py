@@ -13,17 +13,17 @@ from cutlass import Float32, Int32
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.sm90 import wgmma
+from jax_fa4._kernels.sm90.column_vectors import WARP_COLUMNS, padded
 
 _MOST_KEYS = 128
 _BIASES = 0x80807F7F - 2**32
 _PER_KEY = 0x01010000 - 0x00000101
 _TOP_BITS = 0x00800080, 0x80008000  # of a word's two queries
-_WARP_QUERIES = 64  # two for each lane
 
 
 def size(queries: int) -> int:
     """In bytes: a share for each of the four threads that hold a row."""
-    return 2 * _WARP_QUERIES * -(-queries // _WARP_QUERIES)
+    return 2 * padded(queries)
 
 
 def _share(mask: Value, queries: int) -> Value:
@@ -32,7 +32,7 @@ def _share(mask: Value, queries: int) -> Value:
 
 def write(mask: Value, intervals: Value, first_key: Value, queries: int) -> None:
     """A warp makes the mask from a query tile's `intervals` in global memory."""
-    for first in range(0, queries, _WARP_QUERIES):
+    for first in range(0, queries, WARP_COLUMNS):
         query = ptx.clamp(first + 2 * ptx.lane(), 0, queries - 2)
         bounds = ptx.load("global.nc", intervals + 8 * query, Int32, 4)
         start, end, next_start, next_end = (ptx.clamp(x - first_key, 0, _MOST_KEYS) for x in bounds)

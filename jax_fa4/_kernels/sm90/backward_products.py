@@ -46,7 +46,7 @@ class Keys(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """A step's stage, and the notes that are read before its products starve other readers."""
+    """A step's stage, and the notes that are read ahead, as running products starve readers."""
 
     stage: Value
     flags: Value

@@ -15,7 +15,7 @@ from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.sm90 import wgmma
 from jax_fa4._kernels.tiles import SharedMemory, SharedTile
 
-_WARP_COLUMNS = 64  # two for each lane
+WARP_COLUMNS = 64  # two for each lane
 _TWO_ONES = 0x3F803F80
 _SPLIT = """{
     .reg .b32 bits;
@@ -29,23 +29,28 @@ _SPLIT = """{
 }"""  # $2 cut to bfloat16, and the rest; an infinity leaves no rest
 
 
+def padded(columns: int) -> int:
+    """With the spare columns of a warp's last round."""
+    return WARP_COLUMNS * -(-columns // WARP_COLUMNS)
+
+
 def fetch(vector: Value, columns: int) -> Fragment:
     """This lane's share of a vector in global memory. Lanes past its end repeat the last pair."""
-    firsts = [2 * ptx.lane() + first for first in range(0, columns, _WARP_COLUMNS)]
-    if columns % _WARP_COLUMNS:
+    firsts = [2 * ptx.lane() + first for first in range(0, columns, WARP_COLUMNS)]
+    if columns % WARP_COLUMNS:
         firsts = [ptx.clamp(first, 0, columns - 2) for first in firsts]
     return [x for first in firsts for x in ptx.load("global.nc", vector + 4 * first, Float32, 2)]
 
 
 def size(columns: int) -> int:
     """The bytes that `write` fills."""
-    return 4 * _WARP_COLUMNS * -(-columns // _WARP_COLUMNS)
+    return 4 * padded(columns)
 
 
 def write(vector: Value, share: Fragment) -> None:
     """Puts what a warp fetched in shared memory, for `wgmma.read_columns`."""
     for i in range(0, len(share), 2):
-        ptx.store("shared", vector + 8 * ptx.lane() + 2 * _WARP_COLUMNS * i, share[i : i + 2])
+        ptx.store("shared", vector + 8 * ptx.lane() + 2 * WARP_COLUMNS * i, share[i : i + 2])
 
 
 def allocate_addends(memory: SharedMemory, columns: int, count: int) -> SharedTile:
