@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_fa4._dense.blockwise import Dropout
 from jax_fa4._dense.dot_product import top_left_window
 from jax_fa4._dense.routing import dense_attention
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+
+def _promote_dtype(arrays: tuple[Any, ...], /, **options: Any) -> list[Any]:
+    """Linen's function, called as nnx calls its own."""
+    return linen.dtypes.promote_dtype(*arrays, **options)
 
 
 # linen passes on only the keywords that it finds in this signature: `**kwargs` would lose the mask.
@@ -32,7 +40,7 @@ def dot_product_attention(
     precision: PrecisionLike = None,
     module: linen.Module | nnx.Module | None = None,
     *,
-    promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
+    promote_dtype: Callable[..., Any] = _promote_dtype,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: None = None,
@@ -145,10 +153,15 @@ def _sow_weights(
     precision: PrecisionLike,
 ) -> None:
     """The kernels never hold the weights, so Flax computes them a second time."""
-    weights = nnx.nn.attention.dot_product_attention_weights(
-        query, key, bias, mask, precision=precision, is_causal=is_causal
-    )
+    key = jnp.repeat(key, query.shape[-2] // key.shape[-2], axis=-2)
+    if is_causal:
+        causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
+        causal = jnp.expand_dims(causal, range((query if mask is None else mask).ndim - 2))
+        mask = causal if mask is None else jnp.where(mask, causal, False)
+    weights = linen.dot_product_attention_weights(query, key, bias, mask, precision=precision)
     if isinstance(module, linen.Module):
         module.sow("intermediates", "attention_weights", weights)
     else:
+        from flax import nnx
+
         module.sow(nnx.Intermediate, "attention_weights", weights)

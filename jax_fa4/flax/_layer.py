@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 
 from jax_fa4._api import describe_call
 from jax_fa4._dense.routing import dense_attention
@@ -17,11 +18,6 @@ from jax_fa4.flax._decode_cache import Cache
 
 TransformQK = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
-_PLAIN_FUNCTIONS = (
-    linen.dot_product_attention,
-    nnx.dot_product_attention,
-    _function.dot_product_attention,
-)
 _CACHE_OPTIONS = ("page_table", "k_scale", "v_scale")
 _NOT_IN_DECODE = ("cu_seqlens_q", "cu_seqlens_k", "segment_ids", "seqused_k")
 
@@ -33,7 +29,9 @@ class Attended(NamedTuple):
 
 
 def check_attention_fn(attention_fn: Callable[..., Any]) -> None:
-    if attention_fn not in _PLAIN_FUNCTIONS:
+    # Only a caller who has imported nnx can hold its function.
+    modules = _function, linen, sys.modules.get("flax.nnx", linen)
+    if all(attention_fn is not module.dot_product_attention for module in modules):
         raise ValueError(
             f"attention_fn is {attention_fn!r}, but this layer always runs jax_fa4.attention: "
             "pass its options, and transform_qk for a rotary embedding, to the call"

@@ -146,3 +146,6 @@ class Attention(nnx.MultiHeadAttention):
         if stream is None:
             raise ValueError("dropout needs rngs in the call, since the layer has keep_rngs=False")
         return stream()
+
+
+Attention.__module__ = "jax_fa4.flax"  # the name that pickled models record

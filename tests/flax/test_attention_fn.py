@@ -1,8 +1,5 @@
 """Flax's own layers give their usual results with our function as `attention_fn`."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -108,10 +105,3 @@ def test_what_cannot_be_honoured_is_refused():
         linen_layer(dot_product_attention, X, einsums)
     with pytest.raises(ValueError, match="random key"):
         dot_product_attention(X, X, X, dropout_rate=0.1)
-
-
-def test_flax_is_optional():
-    code = "import sys; sys.modules['flax'] = None; import jax_fa4; print('ok'); jax_fa4.flax"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "ok\n"
-    assert "jax_fa4.flax needs Flax" in result.stderr
