@@ -182,8 +182,8 @@ def describe_call(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Problem, _ar
 @functools.partial(jax.jit, static_argnums=0)
 def _attend(problem: Problem, arrays: Operands) -> tuple[jax.Array, jax.Array]:
     operands = _arguments.to_operands(arrays)
-    if problem.scale <= 0:
+    if (sign := np.sign(np.float32(problem.scale))) <= 0:
         # Backends take a row's largest score before scaling it, so q carries the sign, exactly.
-        operands["q"] *= -1 if problem.scale else 0
-        problem = dataclasses.replace(problem, scale=-problem.scale or 1.0)
+        operands["q"] *= int(sign)
+        problem = dataclasses.replace(problem, scale=-problem.scale if sign else 1.0)
     return autodiff.attend(problem, operands)

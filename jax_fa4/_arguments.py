@@ -23,6 +23,8 @@ _PAGE_MULTIPLE = 16
 _INT32 = np.iinfo(np.int32)
 _HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _FLOAT_NAMES = ("k_scale", "v_scale", "sinks")
+# Below this, a sink stands for -inf, as `finfo.min` does. In base 2 it would leave float32's range.
+_LOWEST_SINK = -(2.0**127)
 
 
 def check_arrays(q: Any, k: Any, v: Any, *, key_ranges: Any = None, **optional: Any) -> Arrays:
@@ -287,6 +289,9 @@ def _expect_shape(arrays: Mapping[str, Any], name: str, shape: tuple, meaning: s
 def _canonical_dtype(name: str, array: Any) -> jax.Array:
     if name in ("q", "k", "v", "segment_ids"):
         return jnp.asarray(array)
+    if name == "sinks":
+        sinks = jnp.asarray(array, jnp.float32)
+        return jnp.where(sinks < _LOWEST_SINK, -jnp.inf, sinks)
     if name in _FLOAT_NAMES:
         return jnp.asarray(array, jnp.float32)
     return jnp.asarray(saturate_to_int32(array))

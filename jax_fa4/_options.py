@@ -13,6 +13,9 @@ from jax_fa4._backends import choice
 from jax_fa4._problem import MAX_ROWS, Problem
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Beyond these, `score / softcap` may leave float32's range. A cap so large changes no float32 score
+# below 2^52, and one so small leaves all weights equal.
+_LEAST_SOFTCAP, _NO_SOFTCAP = 2.0**-64, 2.0**64
 
 
 def describe_problem(
@@ -74,7 +77,7 @@ def _softcap(value: Any) -> float | None:
     softcap = _static_float("softcap", value)
     if softcap <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
-    return softcap
+    return None if softcap >= _NO_SOFTCAP else max(softcap, _LEAST_SOFTCAP)
 
 
 def _window(window_size: Any) -> tuple[int | None, int | None]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends import plan
+from jax_fa4._backends import float16_range, plan
 from jax_fa4._backends.batch import Batch
+from jax_fa4._kernels.records import Run
 from jax_fa4._runtime import Target, run_kernel
 
 # With this many work items, a KV head's group of query heads is not split further. An even finish
@@ -45,6 +46,10 @@ def run_backward(
     tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_item)
     query_tiles, key_tiles = tiles.queries.table.shape[0], tiles.keys.shape[0]
     k, v, kv_factors = _widened(batch)
+    ds_scales = None
+    if dout.dtype == jnp.float16:
+        sequences = batch.keys.slot_of(tiles.keys[:, len(Run._fields)])  # by each tile's first row
+        ds_scales = float16_range.ds_scales(batch, v, dout, dlse).at[sequences].get(mode="clip")
     # A block with one contributor goes straight to its result, and needs no scratch.
     sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
     sums_dkv = heads_per_item < batch.group
@@ -79,6 +84,7 @@ def run_backward(
             "v": v,
             "dout": dout,
             "kv_factors": kv_factors,
+            "ds_scales": ds_scales,
             "statistics": statistics,
             "key_table": tiles.keys,
             **query_plan,

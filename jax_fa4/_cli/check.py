@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import fnmatch
 import time
 
@@ -10,7 +11,7 @@ from absl import flags
 
 from jax_fa4._backends.choice import BACKENDS, default_backend, requested_backend
 from jax_fa4._cli import UsageError, precompile
-from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases
+from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases, supported_calls
 from jax_fa4._runtime import dirty_outputs
 
 FLAGS = flags.FlagValues()
@@ -35,18 +36,21 @@ def run() -> int:
         raise UsageError(error) from error
     cases = _chosen_cases()
     if FLAGS.compile_only:
-        calls = (call for case in cases for call in case.calls())
+        calls = (call for case in cases for call in supported_calls(case, backend)[0])
         return precompile.fill_cache((program(call, backend), (call.arrays,)) for call in calls)
+    if backend == "auto":  # which would take `xla` for what the kernels lack, and pass
+        backend = default_backend()
     place = "the simulator" if FLAGS.interpret else jax.local_devices()[0].device_kind
-    print(f"Backend {default_backend() if backend == 'auto' else backend} on {place}", flush=True)
-    started, failures = time.monotonic(), 0
+    print(f"Backend {backend} on {place}", flush=True)
+    started, counts = time.monotonic(), collections.Counter[str]()
     with dirty_outputs():
         for case, verdict in run_cases(cases, backend, FLAGS.interpret):
-            failures += bool(verdict.faults)
-            print(_line(case, verdict), *verdict.faults, sep="\n        ", flush=True)
-    seconds = time.monotonic() - started
-    print(f"{len(cases) - failures} of {len(cases)} cases passed in {seconds:.0f} s")
-    return 1 if failures else 0
+            counts[_outcome(verdict)] += 1
+            reasons = verdict.faults or filter(None, [verdict.skipped])
+            print(_line(case, verdict), *reasons, sep="\n        ", flush=True)
+    summary = f"{counts['ok']} of {len(cases)} cases passed in {time.monotonic() - started:.0f} s"
+    print(f"{summary}; {counts['skipped']} skipped" if counts["skipped"] else summary)
+    return 1 if counts["FAILED"] else 0
 
 
 def _chosen_cases() -> list[Case]:
@@ -65,8 +69,12 @@ def _chosen_cases() -> list[Case]:
     return cases
 
 
+def _outcome(verdict: Verdict) -> str:
+    return "FAILED" if verdict.faults else "skipped" if verdict.skipped else "ok"
+
+
 def _line(case: Case, verdict: Verdict) -> str:
-    line = f"{'FAILED' if verdict.faults else 'ok':8}{case.name:36}"
+    line = f"{_outcome(verdict):8}{case.name:36}"
     if not verdict.shares:
         return line.rstrip()
     worst = max(verdict.shares, key=verdict.shares.__getitem__)

@@ -3,11 +3,21 @@
 `python -m jax_fa4 check` runs it on the local device, and the tests on every backend that can run.
 """
 
-from jax_fa4._conformance import pitfalls, variants
+from jax_fa4._conformance import extremes, pitfalls, variants
 from jax_fa4._conformance.case import Call, Case, Tier
 from jax_fa4._conformance.judge import Verdict
-from jax_fa4._conformance.runner import program, run_case, run_cases
+from jax_fa4._conformance.runner import program, run_case, run_cases, supported_calls
 
-CASES = {case.name: case for case in (*variants.CASES, *pitfalls.CASES)}
+CASES = {case.name: case for case in (*variants.CASES, *pitfalls.CASES, *extremes.CASES)}
 
-__all__ = ["CASES", "Call", "Case", "Tier", "Verdict", "program", "run_case", "run_cases"]
+__all__ = [
+    "CASES",
+    "Call",
+    "Case",
+    "Tier",
+    "Verdict",
+    "program",
+    "run_case",
+    "run_cases",
+    "supported_calls",
+]

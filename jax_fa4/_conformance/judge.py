@@ -25,6 +25,7 @@ TOLERANCES = {
 _LSE_ABSOLUTE, _LSE_RELATIVE = 0.004, 1e-5
 # With more than this on one key in most rows, scores count as peaked, and dq and dk as cancelling.
 _PEAKED = 0.5
+_FLOAT16 = np.finfo(np.float16)
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Verdict:
     faults: list[str] = dataclasses.field(default_factory=list)
     # For each result, its largest error as a share of what is allowed: above 1 is a fault.
     shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    skipped: str | None = None  # why a part of the case could not run
 
     def record(self, name: str, share: float, fault: str) -> None:
         self.shares[name] = max(self.shares.get(name, 0.0), share)
@@ -45,17 +47,26 @@ class Verdict:
 
 def judge(call: Call, results: Named, verdict: Verdict) -> None:
     """Adds what is wrong with `results` to `verdict`. A place is (flat row, head, column)."""
+    if missing := (call.result_names | call.expected.keys()) - results.keys():
+        verdict.faults.append(f"the results lack {', '.join(sorted(missing))}")
+        return
+    if not (call.has_reference or call.expected):
+        verdict.faults.append("the call has neither a reference nor expected results")
     _check_types(call, results, verdict)
     tolerance = TOLERANCES[call.arrays["q"].dtype]
     for name, expected in call.expected.items():
         want = _flat(name, np.broadcast_to(expected, results[name].shape))
-        _compare(name, _flat(name, results[name]), want, want, tolerance, verdict)
+        _compare(name, results[name], want, want, tolerance, verdict)
     if not call.has_reference:
         return
     truth = reference.compute(call)
     peaks = truth.peak_weights[truth.live_rows]
     cancels = call.cancels or np.count_nonzero(peaks > _PEAKED) > peaks.size / 2
-    for name in sorted(results.keys() & truth.results.keys()):
+    if call.must_be_spoiled:
+        got, spoiled = _flat("out", results["out"]), ~np.isfinite(truth.results["out"])
+        assert spoiled.any()
+        verdict.forbid("out", spoiled & np.isfinite(got), got, "NaN or infinite")
+    for name in sorted(call.result_names):
         got, want = _flat(name, results[name]), truth.results[name]
         if name not in ("lse", "dsinks"):
             live = truth.live_keys if name in ("dk", "dv") else truth.live_rows
@@ -63,7 +74,7 @@ def judge(call: Call, results: Named, verdict: Verdict) -> None:
         size = want
         if name == "dsinks" or (cancels and name in truth.term_sizes):
             size = np.maximum(np.abs(want), truth.term_sizes[name])
-        _compare(name, got, want, size, tolerance, verdict)
+        _compare(name, results[name], want, size, tolerance, verdict)
 
 
 def _check_types(call: Call, results: Named, verdict: Verdict) -> None:
@@ -83,13 +94,14 @@ def _flat(name: str, array: np.ndarray) -> np.ndarray:
 
 def _compare(
     name: str,
-    got: np.ndarray,
+    result: np.ndarray,
     want: np.ndarray,
     size: np.ndarray,
     tolerance: Tolerance,
     verdict: Verdict,
 ) -> None:
     """Where `want` is NaN, the sequence's own inputs were, and anything goes."""
+    got = _flat(name, result)
     verdict.forbid(name, np.isneginf(want) & ~np.isneginf(got), got, "-inf")
     verdict.forbid(name, np.isfinite(want) & ~np.isfinite(got), got, "finite")
     judged = np.isfinite(want) & np.isfinite(got)
@@ -97,6 +109,9 @@ def _compare(
         return
     got, want, size = (np.where(judged, x, 0) for x in (got, want, size))
     error = np.abs(got - want)
+    if result.dtype == np.float16:  # no subnormal is nearer than half their spacing
+        is_subnormal = np.abs(want) < _FLOAT16.smallest_normal
+        error = np.maximum(error - is_subnormal * float(_FLOAT16.smallest_subnormal) / 2, 0)
     if name == "lse":
         shares = error / (_LSE_ABSOLUTE + _LSE_RELATIVE * np.abs(want))
     else:

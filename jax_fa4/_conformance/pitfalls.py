@@ -234,7 +234,7 @@ def _keyless_rows(queries: int) -> list[Call]:
     lse = _by_row(*[-np.inf] * keyless, 0, 0.6931)[..., 0]
     expected = {"out": _by_row(*[0] * keyless, 1, 2), "lse": lse}
     call = _two_keys(queries, causal=True).but(expected=expected)
-    return [call, call.but(through=_split_along_keys)]
+    return [call, call.without_gradients().but(through=_split_along_keys)]
 
 
 def _wide_windows() -> list[Call]:

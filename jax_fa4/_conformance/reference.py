@@ -86,6 +86,7 @@ def _real_values(arrays: Named) -> Named:
     real["dlse"] = flat_rows(arrays.get("dlse", np.zeros(arrays["q"].shape[:-1])), 1)
     if "sinks" in arrays:
         real["sinks"] = arrays["sinks"].astype(np.float64)
+        real["sinks"][real["sinks"] < -(2.0**127)] = -np.inf
     return real
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from jax_fa4._api import attention
 from jax_fa4._backends.choice import obstacle
-from jax_fa4._conformance.case import Call, Case, Named, Program
+from jax_fa4._conformance.case import Call, Case, Named, Program, differentiable_names
 from jax_fa4._conformance.judge import Verdict, judge
-from jax_fa4._problem import FP8_DTYPES, Pass
+from jax_fa4._problem import Pass
 
 
 def program(call: Call, backend: str, interpret: bool = False) -> Any:
@@ -24,8 +24,21 @@ def program(call: Call, backend: str, interpret: bool = False) -> Any:
     return _jitted(tuple(sorted(keywords.items())), call.through)
 
 
+def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
+    """The case's calls, less the gradients that `backend` lacks, and why it lacks them."""
+    calls, skipped = [], None
+    for call in case.calls():
+        reason = None
+        if "dq" in call.result_names and backend in ("sm90", "sm100"):
+            reason = obstacle(backend, Pass.BACKWARD, call.arrays)
+        calls.append(call.without_gradients() if reason else call)
+        skipped = skipped or reason
+    return calls, skipped and f"only the forward pass ran, as {skipped}"
+
+
 def run_case(case: Case, backend: str, interpret: bool = False) -> Verdict:
-    verdict, previous, calls = Verdict(), None, case.calls()
+    calls, skipped = supported_calls(case, backend)
+    verdict, previous = Verdict([] if calls else ["the case has no calls"], skipped=skipped), None
     for number, call in enumerate(calls, start=1):
         known_faults = len(verdict.faults)
         results = _run_repeatedly(call, program(call, backend, interpret), verdict)
@@ -86,11 +99,6 @@ def _jitted(
     return jax.jit(direct if through is None else functools.partial(through, direct))
 
 
-def _forward_only(backend: str, arrays: Named) -> bool:
-    """Whether these kernels document that they have no backward pass at this head dim."""
-    return backend in ("sm90", "sm100") and bool(obstacle(backend, Pass.BACKWARD, arrays))
-
-
 def _results(keywords: Named, arrays: Named) -> Named:
     arrays = dict(arrays)
     cotangents = {name: arrays.pop(f"d{name}") for name in ("out", "lse") if f"d{name}" in arrays}
@@ -100,9 +108,8 @@ def _results(keywords: Named, arrays: Named) -> Named:
         results = {"out": out, "lse": lse}
         return {name: results[name] for name in cotangents}, results
 
-    if not cotangents or _forward_only(keywords["backend"], arrays):
+    if not cotangents:
         return attend({})[1]
-    names = ("q", "sinks") if arrays["k"].dtype in FP8_DTYPES else ("q", "k", "v", "sinks")
-    primals = {name: arrays[name] for name in names if name in arrays}
+    primals = {name: arrays[name] for name in differentiable_names(arrays)}
     _, pull_back, results = jax.vjp(attend, primals, has_aux=True)
     return results | {f"d{name}": gradient for name, gradient in pull_back(cotangents)[0].items()}

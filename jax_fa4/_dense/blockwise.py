@@ -86,12 +86,15 @@ def _attend(
         start = warn_on_gpu(start, warning)
     if k.dtype != q.dtype:
         k, v = dequantize(k, operands.get("k_scale")), dequantize(v, operands.get("v_scale"))
+    # Or the gradients of the weights, and the sums of dK and dV, would have the inputs' 16 bits.
+    precision = "high" if k.dtype.itemsize == 2 else "highest"  # TF32 holds 16 bits exactly
+    k, v = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (k, v))
     # Padding may hold NaN, which a zero weight would not cancel.
     q = jnp.where(real_queries[..., None, None], q, 0)
     k, v = (jnp.where(real_keys[..., None, None], x, 0) for x in (k, v))
 
     rows = _Rows(q.swapaxes(1, 2), start[:, None, :, None], end[:, None, :, None], mask, bias, keep)
-    block = functools.partial(_attend_block, problem, k, v, operands.get("sinks"), rate)
+    block = functools.partial(_attend_block, problem, k, v, operands.get("sinks"), rate, precision)
     out, lse = (x.swapaxes(1, 2) for x in _map_blocks(block, rows))
     lse = jnp.where(real_queries[..., None], lse, -jnp.inf)
     shape = operands["q"].shape[:-1]
@@ -137,9 +140,15 @@ def _map_blocks(function: Any, rows: _Rows) -> list[jax.Array]:
 
 
 def _attend_block(
-    problem: Problem, k: jax.Array, v: jax.Array, sinks: jax.Array | None, rate: float, rows: _Rows
+    problem: Problem,
+    k: jax.Array,
+    v: jax.Array,
+    sinks: jax.Array | None,
+    rate: float,
+    precision: str,
+    rows: _Rows,
 ) -> tuple[jax.Array, jax.Array]:
-    scores = _grouped_product("bhgqd,bkhd->bhgqk", rows.q, k) * problem.scale
+    scores = _grouped_product("bhgqd,bkhd->bhgqk", rows.q, k, precision) * problem.scale
     if problem.softcap is not None:
         scores = problem.softcap * jnp.tanh(scores / problem.softcap)
     if rows.bias is not None:
@@ -158,17 +167,16 @@ def _attend_block(
     total = jnp.where(is_empty, 1, weights.sum(-1, keepdims=True) + jnp.exp(sink - shift))
     if rows.keep is not None:
         weights = jnp.where(rows.keep, weights, 0)
-    out = _grouped_product("bhgqk,bkhd->bhgqd", weights.astype(v.dtype), v) / (total * (1 - rate))
+    out = _grouped_product("bhgqk,bkhd->bhgqd", weights, v, precision) / (total * (1 - rate))
     out = jnp.where(rows.start < rows.end, out, 0)  # also keeps padding's cotangents out
     return out.astype(rows.q.dtype), (largest + jnp.log(total))[..., 0]
 
 
-def _grouped_product(subscripts: str, rows: jax.Array, keys: jax.Array) -> jax.Array:
-    """Multiplies each head of `rows` with its KV head, in at least float32."""
+def _grouped_product(
+    subscripts: str, rows: jax.Array, keys: jax.Array, precision: str
+) -> jax.Array:
+    """Multiplies each head of `rows` with its KV head, in the keys' dtype."""
     batch, heads, *rest = rows.shape
     grouped = rows.reshape(batch, keys.shape[2], -1, *rest)
-    wide = jnp.promote_types(rows.dtype, jnp.float32)
-    # TF32 holds a 16-bit value exactly, and runs on the tensor cores.
-    precision = "high" if keys.dtype.itemsize == 2 else "highest"
-    product = jnp.einsum(subscripts, grouped.astype(wide), keys.astype(wide), precision=precision)
+    product = jnp.einsum(subscripts, grouped.astype(keys.dtype), keys, precision=precision)
     return product.reshape(batch, heads, *product.shape[3:])

@@ -9,7 +9,9 @@ from cutlass import Int32
 
 from jax_fa4._kernels import tma
 from jax_fa4._kernels.backward_steps import Steps
+from jax_fa4._kernels.float16_range import Rescaling
 from jax_fa4._kernels.ptx import Value
+from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.softmax import ScoreScale
 
 
@@ -26,6 +28,7 @@ class Arguments(NamedTuple):
     intervals: cute.Tensor
     statistics: cute.Tensor
     kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
+    ds_scales: cute.Tensor | None  # [key tiles, KV heads], with float16
     counter: cute.Tensor
     dq_sums: cute.Tensor  # in the order of registers, and in a shape that each kernel chooses
     dq_counters: cute.Tensor  # [query tiles, heads]
@@ -43,6 +46,11 @@ class Arguments(NamedTuple):
 
     def steps(self, tile_keys: int) -> Steps:
         return Steps(self.query_table, tile_keys, self.heads_per_item, self.items_per_kv_head)
+
+    def rescaling(self, work: Work) -> Rescaling:
+        if self.ds_scales is None:
+            return Rescaling()
+        return Rescaling.to(self.ds_scales[work.index, work.head // self.items_per_kv_head])
 
 
 def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass import Constexpr, Float16, Float32, Int32, Int64, const_expr
 
 from jax_fa4._kernels import ptx
+from jax_fa4._kernels.float16_range import P_EXPONENT
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.records import QueryTile
 from jax_fa4._kernels.scheduler import read_tile
@@ -73,6 +74,8 @@ def prepare_backward(arrays: Arrays, tile_rows: Constexpr, value_width: Constexp
         log_total = Float32(math.inf)
         if arrays.intervals[index, row, 1] > 0:
             log_total = arrays.lse[tile.row + row, head] * LOG2_E
+            if const_expr(arrays.out.element_type is Float16):
+                log_total -= P_EXPONENT
             if const_expr(arrays.dlse is not None):
                 delta -= arrays.dlse[tile.row + row, head]
         else:

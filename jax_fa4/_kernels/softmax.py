@@ -52,10 +52,15 @@ def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value)
     """`total` is the sum of `2 ** (logit - maximum)` over the row's keys."""
     has_keys = is_real & ~(total == 0.0)
     shrink: Value = 1.0
-    if sink is not None:
-        sink_logit = sink * LOG2_E
-        joint = ptx.maximum(maximum, sink_logit)
-        shrink = ptx.exp2(maximum - joint)
-        maximum, total = joint, total * shrink + ptx.exp2(sink_logit - joint)
-    lse = ptx.fma(maximum, 1 / LOG2_E, ptx.log2(total) * (1 / LOG2_E))
+    if sink is None:
+        lse = ptx.fma(maximum, 1 / LOG2_E, ptx.log2(total) * (1 / LOG2_E))
+    else:
+        # In base 2 a sink may overflow, and would not come back to its last bit. So one that
+        # outweighs the keys goes into lse as it came.
+        lead = ptx.fma(sink, LOG2_E, -maximum)
+        sink_leads, smaller = lead > 0.0, ptx.exp2(-ptx.maximum(lead, -lead))
+        shrink = ptx.where(sink_leads, smaller, 1.0)
+        total = ptx.fma(total, shrink, ptx.where(sink_leads, 1.0, smaller))
+        reference = ptx.where(sink_leads, sink, maximum * (1 / LOG2_E))
+        lse = ptx.fma(ptx.log2(total), 1 / LOG2_E, reference)
     return RowResult(shrink * ptx.reciprocal(total), ptx.where(is_real, lse, -math.inf), has_keys)

@@ -1,12 +1,11 @@
-"""Widens fp8 to 16 bits in registers. Every finite code keeps its exact value.
+"""Widens fp8 to 16 bits in registers. Every code keeps its exact value, NaN and infinity included.
 
-| from | to float16 | to bfloat16, SM100 | to bfloat16, SM90 |
-|---|---|---|---|
-| e4m3 | 1 | 1 | 4 |
-| e5m2 | 1 | 1 | 4 |
+| instructions for two values | to float16 | to bfloat16 |
+|---|---|---|
+| SM90, and SM100 with CUDA 12 | 1 | 4, through float16 and float32 |
+| SM100 with CUDA 13 | 1 | 1 |
 
-The table counts instructions per pair of values. The four-instruction form moves bits and does not
-know the special codes: NaN and infinity come out as finite values beyond the type's largest.
+Moving the bits into place and multiplying takes four too, but makes NaN and infinity finite.
 """
 
 from __future__ import annotations
@@ -20,10 +19,7 @@ from cutlass import Int32
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.ptx import Value
 
-_BFLOAT16_BIAS = 127
-_BFLOAT16_MANTISSA_BITS = 7
-_IN_BOTH_HALVES = 0x00010001
-_SIGN_OF = 0x8  # added to a `prmt` selector, it fills the byte with the chosen byte's sign
+_HIGH_HALVES = 2, 3, 6, 7  # the bytes of two float32 that are their bfloat16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Widening:
         if self.wide is cutlass.Float16 and self.stored is cutlass.Float8E5M2:
             return _into_high_bytes(word, *first), _into_high_bytes(word, *second)
         if self.wide is cutlass.BFloat16 and not self._has_bfloat16_conversion():
-            return self._move_bits(word, *first), self._move_bits(word, *second)
+            return self._through_float32(word, first), self._through_float32(word, second)
         order = (*first, *second)
         return self._convert(word if order == (0, 1, 2, 3) else permute_bytes(word, word, order))
 
@@ -63,24 +59,11 @@ class Widening:
         first, second = ptx.asm(text, word, results=[Int32, Int32], pure=True)
         return first, second
 
-    def _move_bits(self, word: Int32, low: int, high: int) -> Int32:
-        """Puts each code's fields where bfloat16 has them, then corrects the exponent's bias.
-
-        A subnormal code becomes a subnormal bfloat16, which the multiplication normalises.
-        """
-        mantissa_bits, bias = (3, 7) if self.stored is cutlass.Float8E4M3FN else (2, 15)
-        shift = _BFLOAT16_MANTISSA_BITS - mantissa_bits
-        kept = (0x8000 | 0x7F << shift) * _IN_BOTH_HALVES
-        bias_change = (2 * _BFLOAT16_BIAS - bias << _BFLOAT16_MANTISSA_BITS) * _IN_BOTH_HALVES
-        extended = permute_bytes(word, word, (low, low + _SIGN_OF, high, high + _SIGN_OF))
-        fields = ptx.asm(
-            f"{{ .reg .b32 moved; shl.b32 moved, $1, {shift}; and.b32 $0, moved, {kept:#x}; }}",
-            extended,
-            results=[Int32],
-            pure=True,
-        )
-        text = f"{{ .reg .b32 by; mov.b32 by, {bias_change:#x}; mul.rn.bf16x2 $0, $1, by; }}"
-        return ptx.asm(text, *fields, results=[Int32], pure=True)[0]
+    def _through_float32(self, word: Int32, pair: tuple[int, int]) -> Int32:
+        halves = dataclasses.replace(self, wide=cutlass.Float16).adjacent(word)
+        values = ptx.unpack(list(halves), cutlass.Float16)
+        low, high = (values[byte].bitcast(Int32) for byte in pair)
+        return permute_bytes(low, high, _HIGH_HALVES)
 
 
 def permute_bytes(low: Value, high: Value, chosen: Sequence[Value]) -> Int32:

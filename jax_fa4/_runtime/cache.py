@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
 import logging
 import os
@@ -61,13 +62,20 @@ def symbol_for(variant: Variant) -> str:
     """A C identifier that hashes everything that shapes the code, but for the CUDA version."""
     facts = (
         variant.describe(),
-        sources.source_digest(variant.kernel),
+        _source_digest(variant.kernel),
         toolkit.DSL_VERSION,
         platform.machine(),
         *(os.environ.get(name, "") for name in _CODEGEN_VARIABLES),
     )
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{variant.name.replace('.', '_')}_{variant.arch}_{digest[:24]}"
+
+
+@functools.cache
+def _source_digest(kernel: str | Path) -> str:
+    # This parses Python, as the DSL does, and on 3.11 `ast.parse` can fail in two threads at once.
+    with _compile_lock:
+        return sources.source_digest(kernel)
 
 
 def read_entry(path: Path) -> CompiledKernel | None:

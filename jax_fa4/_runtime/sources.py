@@ -30,7 +30,6 @@ def source_files(kernel: str | Path) -> tuple[Path, ...]:
     return (*found, _COMPILER)
 
 
-@functools.cache
 def source_digest(kernel: str | Path) -> str:
     digest = hashlib.sha256()
     for path in source_files(kernel):

@@ -21,10 +21,15 @@ def cpu_cases():
                 yield pytest.param(place, case, id=f"{place}-{case.name}", marks=marks)
 
 
+def assert_passed(verdict):
+    assert not verdict.faults, "\n".join(verdict.faults)
+    if verdict.skipped:
+        pytest.skip(verdict.skipped)
+
+
 @pytest.mark.parametrize(("place", "case"), list(cpu_cases()))
 def test_case(place, case):
-    faults = run_case(case, **keywords(place)).faults
-    assert not faults, "\n".join(faults)
+    assert_passed(run_case(case, **keywords(place)))
 
 
 DENSE_CASES = ["dense-d64-f16-softcap-sinks", "dense-d128-fp8-per-head", "nan-in-a-neighbour-dense"]
@@ -59,4 +64,4 @@ def test_case_on_the_gpu(name, gpu_verdicts, request):
         items = [item for item in request.session.items if item.function is request.function]
         selected = [CASES[item.callspec.params["name"]] for item in items]
         gpu_verdicts.update({c.name: v for c, v in run_cases(selected, **keywords("gpu"))})
-    assert not gpu_verdicts[name].faults, "\n".join(gpu_verdicts[name].faults)
+    assert_passed(gpu_verdicts[name])

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._conformance import CASES, Verdict, pitfalls, reference, run_case, variants
+from jax_fa4._conformance import (
+    CASES,
+    Case,
+    Tier,
+    Verdict,
+    pitfalls,
+    program,
+    reference,
+    run_case,
+    variants,
+)
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
 
@@ -88,6 +98,29 @@ def test_the_judge_passes_rounding():
 )
 def test_the_judge_catches(name, place, change, fault):
     assert fault in faults_after(name, place, change)
+
+
+def faults_of(call, results):
+    verdict = Verdict()
+    judge(call, results, verdict)
+    return verdict.faults
+
+
+def test_the_judge_misses_no_result():
+    results = jax.device_get(program(CALL, "xla")(CALL.arrays))
+    assert not faults_of(CALL, results)
+    assert faults_of(CALL, {}) == ["the results lack dk, dq, dv, lse, out"]
+    assert "neither" in faults_of(CALL.but(has_reference=False), results)[0]
+    del results["dk"]
+    assert faults_of(CALL, results) == ["the results lack dk"]
+    assert run_case(Case("nothing", Tier.QUICK, list), "xla").faults
+
+
+def test_the_judge_catches_a_nan_that_was_lost():
+    call = CASES["nan-in-cache-decode"].calls()[0]
+    results = jax.device_get(program(call, "xla")(call.arrays))
+    finite = {name: np.nan_to_num(np.float32(x)).astype(x.dtype) for name, x in results.items()}
+    assert "out must be NaN or infinite" in faults_of(call, finite)[0]
 
 
 @pytest.mark.verify

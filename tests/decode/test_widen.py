@@ -1,4 +1,4 @@
-"""Every finite fp8 code, through every form of the widening."""
+"""Every fp8 code, through every form of the widening."""
 
 import pathlib
 
@@ -15,7 +15,7 @@ KERNEL = pathlib.Path(__file__).parent / "kernels" / "widen_words.py"
 @pytest.mark.parametrize("wide", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("stored", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 @pytest.mark.parametrize("place", ["sm_90a", "sm_100a", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_every_finite_code_keeps_its_value_in_every_byte_of_a_word(place, stored, wide):
+def test_every_code_keeps_its_value_in_every_byte_of_a_word(place, stored, wide):
     target = Target(local_architecture(), False) if place == "gpu" else Target(place, True)
     shuffled = np.random.default_rng(0).permutation(256).astype(np.uint8)
     codes = np.concatenate([np.roll(shuffled, byte) for byte in range(4)]).view(stored)
@@ -28,6 +28,7 @@ def test_every_finite_code_keeps_its_value_in_every_byte_of_a_word(place, stored
     )
     for name, order in ("adjacent", [0, 1, 2, 3]), ("alternate", [0, 2, 1, 3]):
         wanted = codes.reshape(-1, 4)[:, order].ravel().astype(np.float32)
-        finite = np.isfinite(wanted)
+        numbers = ~np.isnan(wanted)
         got = np.asarray(results[name]).astype(np.float32)
-        np.testing.assert_array_equal(got[finite].view(np.uint32), wanted[finite].view(np.uint32))
+        np.testing.assert_array_equal(got, wanted)
+        np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(wanted[numbers]))

@@ -34,6 +34,14 @@ def test_check_passes_right_results_and_fails_wrong_ones(capsys, monkeypatch):
     assert "FAILED  wrong" in output and "1 of 2 cases passed" in output
 
 
+@pytest.mark.verify
+def test_check_reports_gradients_that_a_backend_lacks_as_skipped(capsys):
+    assert main(["check", "--backend=sm100", "--interpret", "--cases=dense-d256-window"]) == 0
+    output = capsys.readouterr().out
+    assert "skipped dense-d256-window" in output and "the sm100 backward takes up to 128" in output
+    assert "0 of 1 cases passed" in output and "1 skipped" in output
+
+
 @pytest.mark.parametrize(
     "command",
     [["check", "--cases=dense-d64"], ["bench", "--workloads=d64-4k", "--passes=forward"]],

@@ -25,8 +25,9 @@ _QUERIES_AT_ONCE = 8  # with a softcap, all of a row's intermediate values would
 
 
 class Factors(NamedTuple):
-    """What a row of an fp8 cache's K and V still lacks of its scales."""
+    """dS's rescaling, and what a row of an fp8 cache's K and V still lacks of its scales."""
 
+    ds: Value | None
     key: Value | None = None
     value: Value | None = None
 
@@ -52,12 +53,13 @@ class Elementwise:
             work = inbox.receive()
 
     def factors(self, work: Work) -> Factors:
+        ds = self.arguments.rescaling(work).ds
         if self.arguments.kv_factors is None:
-            return Factors()
+            return Factors(ds)
         head = self.arguments.steps(TILE).kv_head(work)
         address = ptx.address_of(self.arguments.kv_factors, work.tile.row + self.key, head)
         text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
-        return Factors(*ptx.asm(text, address, self.key < work.tile.rows, updated=[1.0, 1.0]))
+        return Factors(ds, *ptx.asm(text, address, self.key < work.tile.rows, updated=[1.0, 1.0]))
 
     @cute.jit
     def step(self, factors: Factors, parity: Value) -> None:
@@ -129,7 +131,7 @@ class Elementwise:
             deltas = self.by_query(notes.deltas, first, len(dp))
             centred = packed.subtract(_times(dp, factors.value), deltas)
             ds = packed.multiply(centred, slopes[first : first + len(dp)])
-            words += ptx.pack(_times(ds, factors.key), shared.dtype)
+            words += ptx.pack(_times(_times(ds, factors.key), factors.ds), shared.dtype)
             for chunk in range(first // 8, len(words) // 4):
                 address = shared.chunk_address(self.key, chunk)
                 ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])

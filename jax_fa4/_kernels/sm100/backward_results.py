@@ -7,7 +7,7 @@ The warpgroup waits for the turn and the warp passes it on, so the two latencies
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -70,13 +70,14 @@ class Drain:
     row: Value
     query_gradients: Cursor
     slots: Cursor
+    scale: Value  # of the current item's dQ and dK
 
     @classmethod
     def start(
         cls, storage: Storage, arguments: Arguments, accumulators: Accumulators, row: Value
     ) -> Drain:
         cursors = storage.query_gradients.consumer(), storage.staged.producer()
-        return cls(storage, arguments, accumulators, row, *cursors)
+        return cls(storage, arguments, accumulators, row, *cursors, arguments.scale)
 
     @cute.jit
     def run(self) -> None:
@@ -84,20 +85,22 @@ class Drain:
         inbox, stages = self.storage.scheduler.inbox(), ring.consumer()
         work = inbox.receive()
         while work.exists:
-            arguments.steps(TILE).walk(work, self)
+            rescaling = arguments.rescaling(work)
+            dk_scale = rescaling.dq_and_dk(arguments.scale)
+            arguments.steps(TILE).walk(work, replace(self, scale=dk_scale))
             for which in cutlass.range(2, unroll=1):
                 if work.tile.query_tiles == 0:
                     self.stage_zeros()
                 else:
                     source = Source(self.accumulators.dv[which], ring, stages)
-                    scale = ptx.where(which == DK, arguments.scale, 1.0)
+                    scale = ptx.where(which == DK, dk_scale, rescaling.dv or 1.0)
                     share = Share.of_item(arguments, work, which)
                     self.drain(source, share, scale, self.row < work.tile.rows)
             work = inbox.receive()
 
     def visit(self, step: Step) -> None:
         source = Source(self.accumulators.dq, self.storage.query_gradients, self.query_gradients)
-        self.drain(source, Share.of_step(self.arguments, step), self.arguments.scale, None)
+        self.drain(source, Share.of_step(self.arguments, step), self.scale, None)
 
     @cute.jit
     def drain(self, source: Source, share: Share, scale: Value, is_real: Value | None) -> None:

@@ -25,6 +25,7 @@ from jax_fa4._kernels import ptx, turns
 from jax_fa4._kernels.backward_arguments import Arguments
 from jax_fa4._kernels.backward_steps import Steps
 from jax_fa4._kernels.barriers import Cursor
+from jax_fa4._kernels.float16_range import Rescaling
 from jax_fa4._kernels.ptx import Fragment, Value
 from jax_fa4._kernels.scheduler import Work
 from jax_fa4._kernels.sm90 import backward_masks, column_vectors, wgmma
@@ -41,6 +42,7 @@ class Keys(NamedTuple):
     """A work item as a thread of a warpgroup holds it."""
 
     stage: Value
+    rescaling: Rescaling
     key_factors: list[Value] | None  # of the thread's two rows
     value_factors: list[Value] | None
 
@@ -116,14 +118,15 @@ class Differentiator:
 
     def open(self, work: Work, stage: Value) -> Keys:
         rows, factors = self.key_rows(), self.arguments.kv_factors
+        rescaling = self.arguments.rescaling(work)
         if factors is None:
-            return Keys(stage, None, None)
+            return Keys(stage, rescaling, None, None)
         pairs = []
         for row in rows:
             address = ptx.address_of(factors, work.tile.row + row, self.steps.kv_head(work))
             text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
-        return Keys(stage, *map(list, zip(*pairs, strict=True)))
+        return Keys(stage, rescaling, *map(list, zip(*pairs, strict=True)))
 
     def next_queries(self) -> Queries:
         stage = self.step_stages.wait()
@@ -191,7 +194,7 @@ class Differentiator:
         """dS, packed. It also goes to shared memory, for `publish`."""
         terms = zip(slopes, _times(differences, keys.value_factors), strict=True)
         ds = _times([slope * -x for slope, x in terms], keys.key_factors)
-        packed = ptx.pack(ds, self.storage.q.dtype)
+        packed = ptx.pack(_all_times(ds, keys.rescaling.ds), self.storage.q.dtype)
         self.ds_free.wait()
         if self.warpgroup < self.storage.ds.panels:
             panel = self.storage.ds.panel_slice(self.warpgroup, 1)
@@ -224,7 +227,7 @@ class Differentiator:
         return [wgmma.multiply(panel.T, ds.T) for panel in panels]
 
     @cute.jit
-    def leave_dq(self, panels: list[Fragment], flags: Value) -> None:
+    def leave_dq(self, panels: list[Fragment], keys: Keys, flags: Value) -> None:
         self.storage.score_gradients.empty(0).arrive()
         mine = self.storage.mailbox(self.warpgroup) + 16 * (self.warp * 32 + ptx.lane())
         dq = _by_strips(panels)
@@ -234,13 +237,13 @@ class Differentiator:
             if flags & FIRST_AT_DQ == 0:
                 dq = turns.add_stored("shared", mine, _VECTOR_STRIDE, dq)
                 ptx.sync_threads(_SUM_READ + self.warpgroup, wgmma.THREADS)
-            self.stage_dq(dq)
+            self.stage_dq(dq, keys.rescaling.dq_and_dk(self.arguments.scale))
         self.unposted.set(1)
 
-    def stage_dq(self, dq: Fragment) -> None:
+    def stage_dq(self, dq: Fragment, scale: Value) -> None:
         tile = self.storage.staged_dq(self.warpgroup)
         for i, panel in enumerate(_by_panels(dq, tile.panels)):
-            packed = ptx.pack([x * self.arguments.scale for x in panel], tile.dtype)
+            packed = ptx.pack(_all_times(panel, scale), tile.dtype)
             wgmma.store_transposed(tile.panel_slice(i, 1), packed, self.warp)
 
     @cute.jit
@@ -261,7 +264,8 @@ class Differentiator:
             ptx.address_of(arguments.dkv_counters, *place),
             arguments.deterministic != 0,
         )
-        dk, dv = [x * arguments.scale for x in both[: len(dk)]], both[len(dk) :]
+        dk = _all_times(both[: len(dk)], keys.rescaling.dq_and_dk(arguments.scale))
+        dv = _all_times(both[len(dk) :], keys.rescaling.dv)
         is_real = [row < work.tile.rows for row in self.key_rows()]
         dk, dv = (wgmma.keep_rows(ptx.pack(x, storage.k.dtype), is_real) for x in (dk, dv))
 
@@ -297,7 +301,7 @@ class Leader(Differentiator):
         dv, dk = summing_dv.wait(later=len(parts)), summing_dk.wait(later=len(parts))
         self.storage.steps.empty(queries.stage).arrive()
         self.mailbox_offers.wait()
-        self.leave_dq([part.wait() for part in parts], queries.flags)
+        self.leave_dq([part.wait() for part in parts], keys, queries.flags)
         return dk, dv
 
 
@@ -328,7 +332,7 @@ class Follower(Differentiator):
         summing_dk = self.start_dk(ds, queries, dk)  # runs while both store their dQ
         self.mailbox_offers.wait()
         dv = summing_dv.wait(later=len(parts) + 1)
-        self.leave_dq([part.wait(later=1) for part in parts], queries.flags)
+        self.leave_dq([part.wait(later=1) for part in parts], keys, queries.flags)
         dk = summing_dk.wait()
         self.storage.steps.empty(queries.stage).arrive()
         return dk, dv
@@ -348,6 +352,10 @@ def _times(fragment: Fragment, factors: list[Value] | None, inverted: bool = Fal
     if factors is None:
         return fragment
     return wgmma.scale_rows(fragment, [1.0 / x for x in factors] if inverted else factors)
+
+
+def _all_times(fragment: Fragment, factor: Value | None) -> Fragment:
+    return fragment if factor is None else [x * factor for x in fragment]
 
 
 def _tanh_slope(tanh: Value) -> Value:
