@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from jax_fa4._backends import float16_range, plan
 from jax_fa4._backends.batch import Batch
-from jax_fa4._kernels.records import Run
 from jax_fa4._runtime import Target, run_kernel
 
 # With this many work items, a KV head's group of query heads is not split further. An even finish
@@ -46,10 +45,6 @@ def run_backward(
     tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_item)
     query_tiles, key_tiles = tiles.queries.table.shape[0], tiles.keys.shape[0]
     k, v, kv_factors = _widened(batch)
-    ds_scales = None
-    if dout.dtype == jnp.float16:
-        sequences = batch.keys.slot_of(tiles.keys[:, len(Run._fields)])  # by each tile's first row
-        ds_scales = float16_range.ds_scales(batch, v, dout, dlse).at[sequences].get(mode="clip")
     # A block with one contributor goes straight to its result, and needs no scratch.
     sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
     sums_dkv = heads_per_item < batch.group
@@ -57,6 +52,8 @@ def run_backward(
     dkv_sums = (key_tiles, kv_heads, *tiling.dkv_blocks) if sums_dkv else _UNUSED
     query_plan = {"query_table": tiles.queries.table, "intervals": tiles.queries.intervals}
 
+    is_float16 = dout.dtype == jnp.float16
+    by_query = jax.ShapeDtypeStruct((query_tiles, heads, tiling.queries), jnp.float32)
     # A call of its own, so that XLA can free `out` and `lse` before the gradients exist.
     prepared = run_kernel(
         "prepare_backward",
@@ -67,13 +64,17 @@ def run_backward(
             "statistics": jax.ShapeDtypeStruct(
                 (query_tiles, heads, 2, tiling.queries), jnp.float32
             ),
+            "dout_squares": by_query if is_float16 else None,
             "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
             "dq_counters": jax.ShapeDtypeStruct((query_tiles, heads), jnp.int32),
             "dkv_counters": jax.ShapeDtypeStruct(dkv_sums[:3], jnp.int32),
         },
     )
-    statistics = prepared.pop("statistics")
+    statistics, ds_scales = prepared.pop("statistics"), None
+    if is_float16:
+        sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
+        ds_scales = float16_range.ds_scales(batch, v, tiles, tiling.keys, *sizes)
     results = run_kernel(
         kernel,
         target,

@@ -10,39 +10,45 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_fa4._backends.batch import Batch, Slots
+from jax_fa4._backends.batch import Batch
+from jax_fa4._backends.plan import BackwardPlan
+from jax_fa4._kernels.records import KeyTile, QueryTile, Run
 
 _LARGEST_EXPONENT = 15
 _SHIFT_LIMIT = 80  # keeps the power, and the scale over it, normal float32 numbers
 
 
-def ds_scales(batch: Batch, v: jax.Array, dout: jax.Array, dlse: jax.Array | None) -> jax.Array:
-    """float32 `[sequences, Hk]`: powers of two that take a bound on dS to just below 2^15.
+def ds_scales(
+    batch: Batch,
+    v: jax.Array,
+    plan: BackwardPlan,
+    tile_keys: int,
+    dout_squares: jax.Array,
+    deltas: jax.Array,
+) -> jax.Array:
+    """float32 `[key tiles, Hk]`: powers of two that take a bound on dS to just below 2^15.
 
-    `dS = P (dO . (V - O) + dlse)`, and O is a mean of V in which that key has the weight P. So no
-    entry exceeds `|dO| |V| / 2 + |dlse|`, with the longest rows of dO and V.
+    `dS = P (dO . V - delta)` and P is at most 1, so the longest rows of dO and V and the largest
+    delta bound it. `dout_squares` and `deltas` are `[query tiles, H, tile rows]`, and 0 in padding.
     """
-    kv_heads = v.shape[1]
-    bound = _largest(_norms(dout), batch.queries, kv_heads)
-    bound *= _largest(_norms(v), batch.keys, kv_heads)
-    if dlse is not None:
-        bound += _largest(jnp.abs(dlse), batch.queries, kv_heads)
+    queries = QueryTile(*plan.queries.table.T[len(Run._fields) :][: len(QueryTile._fields)])
+    keys = KeyTile(*plan.keys.T[len(Run._fields) :][: len(KeyTile._fields)])
+    key_sequences, count = batch.keys.slot_of(keys.row), batch.keys.count
+
+    def by_sequence(sizes: jax.Array, sequences: jax.Array) -> jax.Array:
+        # Sizes compare as their bits do, and a GPU has an atomic maximum for integers only.
+        bits = sizes.reshape(len(sizes), v.shape[1], -1).max(axis=2).view(jnp.int32)
+        largest = jnp.zeros((count, v.shape[1]), jnp.int32).at[sequences].max(bits)
+        return largest.view(jnp.float32)
+
+    within = jnp.arange(tile_keys, dtype=jnp.int32)
+    v_squares = jnp.square(v.astype(jnp.float32)).sum(axis=2)
+    v_squares = v_squares.at[keys.row[:, None] + within].get(mode="clip")
+    v_squares = jnp.where((within < keys.rows[:, None])[..., None], v_squares, 0).max(axis=1)
+    squares = by_sequence(dout_squares, queries.sequence) * by_sequence(v_squares, key_sequences)
+    bound = jnp.sqrt(squares) + by_sequence(jnp.abs(deltas), queries.sequence)
     shift = jnp.clip(_LARGEST_EXPONENT - jnp.frexp(bound)[1], -_SHIFT_LIMIT, _SHIFT_LIMIT)
-    return jax.lax.bitcast_convert_type(shift + 127 << 23, jnp.float32)
-
-
-def _norms(rows: jax.Array) -> jax.Array:
-    return jnp.linalg.norm(rows.astype(jnp.float32), axis=-1)
-
-
-def _largest(sizes: jax.Array, slots: Slots, kv_heads: int) -> jax.Array:
-    """Of `[rows, heads]`, for each sequence's real rows and each KV head's heads."""
-    rows = jnp.arange(len(sizes), dtype=jnp.int32)
-    slot = slots.slot_of(rows)
-    is_real = rows - slots.offsets[slot] < slots.used[slot]
-    sizes = jnp.where(is_real[:, None], sizes.reshape(len(sizes), kv_heads, -1).max(axis=2), 0)
-    if slots.size is not None:
-        return sizes.reshape(slots.count, slots.size, kv_heads).max(axis=1)
-    zeros = jnp.zeros((slots.count, kv_heads), jnp.float32)
-    return zeros.at[slot].max(sizes, indices_are_sorted=True)
+    powers = lax.bitcast_convert_type(shift + 127 << 23, jnp.float32)
+    return powers.at[key_sequences].get(mode="clip")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float16, Float32, Int32, Int64, const_expr
+from cutlass import Constexpr, Float16, Float32, Int32, Int64, Numeric, const_expr
 
 from jax_fa4._kernels import ptx
 from jax_fa4._kernels.float16_range import P_EXPONENT
@@ -35,6 +35,7 @@ class Arrays(NamedTuple):
     query_table: cute.Tensor
     intervals: cute.Tensor
     statistics: cute.Tensor  # float32 [query tiles, heads, 2, tile rows]
+    dout_squares: Any  # with float16, `rowsum(dout * dout)` as [query tiles, heads, tile rows]
     dq: cute.Tensor
     counters: tuple[cute.Tensor, ...]  # to be zeroed
 
@@ -66,7 +67,11 @@ def prepare_backward(arrays: Arrays, tile_rows: Constexpr, value_width: Constexp
     tile = read_tile("global.nc", ptx.address_of(arrays.query_table, index), QueryTile)
 
     rows = _rows_of(thread, tile_rows)
-    deltas = _row_products(arrays, tile, head, rows, value_width)
+    loaded = _load_rows(arrays, tile, head, rows, value_width)
+    dtype = arrays.out.element_type
+    deltas = [_row_product(out, dout, dtype) for out, dout in loaded]
+    if const_expr(dtype is Float16):
+        squares = [_row_product(dout, dout, dtype) for _, dout in loaded]
     # All of a row's lanes have its sum, so each lane finishes one of the thread's rows.
     turn = thread % _ROW_LANES
     if turn < len(rows):
@@ -74,7 +79,7 @@ def prepare_backward(arrays: Arrays, tile_rows: Constexpr, value_width: Constexp
         log_total = Float32(math.inf)
         if arrays.intervals[index, row, 1] > 0:
             log_total = arrays.lse[tile.row + row, head] * LOG2_E
-            if const_expr(arrays.out.element_type is Float16):
+            if const_expr(dtype is Float16):
                 log_total -= P_EXPONENT
             if const_expr(arrays.dlse is not None):
                 delta -= arrays.dlse[tile.row + row, head]
@@ -82,6 +87,8 @@ def prepare_backward(arrays: Arrays, tile_rows: Constexpr, value_width: Constexp
             delta = Float32(0.0)
         arrays.statistics[index, head, 0, row] = log_total
         arrays.statistics[index, head, 1, row] = delta
+        if const_expr(dtype is Float16):
+            arrays.dout_squares[index, head, row] = _pick(squares, turn)
 
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
     for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, _ROWS_AT_ONCE):
@@ -102,10 +109,10 @@ def _rows_of(thread: Value, tile_rows: int) -> list[Value]:
     return [first + thread // _ROW_LANES for first in range(0, tile_rows, _ROWS_AT_ONCE)]
 
 
-def _row_products(
+def _load_rows(
     arrays: Arrays, tile: QueryTile, head: Value, rows: list[Value], width: int
-) -> list[Value]:
-    """`rowsum(out * dout)` of each of `rows`. Every load is started before the first is used."""
+) -> list[tuple[Fragment, Fragment]]:
+    """This lane's part of `out` and `dout` in each of `rows`, all in flight at once."""
     columns = [first + 8 * (ptx.lane() % _ROW_LANES) for first in range(0, width, 8 * _ROW_LANES)]
 
     def read(array: cute.Tensor, row: Value) -> Fragment:
@@ -117,17 +124,17 @@ def _row_products(
             words += ptx.asm(text, address, wanted, updated=[Int32(0)] * 4)
         return words
 
-    sums = []
-    for pair in [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]:
-        total = Float32(0.0)
-        for x, y in zip(
-            *(ptx.unpack(words, arrays.out.element_type) for words in pair), strict=True
-        ):
-            total = ptx.fma(x, y, total)
-        for distance in (1, 2, 4):
-            total += cute.arch.shuffle_sync_bfly(total, distance)
-        sums.append(total)
-    return sums
+    return [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]
+
+
+def _row_product(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:
+    """The dot product of two rows, in each of the lanes that hold them."""
+    total = Float32(0.0)
+    for x, y in zip(ptx.unpack(left, dtype), ptx.unpack(right, dtype), strict=True):
+        total = ptx.fma(x, y, total)
+    for distance in (1, 2, 4):
+        total += cute.arch.shuffle_sync_bfly(total, distance)
+    return total
 
 
 def _pick(values: list[Value], index: Value) -> Value:
