@@ -18,6 +18,9 @@ from jax_fa4._kernels.tiles import SharedTile
 from jax_fa4._kernels.widen import Widening
 
 _CHUNKS_PER_PANEL = 8  # of 16 bytes, in each row
+# Chunks in flight, which hide shared memory's latency and take four registers each. With 2 Hopper's
+# forward spills none, but an H200 runs it 1 to 6% slower.
+_READ_AHEAD = 3
 _EXPONENT_FIELD = 0x7F800000
 _FLOAT16_POWERS = ((127 - 24) << 23, (127 + 15) << 23)  # the extremes, as float32 bits
 
@@ -68,13 +71,8 @@ def stored_block(block: SharedTile) -> SharedTile:
     return replace(last_panels, columns=2 * last_panels.columns, dtype=Uint8)
 
 
-def widen_row(
-    block: SharedTile, row: Value, widening: Widening, power: Value | None, read_ahead: int = 0
-) -> None:
-    """Replaces a row of `stored_block(block)` by that row of `block`, times a float16 `power`.
-
-    Each chunk of `read_ahead` takes four registers, and hides some of shared memory's latency.
-    """
+def widen_row(block: SharedTile, row: Value, widening: Widening, power: Value | None) -> None:
+    """Replaces a row of `stored_block(block)` by that row of `block`, times a float16 `power`."""
     factors = None if power is None else ptx.pack([power, power], Float16)[0]
     row_start = block.chunk_address(row, 0)
     first_stored = (block.panels - stored_block(block).panels) * _CHUNKS_PER_PANEL
@@ -86,9 +84,8 @@ def widen_row(
     chunks = block.columns // 16
     loaded: list[list[Value]] = []
     for chunk in range(chunks):
-        # All of a panel's source is read before the panel, which may hold it, is written.
-        panel_end = (chunk | (_CHUNKS_PER_PANEL // 2 - 1)) + 1
-        for i in range(len(loaded), min(max(panel_end, chunk + read_ahead), chunks)):
+        overwritten = 2 * chunk + 2 - first_stored  # stored chunks, once this one is widened
+        for i in range(len(loaded), min(max(overwritten, chunk + _READ_AHEAD), chunks)):
             loaded.append(ptx.load("shared", address(first_stored + i), Int32, 4))
         pairs = [pair for word in loaded[chunk] for pair in widening.adjacent(word)]
         if factors is not None:

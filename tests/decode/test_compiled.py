@@ -32,7 +32,7 @@ def test_the_cache_reaches_the_kernel_as_fp8_and_is_never_copied_to_16_bits(back
 @pytest.mark.parametrize(
     ("backend", "widening", "product"),
     [
-        ("sm90", r"(HMUL2|HFMA2\S*)\.BF16_V2", r"HGMMA\.64x8x16\.F32\.BF16"),
+        ("sm90", r"F2FP\.F16\.E4M3\.UNPACK", r"HGMMA\.64x8x16\.F32\.BF16"),
         ("sm100", r"F2FP\.BF16\.E4M3\.UNPACK", r"UTCHMMA tmem"),
     ],
 )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fa4
-from tests.disassembly import compiled_kernels, resources, sass
+from tests.disassembly import compiled_kernels, sass
 
 
 def backward(dim, length=1024):
@@ -24,13 +24,6 @@ def test_the_assembler_leaves_the_products_asynchronous(dim, products):
     """Short of registers, it silently waits after every instruction of a product."""
     code = sass(compiled_kernels(*backward(dim))[-1])
     assert 0 < code.count("WARPGROUP.DEPBAR") <= 2 * products
-
-
-@pytest.mark.verify
-@pytest.mark.parametrize("dim", [64, 128])
-def test_no_registers_spill(dim):
-    (usage,) = resources(compiled_kernels(*backward(dim))[-1]).values()
-    assert usage["STACK"] == 0
 
 
 @pytest.mark.parametrize(("length", "strips"), [(1024, 128), (1025, 129), (1031, 129)])

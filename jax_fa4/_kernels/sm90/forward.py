@@ -181,6 +181,6 @@ class Widener:
     def widen(self, blocks: Blocks, stage: Value, power: Value | None) -> None:
         if self.row < blocks.tiles.rows:
             widening = replace(self.widening, wide=blocks.tiles.dtype)
-            widen_row(blocks.tiles[stage], self.row, widening, power, read_ahead=4)
+            widen_row(blocks.tiles[stage], self.row, widening, power)
         ptx.fence_shared_for_async()
         blocks.ready.full(stage).arrive()
