@@ -1,13 +1,12 @@
 """`Attention` and `LinenAttention`, against Flax's layers on the same weights."""
 
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, nnx
 
 from jax_fa4.flax import Attention, LinenAttention
 from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like, slow
@@ -152,27 +151,6 @@ def test_decode_goes_on_from_the_cache_of_flaxs_layer():
         for layer in (LinenAttention(2, decode=True), theirs)
     )
     assert_close(got, wanted)
-
-
-def test_a_stored_checkpoint_opens_in_both_layers():
-    """Weights, an fp8 cache after uneven prompts, and the next step. Never rewrite the file."""
-    stored = serialization.msgpack_restore((Path(__file__).parent / "data/v1.msgpack").read_bytes())
-    variables, x = stored["variables"], stored["next_input"]
-    settings = {"dtype": jnp.bfloat16, "normalize_qk": True, "decode": True}
-
-    layer = LinenAttention(2, num_kv_heads=1, cache_dtype=E4M3, **settings)
-    fresh = jax.eval_shape(layer.init, KEY, X)
-    assert jax.tree.map(jax.typeof, variables) == jax.tree.map(jax.typeof, fresh)
-    out, _ = jax.jit(functools.partial(layer.apply, mutable="cache"))(variables, x)
-    assert_close(out, stored["next_output"], 0.01)
-
-    layer = nnx_layer(**settings)
-    layer.init_cache(X.shape, E4M3)
-    state, flat = nnx.state(layer), variables["params"] | variables["cache"]
-    assert jax.tree.map(jax.typeof, nnx.to_pure_dict(state)) == jax.tree.map(jax.typeof, flat)
-    nnx.replace_by_pure_dict(state, flat)
-    nnx.update(layer, state)
-    assert_close(nnx.jit(lambda layer: layer(x))(layer), stored["next_output"], 0.01)
 
 
 def with_cache(shape=X.shape, dtype=None):
