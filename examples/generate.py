@@ -3,26 +3,31 @@
     python examples/generate.py "What is the capital of France?" "Explain gravity to a child."
 
 Prompts of uneven length are packed end to end with no padding, and each gets only the pages that
-it needs. This needs jax_fa4's `examples` extra.
+it needs. This needs jax_fa4's `examples` extra, whose `transformers` reads the model's settings,
+tokenizer and chat template, without PyTorch.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+# Or transformers warns that no model can run without PyTorch.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 import huggingface_hub
 import jax
 import jax.numpy as jnp
-import jinja2.sandbox
 import numpy as np
-import safetensors
 import safetensors.numpy
-import tokenizers
+import transformers
 from absl.flags import argparse_flags
 
 from jax_fa4 import PagedKVCache
@@ -30,6 +35,11 @@ from jax_fa4 import PagedKVCache
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPTS = ["What is the capital of France?", "In one sentence, why is the sky blue by day?"]
 CACHE_DTYPES = ["float8_e4m3fn", "float8_e5m2", "bfloat16"]
+
+_PROJECTIONS = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+_PROJECTIONS += [f"self_attn.{n}_proj" for n in "qkvo"]
+_NEEDED = {f"{n}.weight" for n in (*_PROJECTIONS, "input_layernorm", "post_attention_layernorm")}
+_OPTIONAL = {"self_attn.rotary_emb.inv_freq", *(f"{n}.bias" for n in _PROJECTIONS)}
 
 Weights = dict[str, jax.Array]
 
@@ -63,7 +73,10 @@ class Model:
         offsets = np.cumsum([0, *map(len, tokens)])
         held = np.asarray(caches[0].lengths)
         positions = np.concatenate([held[b] + np.arange(len(new)) for b, new in enumerate(tokens)])
-        x = self.embedding[np.concatenate(tokens)]
+        packed = np.concatenate(tokens)
+        if packed.max(initial=0) >= len(self.embedding):
+            raise ValueError(f"the model has no embedding for token {packed.max()}")
+        x = self.embedding[packed]
         for i, weights in enumerate(self.layers):
             x, caches[i] = decoder_layer(self.config, weights, caches[i], x, positions, offsets)
         if caches[0].overflowed.any():
@@ -141,7 +154,7 @@ def find_model(name: str) -> Path:
     """A folder that holds the model: `name` itself, or its download from the Hugging Face Hub."""
     if Path(name).is_dir():
         return Path(name)
-    files = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
+    files = ["*config.json", "*token*.json", "*.jinja", "model*.safetensors", "model*.index.json"]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except (OSError, ValueError) as error:
@@ -149,59 +162,87 @@ def find_model(name: str) -> Path:
 
 
 def load_model(folder: Path, backend: str = "auto", interpret: bool = False) -> Model:
-    settings = read_json(folder / "config.json")
-    if (settings.get("model_type"), settings.get("hidden_act", "silu")) != ("llama", "silu"):
-        raise ValueError(f"{folder}/config.json must have model_type llama and hidden_act silu")
-    if "quantization_config" in settings:
-        raise ValueError(f"{folder} holds quantised weights, which this example cannot read")
+    settings = _read_settings(folder)
+    config = Config(
+        head_dim=settings.head_dim,
+        kv_heads=settings.num_key_value_heads,
+        norm_epsilon=settings.rms_norm_eps,
+        frequencies=tuple(rotary_frequencies(settings.to_dict(), settings.head_dim)),
+        end_tokens=_read_end_tokens(folder),
+        backend=backend,
+        interpret=interpret,
+    )
     weights = read_weights(folder)
     try:
-        heads = settings["num_attention_heads"]
-        head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
-        end = settings.get("eos_token_id")
-        config = Config(
-            head_dim=head_dim,
-            kv_heads=settings.get("num_key_value_heads") or heads,
-            norm_epsilon=settings["rms_norm_eps"],
-            frequencies=tuple(rotary_frequencies(settings, head_dim)),
-            end_tokens=() if end is None else tuple(np.ravel(end).tolist()),
-            backend=backend,
-            interpret=interpret,
-        )
         embedding = weights["model.embed_tokens.weight"]
-        head = embedding if settings.get("tie_word_embeddings") else weights["lm_head.weight"]
-        layers = [layer_weights(weights, i) for i in range(settings["num_hidden_layers"])]
-        return Model(config, embedding, layers, weights["model.norm.weight"], head)
+        if settings.tie_word_embeddings:
+            weights.setdefault("lm_head.weight", embedding)
+        layers = [layer_weights(weights, i) for i in range(settings.num_hidden_layers)]
+        norm, head = weights["model.norm.weight"], weights["lm_head.weight"]
     except KeyError as missing:
         raise ValueError(f"the model in {folder} lacks {missing}") from None
-    except TypeError as error:
-        raise ValueError(f"{folder}/config.json has a value of the wrong type: {error}") from error
+    return Model(config, embedding, layers, norm, head)
+
+
+def _read_settings(folder: Path) -> Any:
+    """config.json, if it describes what `decoder_layer` computes."""
+    with _explaining(f"cannot read {folder}/config.json"):
+        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    implemented = {"model_type": "llama", "hidden_act": "silu", "quantization_config": None}
+    for name, wanted in implemented.items():
+        if (found := getattr(settings, name, None)) != wanted:
+            raise ValueError(f"{folder} has {name} {found}; this example needs {name} {wanted}")
+    if any(name.lower() != "llamaforcausallm" for name in settings.architectures or []):
+        raise ValueError(f"{folder} holds a {settings.architectures}, not a LlamaForCausalLM")
+    return settings
+
+
+def _read_end_tokens(folder: Path) -> tuple[int, ...]:
+    """A chat model often names the token that ends its turn in generation_config.json alone."""
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).exists():
+            with _explaining(f"cannot read {folder / name}"):
+                end = transformers.GenerationConfig.from_pretrained(folder, name).eos_token_id
+                if end is not None:
+                    return tuple(map(int, np.ravel(end)))
+    return ()
 
 
 def read_weights(folder: Path) -> Weights:
+    """Beside the published files, a folder may hold adapters or another copy of the weights."""
+    files = sorted(folder.glob("model.safetensors"))
+    if not files and (index := folder / "model.safetensors.index.json").exists():
+        with _explaining(f"cannot read {index}"):
+            files = sorted({folder / name for name in read_json(index)["weight_map"].values()})
     weights = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        try:
+    for file in files or sorted(folder.glob("*.safetensors")):
+        with _explaining(f"{file} is damaged or missing"):
             weights.update(safetensors.numpy.load_file(file))
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from error
     return {name: jnp.asarray(x, jnp.bfloat16) for name, x in weights.items()}
 
 
 def layer_weights(weights: Weights, index: int) -> Weights:
     prefix = f"model.layers.{index}."
     layer = {name.removeprefix(prefix): x for name, x in weights.items() if name.startswith(prefix)}
-    if not layer:
-        raise KeyError(prefix + "*")
+    if missing := _NEEDED - layer.keys():
+        raise KeyError(prefix + min(missing))
+    if unknown := layer.keys() - _NEEDED - _OPTIONAL:
+        raise ValueError(f"this example has no use for the weights {prefix}{min(unknown)}")
     return layer
 
 
 def rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    base = rope.get("rope_theta", settings.get("rope_theta", 10_000))
+    """`settings` is config.json, in any of the forms that transformers has written."""
+    words = ("rope", "rotary", "position_embeddings")
+    rotary = {name: x for name, x in settings.items() if any(word in name for word in words)}
+    with _explaining("cannot read the rotary embedding's settings"):
+        rope: Any = transformers.LlamaConfig(**copy.deepcopy(rotary)).rope_parameters
+    if not isinstance(base := rope["rope_theta"], int | float):
+        raise ValueError(f"rope_theta has a value of the wrong type: {base!r}")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("this example rotates whole heads, so partial_rotary_factor must be 1")
     frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+    if (kind := rope["rope_type"]) == "default":
         return frequencies
     if kind != "llama3":
         raise ValueError(f"the rotary embedding must be 'default' or 'llama3', got {kind!r}")
@@ -212,37 +253,31 @@ def rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
 
 
 class Tokenizer:
-    """The model's tokenizer, under `tokenizers` 0.x or 1.x."""
+    """The model's tokenizer.json, with its special tokens and chat templates."""
 
     def __init__(self, folder: Path) -> None:
-        loaded: Any = tokenizers.Tokenizer.from_str(
-            json.dumps(read_json(folder / "tokenizer.json"))
-        )
-        self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self.folder = folder
+        # `AutoTokenizer` may rebuild a Llama's tokenizer as Llama 2's, whatever that file says.
+        with _explaining(f"cannot read tokenizer.json and its settings in {folder}"):
+            self.codec: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
+        return self.codec.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
-        return self._codec.decode(tokens)
+        return self.codec.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
 
 def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The prompt as a user's turn where the model has a chat template, and otherwise as it is."""
-    settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    settings = read_json(settings_file) if settings_file.exists() else {}
-    template = settings.get("chat_template")
-    if template_file.exists():
-        template = template_file.read_text("utf-8")
-    if template:
-        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        special = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
-        prompt = jinja.from_string(template).render(
-            {name: t["content"] if isinstance(t, dict) else t for name, t in special.items()},
-            messages=[{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-        )
-    tokens = tokenizer.encode(prompt, add_special_tokens=not template)
+    chat = (tokenizer if tokenizer.folder == folder else Tokenizer(folder)).codec
+    if chat.chat_template:
+        turn = {"role": "user", "content": prompt}
+        with _explaining(f"the chat template in {folder} failed"):
+            prompt = chat.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    tokens = tokenizer.encode(prompt, add_special_tokens=not chat.chat_template)
     if not tokens:
         raise ValueError("a prompt is empty")
     return tokens
@@ -253,6 +288,15 @@ def read_json(file: Path) -> dict[str, Any]:
         return json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from error
+
+
+@contextlib.contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    """The libraries report a bad file as errors of many types, which may not name it."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}: {error}") from error
 
 
 def main() -> None:

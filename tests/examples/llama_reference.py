@@ -1,7 +1,7 @@
 """The models on which examples/generate.py is held to Hugging Face transformers.
 
 The tests read transformers' logits from data/, so that they need no PyTorch. To record them again,
-with torch and transformers installed: `python -m tests.kv_cache.llama_reference`.
+with torch and transformers installed: `python -m tests.examples.llama_reference`.
 """
 
 import json

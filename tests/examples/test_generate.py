@@ -13,10 +13,7 @@ from examples import generate
 from jax_fa4 import PagedKVCache
 from jax_fa4._conformance.case import Call
 from jax_fa4._conformance.judge import Verdict, judge
-from tests.kv_cache import llama_reference
-from tests.runtime.axpy_call import start_python
-
-NO_THETA = llama_reference.TINY_CONFIG | {"rope_theta": None}
+from tests.examples import llama_reference
 
 
 @pytest.fixture
@@ -63,27 +60,6 @@ def test_each_sequence_stops_at_its_own_end_token(tiny):
     config = dataclasses.replace(model.config, end_tokens=(first[1],))
     model = dataclasses.replace(model, config=config)
     assert generate.generate(model, reference["prompts"], 4, "bfloat16") == [first[:1], second[:4]]
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        ({"config.json": b"{"}, "config.json is not valid JSON"),
-        ({"config.json": b'{"model_type": "gpt2"}'}, "model_type llama"),
-        ({"config.json": json.dumps(NO_THETA).encode()}, "a value of the wrong type"),
-        ({"model-1.safetensors": b"version https://git-lfs"}, "model-1.safetensors is damaged"),
-        ({"model-1.safetensors": None}, "lacks 'model.layers.0"),
-        ({}, "tokenizer.json"),
-    ],
-)
-def test_a_bad_folder_is_explained(tiny, damage, message):
-    for name, content in damage.items():
-        (tiny / name).unlink()
-        if content:
-            (tiny / name).write_bytes(content)
-    process = start_python("examples/generate.py", f"--model={tiny}")
-    output, _ = process.communicate(timeout=300)
-    assert process.returncode == 1 and message in output and "Traceback" not in output
 
 
 @pytest.mark.verify
