@@ -15,13 +15,12 @@ from jax_fa4._backends.scans import running_max
 
 _SPACING = 256  # of the rows that are looked at, which bounds the slots without a search
 _SHORTEST = 128  # before a shorter document, the partial tile of a cut costs more than it saves
-_MOST_ROWS = 2**18  # the plan of uneven slots is quadratic
 
 
 def split_at_documents(batch: Batch) -> Batch:
     """The same problem, with each row cut before the long documents in it."""
     size, rows = batch.queries.size, len(batch.q)
-    if batch.documents is None or size is None or size <= _SPACING or rows > _MOST_ROWS:
+    if batch.documents is None or size is None or size <= _SPACING:
         return batch
     start, end = (bound.reshape(-1, size)[:, ::_SPACING] for bound in batch.documents)
     cuts = running_max(jnp.where(end - start >= _SHORTEST, start, 0))

@@ -1,7 +1,8 @@
 """Cuts a batch into tiles, in plain JAX, so that the kernels know no layout and no kind of mask.
 
 The tables are tiny next to q, k and v, so what matters is how few XLA kernels make them. Comparing
-all pairs in one fused reduction beats the sort, scan and search that it replaces.
+all pairs in one fused reduction beats a sort, a scan and a search until the pairs are very many.
+So three steps have two forms, which give the same tables.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.batch import Batch, Slots
+from jax_fa4._backends.scans import covering_ranges, running_max
 from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
 
 _NEVER = 2**31 - 1
@@ -20,6 +22,10 @@ _TYPICAL_SMS = 132
 # on an H200: with more, L2 misses; with less, the backward's tiles follow each other so closely
 # that they wait for their turns, the more so in a fixed order.
 _FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 14 << 20, 23 << 20, 27 << 20
+_MOST_PAIRS = 2**25
+_FEW_PARTNERS = 256  # with no more for each element, all pairs are linear work too
+_TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike in every order
+_LONGEST_TICKS = 2**29
 
 
 class QueryPlan(NamedTuple):
@@ -41,6 +47,7 @@ class _Cut(NamedTuple):
     rows: jax.Array
     slot_rows: jax.Array
     run: Run
+    first_tiles: jax.Array  # of each sequence
 
 
 def plan_forward(batch: Batch, tile_rows: int, key_alignment: int = 1) -> QueryPlan:
@@ -79,26 +86,13 @@ def plan_backward(
     cut = _cut(batch.keys, batch.k.shape[0], key_rows)
     queries, intervals = _query_tiles(batch, query_cut, query_rows)
 
-    if batch.queries.size is None:
-        candidates = jnp.arange(queries.row.size, dtype=jnp.int32)[None]
+    partners = queries.row.size if batch.queries.size is None else query_cut.run.tiles
+    if _all_pairs_win(cut.row.size, partners):
+        visitors = _visitors_by_pairs(queries, query_cut, cut, key_rows)
     else:
-        per_sequence = query_cut.run.tiles
-        candidates = cut.sequence[:, None] * per_sequence + jnp.arange(
-            per_sequence, dtype=jnp.int32
-        )
-    others = QueryTile(*(field[candidates] for field in queries))
-    overlaps = (others.sequence == cut.sequence[:, None]) & others.overlaps(
-        cut.position[:, None], key_rows
-    )
+        visitors = _visitors_by_ranges(queries, cut, key_rows)
     keys = KeyTile(
-        cut.row,
-        cut.rows,
-        cut.slot_rows,
-        cut.position,
-        first_query_tile=jnp.where(overlaps, candidates, queries.row.size).min(axis=1),
-        last_query_tile=jnp.where(overlaps, candidates, -1).max(axis=1),
-        query_tiles=overlaps.sum(axis=1, dtype=jnp.int32),
-        lead=jnp.zeros_like(cut.row),
+        cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead=jnp.zeros_like(cut.row)
     )
 
     # Each query costs its row of q, of the cotangent and of the float32 sum of dQ.
@@ -111,20 +105,72 @@ def plan_backward(
     return BackwardPlan(QueryPlan(_table(query_cut.run, queries), intervals), _table(run, keys))
 
 
+def _all_pairs_win(elements: int, partners: int) -> bool:
+    return partners <= _FEW_PARTNERS or elements * partners <= _MOST_PAIRS
+
+
+def _visitors_by_pairs(
+    queries: QueryTile, query_cut: _Cut, cut: _Cut, key_rows: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each key tile, the first and the last query tile that overlap it, and how many do."""
+    if isinstance(per_sequence := query_cut.run.tiles, int):
+        within = jnp.arange(per_sequence, dtype=jnp.int32)
+        candidates = cut.sequence[:, None] * per_sequence + within
+    else:
+        candidates = jnp.arange(queries.row.size, dtype=jnp.int32)[None]
+    others = QueryTile(*(field[candidates] for field in queries))
+    overlaps = (others.sequence == cut.sequence[:, None]) & others.overlaps(
+        cut.position[:, None], key_rows
+    )
+    return (
+        jnp.where(overlaps, candidates, queries.row.size).min(axis=1),
+        jnp.where(overlaps, candidates, -1).max(axis=1),
+        overlaps.sum(axis=1, dtype=jnp.int32),
+    )
+
+
+def _visitors_by_ranges(
+    queries: QueryTile, cut: _Cut, key_rows: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As `_visitors_by_pairs`: the key tiles that a query tile overlaps are consecutive."""
+    origin = cut.first_tiles[queries.sequence]
+    start, end = queries.start // key_rows, (queries.end + key_rows - 1) // key_rows
+    return covering_ranges(origin + start, origin + end, cut.row.size)
+
+
 def _ending_on_light_tiles(keys: KeyTile, run: Run) -> KeyTile:
     """The tiles of a dense batch, with each row's rotated for an even finish.
 
     Under key ranges heavy tiles lie anywhere in a row, and one that starts last would keep a few
     SMs busy after the others are done. The turns at dQ rule out a sort, but not a rotation.
     """
-    work = keys.query_tiles.reshape(run.sequences, 1, run.tiles).astype(jnp.float32)
+    work = keys.query_tiles.reshape(run.sequences, run.tiles).astype(jnp.float32)
+    time_per_tile = work.mean(axis=1, keepdims=True) * run.section_heads / _TYPICAL_SMS
+    ticks = _TICKS * work / jnp.where(time_per_tile > 0, time_per_tile, 1)
+    durations = jnp.minimum(ticks, _LONGEST_TICKS).astype(jnp.int32)
+    overhang = _overhang_by_pairs if _all_pairs_win(work.size, run.tiles) else _overhang_by_scans
+    lead = overhang(durations).argmin(axis=1).astype(jnp.int32)
     tile = jnp.arange(run.tiles, dtype=jnp.int32)
-    tiles_after = (tile[:, None] - 1 - tile) % run.tiles  # by lead and tile
-    time_per_tile = work.mean(axis=2, keepdims=True) * run.section_heads / _TYPICAL_SMS
-    lead = (work - tiles_after * time_per_tile).max(axis=2).argmin(axis=1).astype(jnp.int32)
     first_tiles = jnp.arange(run.sequences, dtype=jnp.int32)[:, None] * run.tiles
     order = (first_tiles + (lead[:, None] + tile) % run.tiles).ravel()
     return KeyTile(*(field[order] for field in keys))._replace(lead=lead.repeat(run.tiles))
+
+
+def _overhang_by_pairs(durations: jax.Array) -> jax.Array:
+    """By row and lead, the ticks from the last tile's start until all tiles are done."""
+    tile = jnp.arange(durations.shape[1], dtype=jnp.int32)
+    tiles_after = (tile[:, None] - 1 - tile) % tile.size  # by lead and tile
+    return (durations[:, None] - tiles_after * _TICKS).max(axis=2)
+
+
+def _overhang_by_scans(durations: jax.Array) -> jax.Array:
+    """As `_overhang_by_pairs`: the tiles from the lead on start a whole round earlier."""
+    tiles = durations.shape[1]
+    starts = jnp.arange(tiles, dtype=jnp.int32)[None] * _TICKS
+    ends = starts + durations
+    before = jnp.pad(running_max(ends)[:, :-1], ((0, 0), (1, 0)), constant_values=-_NEVER)
+    onward = running_max(ends[:, ::-1])[:, ::-1] - tiles * _TICKS
+    return jnp.maximum(before, onward) - (starts - _TICKS)
 
 
 def most_tiles(slots: Slots, total_rows: int, tile_rows: int) -> int:
@@ -141,32 +187,53 @@ def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
         tile = jnp.arange(slots.count * per_slot, dtype=jnp.int32)
         sequence, index = tile // per_slot, tile % per_slot
         run = Run(0, per_slot, slots.count, 0)
+        first_tiles = jnp.arange(slots.count, dtype=jnp.int32) * per_slot
     else:
-        sequence, index, run = _longest_first(slots, total_rows, tile_rows)
+        sequence, index, run, first_tiles = _longest_first(slots, total_rows, tile_rows)
     position = index * tile_rows
     row = slots.offsets[sequence] + position
     rows = jnp.clip(slots.used[sequence] - position, 0, tile_rows)
     slot_rows = jnp.clip(slots.offsets[sequence + 1] - row, 0, tile_rows)
-    return _Cut(sequence, position, row, rows, slot_rows, run)
+    return _Cut(sequence, position, row, rows, slot_rows, run, first_tiles)
 
 
 def _longest_first(
     slots: Slots, total_rows: int, tile_rows: int
-) -> tuple[jax.Array, jax.Array, Run]:
-    """Each tile's sequence, index in it, and run. Short sequences last make for an even finish."""
+) -> tuple[jax.Array, jax.Array, Run, jax.Array]:
+    """Each tile's sequence, index in it and run, and each sequence's first tile.
+
+    Short sequences last make for an even finish.
+    """
     counts = (jnp.diff(slots.offsets) + tile_rows - 1) // tile_rows
+    tile = jnp.arange(most_tiles(slots, total_rows, tile_rows), dtype=jnp.int32)
+    by_pairs = _all_pairs_win(tile.size + slots.count, slots.count)
+    first_tiles, sequence = (_order_by_pairs if by_pairs else _order_by_sort)(slots, counts, tile)
+    # A row that no sequence holds lands past the end of sequence 0, where it has no rows.
+    index = tile - first_tiles[sequence]
+    tiles = jnp.where(index < counts[sequence], counts[sequence], 0)
+    run = Run(first_tiles[sequence], tiles, 1, 0)
+    return sequence, jnp.minimum(index, counts[sequence]), run, first_tiles
+
+
+def _order_by_pairs(
+    slots: Slots, counts: jax.Array, tile: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The first of each sequence's `counts` tiles, and the sequence that holds each `tile` or 0."""
     slot = jnp.arange(slots.count, dtype=jnp.int32)
     mine, theirs = slots.used[:, None], slots.used[None]
     goes_before = (theirs > mine) | ((theirs == mine) & (slot[None] < slot[:, None]))
     first_tiles = jnp.where(goes_before, counts, 0).sum(axis=1, dtype=jnp.int32)
-
-    tile = jnp.arange(most_tiles(slots, total_rows, tile_rows), dtype=jnp.int32)
     holds = (first_tiles <= tile[:, None]) & (tile[:, None] < first_tiles + counts)
-    sequence = jnp.where(holds, slot, 0).max(axis=1)
-    # A row that no sequence holds lands past the end of sequence 0, where it has no rows.
-    index = tile - first_tiles[sequence]
-    tiles = jnp.where(index < counts[sequence], counts[sequence], 0)
-    return sequence, jnp.minimum(index, counts[sequence]), Run(first_tiles[sequence], tiles, 1, 0)
+    return first_tiles, jnp.where(holds, slot, 0).max(axis=1)
+
+
+def _order_by_sort(slots: Slots, counts: jax.Array, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `_order_by_pairs`."""
+    order = jnp.argsort(-slots.used, stable=True)
+    ends = jnp.cumsum(counts[order], dtype=jnp.int32)
+    first_tiles = jnp.zeros_like(counts).at[order].set(ends, unique_indices=True) - counts
+    place = jnp.searchsorted(ends, tile, side="right", method="scan_unrolled")
+    return first_tiles, jnp.take(order, place, mode="fill", fill_value=0)
 
 
 def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, jax.Array]:

@@ -43,6 +43,32 @@ def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     return start.reshape(lanes, -1)[:, :length], end.reshape(lanes, -1)[:, :length]
 
 
+def covering_ranges(
+    start: jax.Array, end: jax.Array, places: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each place, the first and the last of the ranges `[start, end)` to hold it, and how many.
+
+    Where none does, they are the number of ranges, -1 and 0. The places are the leaves of a segment
+    tree, in which node `n` has the children `2n` and `2n + 1`. A range marks at most two nodes of
+    each level, and a place reads its ancestors.
+    """
+    depth = (places - 1).bit_length()
+    leaves, level = 1 << depth, jnp.arange(depth + 1, dtype=jnp.int32)[:, None]
+    low, high = ((start[None] + leaves - 1) >> level) + 1, (end[None] + leaves) >> level
+    # An end node is marked unless its parent lies within the range too. Past the tree is nowhere.
+    is_marked = (low < high)[None] & (jnp.stack([low, high]) % 2 == 1)
+    nodes = jnp.where(is_marked, jnp.stack([low, high - 1]), 2 * leaves)
+
+    index = jnp.broadcast_to(jnp.arange(start.size, dtype=jnp.int32), nodes.shape)
+    first, last, count = (jnp.full(2 * leaves, x, jnp.int32).at[nodes] for x in (start.size, -1, 0))
+    ancestors = (jnp.arange(places, dtype=jnp.int32)[None] + leaves) >> level
+    return (
+        first.min(index, mode="drop")[ancestors].min(axis=0),
+        last.max(index, mode="drop")[ancestors].max(axis=0),
+        count.add(1, mode="drop")[ancestors].sum(axis=0, dtype=jnp.int32),
+    )
+
+
 def _run_start_words(ids: jax.Array) -> jax.Array:
     """A bit for each row that starts a run, and for the places past the last row."""
     lanes, length = ids.shape
