@@ -16,6 +16,7 @@ from jax_fa4._api import attention
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import FP8_DTYPES
 from jax_fa4._quantize import quantize_kv, quantize_with, require_unquantized
+from jax_fa4._write_rows import write_rows
 
 _Pool = tuple[jax.Array, jax.Array | None]  # pages and their scales
 
@@ -231,7 +232,7 @@ def _scatter(
         scale = scale.at[page, row].set(token_scale, mode="drop")
     elif scale is not None:
         tokens = quantize_with(tokens, scale, pages.dtype)
-    return pages.at[page, row].set(tokens.astype(pages.dtype), mode="drop"), scale
+    return write_rows(pages, tokens.astype(pages.dtype), page, row), scale
 
 
 def _slots(

@@ -10,7 +10,7 @@ if(NOT XLA_INCLUDE_DIR)
   set(XLA_INCLUDE_DIR "${jaxlib_folder}/include")
 endif()
 
-pybind11_add_module(_ffi NO_EXTRAS handler.cc libraries.cc)
+pybind11_add_module(_ffi NO_EXTRAS handler.cc libraries.cc write_rows.cc)
 target_compile_features(_ffi PRIVATE cxx_std_17)
 target_include_directories(_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})

@@ -7,7 +7,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+_STATIC = {"static": True}
 
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Slots:
     """How the rows of a flat array divide into N sequences.
@@ -19,7 +22,7 @@ class Slots:
 
     offsets: jax.Array  # int32 [N + 1]
     used: jax.Array  # int32 [N]: real rows at the start of each slot
-    size: int | None  # the rows in every slot, where the layout is dense
+    size: int | None = dataclasses.field(metadata=_STATIC)  # of every slot, in a dense layout
 
     @property
     def count(self) -> int:
@@ -33,6 +36,7 @@ class Slots:
         return jnp.searchsorted(self.offsets[1:-1], rows, side="right", method="scan_unrolled")
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """N sequences of queries and keys on flat arrays, none of whose axes is empty.
@@ -42,6 +46,9 @@ class Batch:
 
     A scale is float32 `[R, Hk]` or `[R, 1]`, and row `r` of `k` takes its row `r // (Tk // R)`:
     R is 1, the number of slots or pages, or Tk. Either is None where the caller gave none.
+
+    Under `jit` the scale, the softcap and the window's sides are traced, so layers that differ only
+    in those share the function's trace and its code.
     """
 
     q: jax.Array  # [Tq, H, D]
@@ -56,12 +63,12 @@ class Batch:
     # Each row's `[start, end)` by its segment ids alone, where all rows of q and k are real.
     documents: tuple[jax.Array, jax.Array] | None = None
     page_table: jax.Array | None = None  # int32 [N, max_pages], clamped into the pool
-    page_size: int | None = None
+    page_size: int | None = dataclasses.field(default=None, metadata=_STATIC)
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None
     softcap: float | None = None
     sinks: jax.Array | None = None  # float32 [H]
-    deterministic: bool = False
+    deterministic: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def group(self) -> int:

@@ -50,6 +50,7 @@ class _Cut(NamedTuple):
     first_tiles: jax.Array  # of each sequence
 
 
+@jax.jit(static_argnames=("tile_rows", "key_alignment"))
 def plan_forward(batch: Batch, tile_rows: int, key_alignment: int = 1) -> QueryPlan:
     """Query tiles for a forward kernel. Each one's `start` is a multiple of `key_alignment`."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
@@ -63,6 +64,7 @@ def plan_forward(batch: Batch, tile_rows: int, key_alignment: int = 1) -> QueryP
     return QueryPlan(_table(run, tiles), intervals)
 
 
+@jax.jit(static_argnames=("tile_rows", "key_alignment"))
 def plan_decode(batch: Batch, tile_rows: int, key_alignment: int) -> tuple[QueryPlan, QueryTile]:
     """The same tiles, also as arrays, in no order of work: a decode kernel divides their keys."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
@@ -78,6 +80,7 @@ def box_rows(batch: Batch, block_keys: int) -> int:
     return 64 if batch.page_size % 64 == 0 and block_keys % 64 == 0 else 16
 
 
+@jax.jit(static_argnames=("query_rows", "key_rows", "heads_per_item"))
 def plan_backward(
     batch: Batch, query_rows: int, key_rows: int, heads_per_item: int
 ) -> BackwardPlan:

@@ -21,6 +21,7 @@ def running_max(values: jax.Array) -> jax.Array:
     return jnp.where(earlier, values[..., None, :], jnp.iinfo(jnp.int32).min).max(-1)
 
 
+@jax.jit
 def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each of `ids`, `[lanes, length]`, the `[start, end)` of its run of equal values.
 

@@ -32,18 +32,21 @@ _SEQUENCES = "jax_fa4_sequences"  # the name of a `vmap` axis
 class _Style(NamedTuple):
     block: int  # the rows in a tile, and the keys in a block
     lockstep: bool  # whether all the sequences of a dense batch take each step together
+    widens: bool  # whether XLA widens a whole bfloat16 or fp8 array in order to slice it
 
 
 # A CPU wants scores that stay in its cache. An accelerator pays for each step of a loop.
-_CPU = _Style(block=128, lockstep=False)
-_ACCELERATOR = _Style(block=512, lockstep=True)
+_CPU = _Style(block=128, lockstep=False, widens=True)
+_ACCELERATOR = _Style(block=512, lockstep=True, widens=False)
 
 
+@jax.jit(static_argnames="platform")
 def forward(batch: Batch, platform: str) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`."""
     return _run(_forward, batch, platform)
 
 
+@jax.jit(static_argnames="platform")
 def backward(
     batch: Batch,
     out: jax.Array,
@@ -180,6 +183,10 @@ class _Walk:
 
     def _block(self, tile: _Tile, position: jax.Array, width: int) -> _Block:
         batch = self.batch
+        if self.style.widens:
+            # Tied to the step, that stays in the loop, and fuses with the reading of one block.
+            k, v, position = lax.optimization_barrier((batch.k, batch.v, position))
+            batch = dataclasses.replace(batch, k=k, v=v)
         if batch.page_table is None or batch.page_size is None:
             span = _span(batch.keys, tile.sequence, position, width, len(batch.k))
             rows = span.first + _iota(width)

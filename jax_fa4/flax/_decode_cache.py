@@ -22,6 +22,7 @@ from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import FP8_DTYPES
 from jax_fa4._quantize import quantize_kv
 from jax_fa4._transforms.mesh_types import reshard
+from jax_fa4._write_rows import write_rows
 
 Cache = dict[str, jax.Array]
 
@@ -83,13 +84,11 @@ def append(cache: Cache, k: jax.Array, v: jax.Array, counts: jax.Array) -> tuple
     if cache["cached_key"].dtype in FP8_DTYPES:
         for name, x in tuple(new.items()):
             new[name], new[f"{name}_scale"] = quantize_kv(x, cache[name].dtype, per="token")
-    write = jax.vmap(_write_sequence)
-    written = {n: sharded_like(cache[n], write)(cache[n], x, held, counts) for n, x in new.items()}
+    written = {n: sharded_like(cache[n], _write)(cache[n], x, held, counts) for n, x in new.items()}
     return written | {"cache_index": held + counts}, fits
 
 
-def _write_sequence(
-    stored: jax.Array, new: jax.Array, start: jax.Array, count: jax.Array
-) -> jax.Array:
-    steps = jnp.arange(len(new))
-    return stored.at[jnp.where(steps < count, start + steps, len(stored))].set(new, mode="drop")
+def _write(stored: jax.Array, new: jax.Array, start: jax.Array, count: jax.Array) -> jax.Array:
+    steps = jnp.arange(new.shape[1])[None]
+    places = jnp.where(steps < count[:, None], start[:, None] + steps, stored.shape[1])
+    return write_rows(stored, new, places)

@@ -42,7 +42,7 @@ def architectures(text):
 
 
 def kernels(text):
-    return re.findall(r'symbol = "(\w+)"', text)
+    return re.findall(r'object_code = .*? symbol = "(\w+)"', text)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,27 @@ def test_equal_layers_and_new_values_are_lowered_once(monkeypatch):
     assert len(lowered) == 1
     lower(lambda x, n: functools.reduce(lambda x, _: layer(x, n, 1.0), range(12), x), x, 3)
     assert len(lowered) == 2
+
+
+def layers(count, backend, shapes_differ=False):
+    def loss(x):
+        for i in range(1, count + 1):
+            x = x[:, :-1] if shapes_differ else x
+            x = jax_fa4.attention(x, x, x, scale=1 / i, window_size=(i, 0), backend=backend)
+        return x.sum()
+
+    return jax.grad(loss)
+
+
+@pytest.mark.parametrize("backend", ["sm90", "xla"])
+def test_layers_with_their_own_scale_and_window_share_their_code(backend):
+    one, twelve = (lower(layers(count, backend), X) for count in (1, 12))
+    assert twelve.count("object_code") == one.count("object_code") == 3 * (backend == "sm90")
+    assert twelve.count("stablehlo.reduce") == one.count("stablehlo.reduce")  # plans and loops
+
+
+def test_layers_with_their_own_shapes_share_their_kernels_objects():
+    assert lower(layers(2, "sm90", shapes_differ=True), X).count("object_code") == 3
 
 
 @pytest.mark.verify

@@ -56,10 +56,10 @@ def test_a_gpu_gets_the_very_objects_that_the_simulator_runs(backend, arch, monk
         return [re.search(r'object_code = "([^"]*)"', call)[1] for call in calls]
 
     monkeypatch.setenv("JAX_FA4_ARCH", arch)
-    on_gpu = objects(lowered(gradient(backend=backend), X), "jax_fa4_launch_v1")
+    on_gpu = objects(lowered(gradient(backend=backend), X), "jax_fa4_load_v1")
     simulated = lowered(gradient(backend="sm100", interpret=True), X, platform="cpu")
     assert len(set(on_gpu)) == 3 and min(map(len, on_gpu)) > 10_000
-    assert on_gpu == objects(simulated, "jax_fa4_simulate")
+    assert sorted(on_gpu) == sorted(objects(simulated, "jax_fa4_simulate"))
 
 
 def test_every_pair_of_widths_fits_shared_memory_tensor_memory_and_the_register_file():

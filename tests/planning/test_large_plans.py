@@ -37,7 +37,7 @@ def test_both_forms_give_the_same_tables(size, monkeypatch):
             batch = Batch(
                 x, x, x, Slots(*queries, size), Slots(*keys, size), 1.0, (99, 99), *ranges
             )
-            return plan.plan_backward(batch, 4, 3, 1)
+            return plan.plan_backward.__wrapped__(batch, 4, 3, 1)  # or `jit` would keep one form
 
         asked = []
         monkeypatch.setattr(plan, "_all_pairs_win", lambda *x: asked.append(x) or all_pairs)

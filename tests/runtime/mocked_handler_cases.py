@@ -15,7 +15,8 @@ X = np.arange(21, dtype=np.float32).reshape(3, 7)
 
 # Once loaded, the mock also answers to its soname, libcuda.so.1.
 mock = ctypes.CDLL(os.environ["JAX_FA4_RUNTIME_LIB"])
-jax.ffi.register_ffi_target(handler.TARGET, _ffi.cpu_handlers(), platform="cpu")
+for target, handlers in _ffi.cpu_handlers().items():
+    jax.ffi.register_ffi_target(target, handlers, platform="cpu")
 
 
 def variable(name):
@@ -55,6 +56,38 @@ def test_every_argument_reaches_the_kernel(set_mock, sm_count):
     y, calls = run()
     np.testing.assert_array_equal(y, 2.5 * X - 3)
     assert calls.tolist() == [11, sm_count]
+
+
+def test_launches_with_other_scalars_share_one_load():
+    program = jax.jit(lambda x: [axpy(x, gain=gain)[0] for gain in np.arange(3.0)]).lower(X)
+    compiled = program.compile()
+    for text in program.as_text(), compiled.as_text():
+        assert text.count("object_code") == 1
+    np.testing.assert_array_equal(compiled(X), [gain * X - 3 for gain in range(3)])
+
+
+def test_an_export_whose_launch_carries_its_code_still_runs(monkeypatch):
+    def launch_v1(kernel, arch, inputs, outputs, updated, words):
+        results = [*outputs, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in updated)]
+        aliases = {len(inputs): len(outputs)}
+        return jax.ffi.ffi_call("jax_fa4_launch_v1", results, input_output_aliases=aliases)(
+            *inputs,
+            *updated,
+            symbol=kernel.symbol,
+            object_code=kernel.object_code,
+            arch=arch,
+            dsl_version=toolkit.DSL_VERSION,
+            input_count=np.int32(len(inputs)),
+            words=np.array(words, np.int32),
+        )
+
+    monkeypatch.setattr(handler, "call", launch_v1)
+    exported = jax.export.export(jax.jit(lambda x: axpy(x)), disabled_checks=export_checks())(X)
+    assert "jax_fa4_load" not in exported.mlir_module()
+    with dirty_outputs():
+        y, calls = jax.block_until_ready(jax.export.deserialize(exported.serialize()).call(X))
+    np.testing.assert_array_equal(y, 2.5 * X - 3)
+    assert calls[0] == 11
 
 
 def test_the_dirty_switch_poisons_outputs_but_not_updated_arrays(set_mock):

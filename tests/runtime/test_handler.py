@@ -29,7 +29,7 @@ def test_with_a_mock_driver(tmp_path):
     subprocess.run(["c++", *flags, HERE / "mock_cuda.cc", "axpy.o"], cwd=tmp_path, check=True)
     cases = HERE / "mocked_handler_cases.py"
     output = finish(start_python("-m", "pytest", cases, JAX_FA4_RUNTIME_LIB=tmp_path / "mock.so"))
-    assert "10 passed" in output
+    assert "12 passed" in output
 
 
 @needs_no_driver
@@ -45,7 +45,7 @@ def test_the_real_runtime_library_links_our_object_and_then_asks_for_a_driver(ca
 
 
 def test_export_needs_our_checks_and_carries_the_code():
-    with pytest.raises(ValueError, match="jax_fa4_launch_v1"):
+    with pytest.raises(ValueError, match="jax_fa4_l(oad|aunch)_v"):
         jax.export.export(jax.jit(axpy), platforms=["cuda"])(X)
     export = jax.export.export(jax.jit(axpy), platforms=["cuda"], disabled_checks=export_checks())
     assert compiled_kernels(axpy, X)[0].object_code in export(X).mlir_module_serialized
