@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fa4._problem import FP8_DTYPES, Operands
+from jax_fa4._problem import FP8_DTYPES, Operands, is_symbolic
 
 # A call's arrays in the caller's shapes. Those that came from the host are still NumPy arrays.
 Arrays = dict[str, Any]
@@ -147,6 +147,11 @@ def _check_dtypes(arrays: Arrays) -> None:
 
 def _check_heads(arrays: Arrays) -> None:
     q, k, v = (arrays[name].shape for name in "qkv")
+    if is_symbolic(*q[-2:], *k[-2:], *v[-2:]):
+        raise ValueError(
+            f"q, k and v have shapes {q}, {k} and {v}; their heads and head dims must be concrete, "
+            "though batches and lengths may be symbolic"
+        )
     if v[:-1] != k[:-1]:
         raise ValueError(f"v has shape {v}; it must match k's shape {k} but for the head dim")
     if k[-1] != q[-1]:

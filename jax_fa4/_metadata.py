@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from jax_fa4._arguments import Arrays, saturate_to_int32
+from jax_fa4._problem import MAX_ROWS, is_symbolic
 from jax_fa4._promotion import default_promotion
 from jax_fa4._transforms.mesh_types import reshard
 
@@ -87,7 +88,8 @@ def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays) -> Iterator[_R
     for side in "qk":
         yield from _slot_rules(xp, arrays, values, side)
     if "page_table" in values and "seqused_k" in values:
-        table, (pages, page_size) = values["page_table"], arrays["k"].shape[:2]
+        table, page_size = values["page_table"], arrays["k"].shape[1]
+        pages = _limit(xp, arrays["k"].shape[0])
         in_use = xp.arange(table.shape[1]) * page_size < values["seqused_k"][:, None]
         outside = in_use & ((table < 0) | (table >= pages))
         yield _Rule("page_table", outside, "name one of k's {limit} pages, as it holds keys", pages)
@@ -99,9 +101,9 @@ def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays) -> Iterator[_R
 
 def _slot_rules(xp: ModuleType, arrays: Arrays, values: Arrays, side: str) -> Iterator[_Rule]:
     offsets_name, used_name = f"cu_seqlens_{side}", f"seqused_{side}"
-    capacity = rows = arrays[side].shape[-3]
+    capacity = rows = _limit(xp, arrays[side].shape[-3])
     if side == "k" and "page_table" in arrays:
-        capacity = rows * arrays["page_table"].shape[1]
+        capacity = _limit(xp, rows * arrays["page_table"].shape[1])
     if offsets_name in values:
         offsets = values[offsets_name]
         outside = (offsets < 0) | (offsets > rows)
@@ -113,6 +115,11 @@ def _slot_rules(xp: ModuleType, arrays: Arrays, values: Arrays, side: str) -> It
         used = values[used_name]
         outside = (used < 0) | (used > capacity)
         yield _Rule(used_name, outside, "be from 0 to the {limit} rows of its slot", capacity)
+
+
+def _limit(xp: ModuleType, size: int) -> int:
+    """`size`, or the most that it can be where it is symbolic and the check is on the host."""
+    return MAX_ROWS if xp is np and is_symbolic(size) else size
 
 
 def _segment_rules(xp: ModuleType, values: Arrays) -> Iterator[_Rule]:

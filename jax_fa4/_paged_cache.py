@@ -13,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fa4 import _cache_file
 from jax_fa4._api import attention
+from jax_fa4._backends.scans import count_up_to
 from jax_fa4._explicit_axes import sharded_like
-from jax_fa4._problem import FP8_DTYPES
+from jax_fa4._problem import FP8_DTYPES, is_symbolic
 from jax_fa4._quantize import quantize_kv, quantize_with, require_unquantized
 from jax_fa4._write_rows import write_rows
 
@@ -134,7 +135,7 @@ class PagedKVCache(NamedTuple):
         k, v = jnp.asarray(k), jnp.asarray(v)
         _check_fields(self)
         _check_tokens(self, k, v, packed=cu_seqlens is not None)
-        offsets, counts = _slots(len(self.lengths), k.shape[:-2], cu_seqlens, seqused)
+        offsets, counts = _slots(self.lengths.size, k.shape[:-2], cu_seqlens, seqused)
         capacity = self.capacity
         fits = self.lengths + counts <= capacity
         if _is_concrete(fits) and not fits.all():
@@ -220,12 +221,12 @@ def _scatter(
     """Puts the first `counts` tokens of each slot after their sequence's `lengths`."""
     pages, scale = pool
     tokens = tokens.reshape(-1, *tokens.shape[-2:])
-    rows = jnp.arange(len(tokens))
-    sequence = jnp.searchsorted(offsets[1:-1], rows, side="right", method="scan_unrolled")
+    rows = jnp.arange(tokens.shape[0])
+    sequence = count_up_to(offsets[1:-1], rows)
     position = rows - offsets[sequence]
     entry, row = jnp.divmod(jnp.maximum(lengths[sequence], 0) + position, pages.shape[1])
     is_real = (position >= 0) & (position < counts[sequence])
-    page = jnp.where(is_real, table[sequence, entry], len(pages))  # past the pool: dropped
+    page = jnp.where(is_real, table[sequence, entry], pages.shape[0])  # past the pool: dropped
 
     if scale is not None and scale.ndim == 3:
         tokens, token_scale = quantize_kv(tokens, pages.dtype, per="token")
@@ -243,10 +244,10 @@ def _slots(
 ) -> tuple[jax.Array, jax.Array]:
     """Where each sequence's new tokens start, and their number. Traced values are clamped."""
     tokens = token_shape[-1]
-    offsets: Any = np.arange(batch_size + 1) * tokens
+    offsets: Any = (jnp if is_symbolic(batch_size, tokens) else np).arange(batch_size + 1) * tokens
     if cu_seqlens is not None:
         offsets = _indices("cu_seqlens", cu_seqlens, batch_size + 1)
-        if not _is_concrete(offsets):
+        if not _is_concrete(offsets) or is_symbolic(tokens):
             offsets = jax.lax.cummax(jnp.clip(offsets.astype(int), 0, tokens))
         elif (np.diff(offsets, prepend=0, append=tokens) < 0).any():
             raise ValueError(f"cu_seqlens must rise from 0 to at most {tokens}, got {offsets}")
@@ -302,7 +303,7 @@ def _first_scale(
 def _check_tokens(cache: PagedKVCache, k: jax.Array, v: jax.Array, *, packed: bool) -> None:
     if k.ndim != (3 if packed else 4):
         raise ValueError(f"k must be [B, S, Hk, D], or [T, Hk, D] with cu_seqlens, got {k.shape}")
-    tokens = k.shape[:1] if packed else (len(cache.lengths), k.shape[1])
+    tokens = k.shape[:1] if packed else (cache.lengths.size, k.shape[1])
     for name, x, pages in (("k", k, cache.k_pages), ("v", v, cache.v_pages)):
         require_unquantized(name, x)
         _require_shape(name, x, (*tokens, *pages.shape[2:]))

@@ -47,6 +47,15 @@ class Pass(enum.Enum):
     BACKWARD = "backward"
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any of these is a dimension that `jax.export` leaves open."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def has_symbolic_shapes(operands: Shapes) -> bool:
+    return any(is_symbolic(*array.shape) for array in operands.values())
+
+
 def lane_shape(operands: Shapes) -> tuple[int, ...]:
     count = operands["q"].ndim - 3
     return jnp.broadcast_shapes(*(x.shape[:count] for x in operands.values()))

@@ -7,6 +7,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._backends.scans import count_up_to
+
 _STATIC = {"static": True}
 
 
@@ -32,8 +34,7 @@ class Slots:
         """The slot that holds each of `rows`."""
         if self.size is not None:
             return rows // self.size
-        # Unrolled, the search fuses into its consumer instead of becoming a loop of tiny kernels.
-        return jnp.searchsorted(self.offsets[1:-1], rows, side="right", method="scan_unrolled")
+        return count_up_to(self.offsets[1:-1], rows)
 
 
 @jax.tree_util.register_dataclass

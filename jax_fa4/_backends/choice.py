@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends import kernels
-from jax_fa4._problem import Pass, Problem, Shapes
+from jax_fa4._problem import Pass, Problem, Shapes, has_symbolic_shapes
 from jax_fa4._runtime import ARCHITECTURES, Target
 
 BACKENDS = ("auto", "sm100", "sm90", "xla")
 _BACKEND_OF_ARCH = {"sm_90a": "sm90", "sm_100a": "sm100", "sm_103a": "sm100"}
+_SYMBOLIC = "the kernels take concrete shapes, not the symbolic ones of jax.export"
 
 
 def requested_backend(backend: Any, interpret: bool) -> str:
@@ -49,6 +50,13 @@ def choose_target(
         return None
     if problem.backend != "auto":
         return _named_target(problem.backend, problem.interpret, platform)
+    if has_symbolic_shapes(operands):  # no architecture takes them, so none has to be known
+        if platform == "cuda" and (_arch_from_environment() or _local_arch()) in (
+            *ARCHITECTURES,
+            None,
+        ):
+            warn_of_fallback(_SYMBOLIC)
+        return None
     arch = _automatic_arch(platform)
     if arch is None:
         return None
@@ -82,6 +90,8 @@ def warn_of_fallback(reason: str) -> None:
 
 def obstacle(backend: str, direction: Pass, operands: Shapes) -> str | None:
     """Why the kernels of `backend` cannot run this pass, or None if they can."""
+    if has_symbolic_shapes(operands):
+        return _SYMBOLIC
     q, v = operands["q"], operands["v"]
     return kernels.unsupported(
         backend,

@@ -23,7 +23,7 @@ def run_pass(
     """The pass's results, from the kernels for `target` or, with None, from the `xla` backend."""
     types = result_types(direction, operands)
     nothing_to_do = _has_no_scores(operands)
-    if "sinks" in operands and (nothing_to_do or math.prod(operands["sinks"].shape[:-1]) > 1):
+    if "sinks" in operands and (nothing_to_do or math.prod(operands["sinks"].shape[:-1]) != 1):
         return _forward_with_late_sinks(problem, operands, target, platform)
     if nothing_to_do:
         return {

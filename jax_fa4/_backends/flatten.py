@@ -6,6 +6,7 @@ Unless lanes share them, q, k and v are only reshaped, which costs nothing.
 from __future__ import annotations
 
 import math
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 
 from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._backends.scans import run_bounds, running_max
-from jax_fa4._problem import Operands, Problem, lane_shape
+from jax_fa4._problem import Operands, Problem, is_symbolic, lane_shape
 
 
 def flatten(problem: Problem, operands: Operands) -> Batch:
@@ -74,11 +75,17 @@ def _key_rows(array: jax.Array, lanes: tuple[int, ...]) -> jax.Array:
     return _by_lane(array, lanes).reshape(-1, *array.shape[-2:])
 
 
+def _numpy_for(*sizes: int) -> ModuleType:
+    """NumPy, whose tables are constants that take no kernel, unless `jax.export` must size them."""
+    return jnp if is_symbolic(*sizes) else np
+
+
 def _dense_slots(used: jax.Array | None, shape: tuple[int, ...], size: int) -> Slots:
     count = math.prod(shape)
-    offsets = jnp.asarray(np.arange(count + 1, dtype=np.int32) * size)
+    xp = _numpy_for(count, size)
+    offsets = jnp.asarray(xp.arange(count + 1, dtype=np.int32) * size)
     if used is None:
-        return Slots(offsets, jnp.asarray(np.full(count, size, np.int32)), size)
+        return Slots(offsets, jnp.asarray(xp.full(count, size, np.int32)), size)
     return Slots(offsets, jnp.clip(_by_lane(used, shape), 0, size), size)
 
 
@@ -88,9 +95,10 @@ def _packed_slots(
     offsets = _by_lane(running_max(jnp.clip(offsets, 0, rows)), lanes)
     room = jnp.diff(offsets)
     used = room if used is None else jnp.clip(_by_lane(used, lanes), 0, room)
-    lane_starts = jnp.arange(len(offsets), dtype=jnp.int32)[:, None] * rows
+    lane_starts = jnp.arange(math.prod(lanes), dtype=jnp.int32)[:, None] * rows
     starts = _after_gap(offsets[:, :-1]) + lane_starts
-    return Slots(jnp.append(starts, jnp.int32(len(offsets) * rows)), _after_gap(used).ravel(), None)
+    end = jnp.int32(math.prod(lanes) * rows)
+    return Slots(jnp.append(starts, end), _after_gap(used).ravel(), None)
 
 
 def _after_gap(array: jax.Array) -> jax.Array:
@@ -113,8 +121,9 @@ def _key_slots(operands: Operands) -> Slots:
     used = _after_gap(slots.used.reshape(-1, sequences)).ravel()
     if "page_table" in operands:
         return _dense_slots(used, used.shape, size)
-    lane_starts = np.arange(math.prod(lanes)) * sequences
-    offsets = np.insert(np.arange(slots.count + 1), lane_starts, lane_starts) * size
+    xp = _numpy_for(slots.count, size)
+    lane, slot = xp.divmod(xp.arange(used.size + 1), sequences + 1)
+    offsets = (lane * sequences + xp.maximum(slot - 1, 0)) * size
     return Slots(jnp.asarray(offsets.astype(np.int32)), used, None)
 
 
@@ -130,7 +139,8 @@ def _page_table(operands: Operands) -> jax.Array:
         _pool_lanes(operands),
         operands["k"].shape[-4],
     )
-    first_pages = np.arange(math.prod(pool_lanes), dtype=np.int32) * pages
+    xp = _numpy_for(*pool_lanes, pages)
+    first_pages = xp.arange(math.prod(pool_lanes), dtype=np.int32) * pages
     first_pages = first_pages.reshape(pool_lanes + (1,) * (table.ndim - len(pool_lanes)))
     table = _by_lane(jnp.clip(table, 0, pages - 1) + first_pages, lane_shape(operands))
     if "cu_seqlens_q" in operands:
@@ -144,9 +154,9 @@ def _scale_rows(operands: Operands, name: str, key_lanes: tuple[int, ...]) -> ja
         return None
     scale = operands[name]
     *tokens, heads = scale.shape
-    if math.prod(tokens) > 1:
+    if math.prod(tokens) != 1:
         *blocks, rows = (*key_lanes, *operands["k"].shape[len(key_lanes) : -2])
-        per_token = tokens[-1] > 1 or "cu_seqlens_k" in operands
+        per_token = tokens[-1] != 1 or "cu_seqlens_k" in operands
         scale = jnp.broadcast_to(scale, (*blocks, rows if per_token else 1, heads))
     return scale.reshape(-1, heads)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.batch import Batch, Slots
-from jax_fa4._backends.scans import covering_ranges, running_max
+from jax_fa4._backends.scans import count_up_to, covering_ranges, running_max
 from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
 
 _NEVER = 2**31 - 1
@@ -235,7 +235,7 @@ def _order_by_sort(slots: Slots, counts: jax.Array, tile: jax.Array) -> tuple[ja
     order = jnp.argsort(-slots.used, stable=True)
     ends = jnp.cumsum(counts[order], dtype=jnp.int32)
     first_tiles = jnp.zeros_like(counts).at[order].set(ends, unique_indices=True) - counts
-    place = jnp.searchsorted(ends, tile, side="right", method="scan_unrolled")
+    place = count_up_to(ends, tile)
     return first_tiles, jnp.take(order, place, mode="fill", fill_value=0)
 
 

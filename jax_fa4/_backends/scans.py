@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fa4._problem import MAX_ROWS, is_symbolic
+
 # XLA turns a cumulative operation into a tree of kernels. Up to this length, comparing all pairs
 # is one kernel and takes less time than launching that tree.
 _ALL_PAIRS_LIMIT = 1024
@@ -15,10 +17,26 @@ _WORD = 32
 def running_max(values: jax.Array) -> jax.Array:
     """The cumulative maximum of int32 `values` along the last axis."""
     length = values.shape[-1]
-    if length > _ALL_PAIRS_LIMIT:
+    if is_symbolic(length) or length > _ALL_PAIRS_LIMIT:
         return lax.cummax(values, axis=values.ndim - 1)
     earlier = jnp.tri(length, dtype=bool)
     return jnp.where(earlier, values[..., None, :], jnp.iinfo(jnp.int32).min).max(-1)
+
+
+def count_up_to(ascending: jax.Array, values: jax.Array) -> jax.Array:
+    """How many of `ascending` are at most each of `values`."""
+    if not is_symbolic(ascending.size):
+        # Unrolled, the search fuses into its consumer instead of becoming a loop of tiny kernels.
+        return jnp.searchsorted(ascending, values, side="right", method="scan_unrolled")
+    # `searchsorted` needs the size to count its steps. This tries every bit that a count can have.
+    ended = jnp.append(ascending, jnp.iinfo(jnp.int32).max)
+
+    def try_bit(step: jax.Array, count: jax.Array) -> jax.Array:
+        more = count + (MAX_ROWS >> step)
+        return jnp.where(jnp.take(ended, more - 1, mode="clip") <= values, more, count)
+
+    none = jnp.zeros_like(values, jnp.int32)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(MAX_ROWS.bit_length()), try_bit, none)
 
 
 @jax.jit
@@ -29,6 +47,8 @@ def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     side by counting bits, and only the words need a scan.
     """
     lanes, length = ids.shape
+    if is_symbolic(length):
+        return _run_bounds_by_rows(ids)
     words = _run_start_words(ids)
     origins = jnp.arange(words.shape[1], dtype=jnp.int32) * _WORD
     last = running_max(jnp.where(words != 0, origins + _highest_bit(words), 0))
@@ -42,6 +62,14 @@ def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     start = jnp.where(behind != 0, origins[:, None] + _highest_bit(behind), before)
     end = jnp.where(ahead != 0, origins[:, None] + _lowest_bit(ahead), after)
     return start.reshape(lanes, -1)[:, :length], end.reshape(lanes, -1)[:, :length]
+
+
+def _run_bounds_by_rows(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For a length that cannot be divided into words."""
+    row = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, 1), row, 0), axis=1)
+    ends = jnp.where(ids != jnp.roll(ids, -1, 1), row + 1, jnp.int32(ids.shape[1]))
+    return start, lax.cummin(ends, axis=1, reverse=True)
 
 
 def covering_ranges(

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jax_fa4._backends.batch import Batch, Slots
+from jax_fa4._backends.scans import count_up_to
 from jax_fa4._problem import FP8_DTYPES
 
 State = TypeVar("State")
-
-_SEQUENCES = "jax_fa4_sequences"  # the name of a `vmap` axis
 
 
 class _Style(NamedTuple):
@@ -40,13 +40,11 @@ _CPU = _Style(block=128, lockstep=False, widens=True)
 _ACCELERATOR = _Style(block=512, lockstep=True, widens=False)
 
 
-@jax.jit(static_argnames="platform")
 def forward(batch: Batch, platform: str) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`."""
-    return _run(_forward, batch, platform)
+    return _run(_forward, _style(platform), batch)
 
 
-@jax.jit(static_argnames="platform")
 def backward(
     batch: Batch,
     out: jax.Array,
@@ -56,23 +54,27 @@ def backward(
     platform: str,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """`dq`, `dk` and `dv`. The last two are None for an fp8 cache."""
-    return _run(_backward, batch, platform, out, lse, dout, dlse)
+    return _run(_backward, _style(platform), batch, out, lse, dout, dlse)
 
 
-def _run(body: Callable[..., State], batch: Batch, platform: str, *saved: Any) -> State:
-    style = _CPU if platform == "cpu" else _ACCELERATOR
+def _style(platform: str) -> _Style:
+    return _CPU if platform == "cpu" else _ACCELERATOR
+
+
+@jax.jit(static_argnames=("body", "style"))
+def _run(body: Callable[..., State], style: _Style, batch: Batch, *saved: Any) -> State:
     dense = batch.queries.size and batch.keys.size and batch.page_table is None
     if not (style.lockstep and dense):
-        return body(_Walk(batch, style._replace(lockstep=False)), *saved)
+        return body(_Walk(batch, style), *saved)
 
     def by_sequence(array: jax.Array) -> jax.Array:
-        if len(array) == 1:  # a scale that all share
+        if array.shape[0] == 1:  # a scale that all share
             return jnp.broadcast_to(array, (batch.queries.count, *array.shape))
         return array.reshape(batch.queries.count, -1, *array.shape[1:])
 
     def one_sequence(arrays: dict[str, Any], used: list[jax.Array], saved: list[Any]) -> State:
         queries, keys = (
-            Slots(jnp.array([0, len(arrays[side])], jnp.int32), count, len(arrays[side]))
+            Slots(jnp.array([0, arrays[side].shape[0]], jnp.int32), count, arrays[side].shape[0])
             for side, count in zip("qk", used, strict=True)
         )
         alone = dataclasses.replace(batch, queries=queries, keys=keys, **arrays)
@@ -81,7 +83,7 @@ def _run(body: Callable[..., State], batch: Batch, platform: str, *saved: Any) -
     names = ("q", "k", "v", "key_start", "key_end", "k_scale", "v_scale")
     flat = {name: getattr(batch, name) for name in names}, [batch.queries.used, batch.keys.used]
     split = jax.tree.map(by_sequence, (*flat, list(saved)))
-    results = jax.vmap(one_sequence, axis_name=_SEQUENCES)(*split)
+    results = jax.vmap(one_sequence)(*split)
     return jax.tree.map(lambda array: lax.collapse(array, 0, 2), results)
 
 
@@ -105,7 +107,7 @@ class _Span(NamedTuple):
         return jnp.where(jnp.expand_dims(self.wanted, range(1, rows.ndim)), rows, otherwise)
 
     def _slice(self, array: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(array, self.first, len(self.wanted))
+        return lax.dynamic_slice_in_dim(array, self.first, self.wanted.shape[0])
 
 
 class _Tile(NamedTuple):
@@ -126,19 +128,19 @@ class _Block(NamedTuple):
 class _Walk:
     """The two loops, and the arithmetic that both passes share."""
 
-    batch: Batch
-    style: _Style  # in lockstep, `batch` is one sequence, under `vmap`
+    batch: Batch  # in lockstep it is one sequence, under `vmap`
+    style: _Style
 
     def over_tiles(self, body: Callable[[_Tile, State], State], state: State) -> State:
         batch, queries = self.batch, self.batch.queries
-        height = self._block_size(queries, len(batch.q))
-        tile_counts = self._widest(lax.pmax, (queries.used + height - 1) // height)
+        height = self._block_size(queries, batch.q.shape[0])
+        tile_counts = _widest((queries.used + height - 1) // height)
         tile_ends = jnp.cumsum(tile_counts)
 
         def step(index: jax.Array, state: State) -> State:
-            sequence = jnp.searchsorted(tile_ends, index, side="right", method="scan_unrolled")
+            sequence = count_up_to(tile_ends, index)
             position = (index - tile_ends[sequence] + tile_counts[sequence]) * height
-            span = _span(queries, sequence, position, height, len(batch.q))
+            span = _span(queries, sequence, position, height, batch.q.shape[0])
             start, end = batch.key_intervals(span.first + _iota(height), sequence)
             return body(_Tile(sequence, span, start * span.wanted, end * span.wanted), state)
 
@@ -147,9 +149,9 @@ class _Walk:
     def over_blocks(
         self, tile: _Tile, body: Callable[[_Block, State], State], state: State
     ) -> State:
-        width = self._block_size(self.batch.keys, len(self.batch.k))
-        end = self._widest(lax.pmax, tile.key_end.max())
-        start = self._widest(lax.pmin, jnp.where(tile.key_end > 0, tile.key_start, end).min())
+        width = self._block_size(self.batch.keys, self.batch.k.shape[0])
+        end = _widest(tile.key_end.max())
+        start = -_widest(-jnp.where(tile.key_end > 0, tile.key_start, end).min())
 
         def step(index: jax.Array, state: State) -> State:
             return body(self._block(tile, start + index * width, width), state)
@@ -174,12 +176,8 @@ class _Walk:
         exact = self.batch.k.dtype.itemsize == 2
         return jnp.einsum(subscripts, left, right, precision="high" if exact else "highest")
 
-    def _widest(self, reduce: Callable[[jax.Array, str], jax.Array], bound: jax.Array) -> jax.Array:
-        """A loop's bound, which sequences in lockstep must share."""
-        return reduce(bound, _SEQUENCES) if self.style.lockstep else bound
-
     def _block_size(self, slots: Slots, rows: int) -> int:
-        return min(self.style.block, slots.size or rows, rows)
+        return jax.core.min_dim(self.style.block, jax.core.min_dim(slots.size or rows, rows))
 
     def _block(self, tile: _Tile, position: jax.Array, width: int) -> _Block:
         batch = self.batch
@@ -188,7 +186,7 @@ class _Walk:
             k, v, position = lax.optimization_barrier((batch.k, batch.v, position))
             batch = dataclasses.replace(batch, k=k, v=v)
         if batch.page_table is None or batch.page_size is None:
-            span = _span(batch.keys, tile.sequence, position, width, len(batch.k))
+            span = _span(batch.keys, tile.sequence, position, width, batch.k.shape[0])
             rows = span.first + _iota(width)
             positions = rows - batch.keys.offsets[tile.sequence]
             k, v = span.read(batch.k), span.read(batch.v)
@@ -212,8 +210,17 @@ class _Walk:
     ) -> jax.Array:
         if scale is None:
             return stored
-        factors = _take(scale, rows // (len(self.batch.k) // len(scale)))
+        factors = _take(scale, rows // (self.batch.k.shape[0] // scale.shape[0]))
         return stored * span.keep_wanted(factors)[..., None]
+
+
+@custom_vmap
+def _widest(bound: jax.Array) -> jax.Array:
+    """A loop's bound, which sequences in lockstep must share. `pmax` takes no symbolic batch."""
+    return bound
+
+
+_widest.def_vmap(lambda size, mapped, bound: (bound.max(0) if mapped[0] else bound, False))
 
 
 def _span(slots: Slots, sequence: jax.Array, position: jax.Array, size: int, total: int) -> _Span:

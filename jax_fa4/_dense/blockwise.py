@@ -16,7 +16,7 @@ from jax_fa4 import _arguments
 from jax_fa4._api import describe_call
 from jax_fa4._backends.flatten import flatten
 from jax_fa4._explicit_axes import sharded_like
-from jax_fa4._problem import Operands, Problem
+from jax_fa4._problem import Operands, Problem, is_symbolic
 from jax_fa4._quantize import dequantize
 from jax_fa4._transforms.lowering import warn_on_gpu
 
@@ -122,21 +122,28 @@ def _map_blocks(function: Any, rows: _Rows) -> list[jax.Array]:
     A block is every n-th row, so that where the rows are sharded, each device has a part of it.
     """
     count = rows.q.shape[2]
-    blocks = -(-count // _BLOCK_ROWS)
+    blocks = (count - 1) // _BLOCK_ROWS + 1
     if blocks == 1:
         return function(rows)
+    height = _BLOCK_ROWS if is_symbolic(count) else -(-count // blocks)
 
     def split(x: jax.Array) -> jax.Array:
         if x.shape[2] == 1:
             return jnp.broadcast_to(x, (blocks, *x.shape))
-        x = jnp.pad(x, [(0, 0), (0, 0), (0, -count % blocks), (0, 0)])
-        return jnp.moveaxis(x.reshape(*x.shape[:2], -1, blocks, x.shape[3]), 3, 0)
+        x = _resize_rows(x, height * blocks)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], height, blocks, x.shape[3]), 3, 0)
 
     def join(x: jax.Array) -> jax.Array:
         x = jnp.moveaxis(x, 0, 3)
-        return x.reshape(*x.shape[:2], -1, *x.shape[4:])[:, :, :count]
+        return _resize_rows(jax.lax.collapse(x, 2, 4), count)
 
     return [join(x) for x in jax.lax.map(jax.checkpoint(function), jax.tree.map(split, rows))]
+
+
+def _resize_rows(x: jax.Array, count: int) -> jax.Array:
+    """Pads or cuts axis 2. Unlike a slice, this needs no proof that a symbolic `count` fits."""
+    edges = [(0, count - size if axis == 2 else 0, 0) for axis, size in enumerate(x.shape)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
 
 
 def _attend_block(

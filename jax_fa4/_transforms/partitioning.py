@@ -16,7 +16,16 @@ import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_fa4._problem import Operands, Pass, Problem, Role, Shapes, axis_roles, result_types
+from jax_fa4._problem import (
+    Operands,
+    Pass,
+    Problem,
+    Role,
+    Shapes,
+    axis_roles,
+    has_symbolic_shapes,
+    result_types,
+)
 from jax_fa4._transforms import lowering, primitives
 from jax_fa4._transforms.mesh_types import MeshAxes, reshard, vary_like, without_mesh
 from jax_fa4._transforms.shards import Division, axes_by_role, divisible_sizes, run_shard
@@ -34,6 +43,11 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands:
     mesh = _mesh_of(operands)
     if not mesh.manual_axes and not mesh.explicit_axes:
         return _over_auto_axes(direction, problem, operands)
+    if has_symbolic_shapes(operands):  # JAX 0.10 crashes where a `shard_map` reads their values
+        raise ValueError(
+            f"attention on the mesh {dict(mesh.shape)} needs concrete shapes, but q has shape "
+            f"{operands['q'].shape}: export it for one device, or once for each shape"
+        )
     if not mesh.auto_axes and not mesh.explicit_axes:
         return primitives.bind(direction, problem, operands)
 
@@ -100,6 +114,10 @@ def _with_auto_axes_placed(
 
 
 def _over_auto_axes(direction: Pass, problem: Problem, operands: Operands) -> Operands:
+    operands = lowering.refuse_export_over_devices(operands)
+    if has_symbolic_shapes(operands):  # so this is an export, and for one device
+        return primitives.bind(direction, problem, operands)
+
     @custom_partitioning
     def partitioned(operands: Operands) -> Operands:
         return primitives.bind(direction, problem, operands)
@@ -110,7 +128,7 @@ def _over_auto_axes(direction: Pass, problem: Problem, operands: Operands) -> Op
         sharding_rule=_sharding_rule(direction, operands),
         infer_sharding_from_operands=lambda *call: partition(*call)[2],  # for GSPMD, not Shardy
     )
-    return partitioned(lowering.refuse_export_over_devices(operands))
+    return partitioned(operands)
 
 
 def _partition(

@@ -13,7 +13,16 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice, dispatch
-from jax_fa4._problem import MAX_ROWS, Operands, Pass, Problem, Shapes, lane_shape, result_types
+from jax_fa4._problem import (
+    MAX_ROWS,
+    Operands,
+    Pass,
+    Problem,
+    Shapes,
+    is_symbolic,
+    lane_shape,
+    result_types,
+)
 from jax_fa4._transforms.lowering import register_lowering
 from jax_fa4._transforms.mesh_types import without_mesh
 
@@ -40,8 +49,6 @@ def _abstract_eval(
 
 def _check_size(operands: Shapes) -> None:
     lanes, q, k = lane_shape(operands), operands["q"], operands["k"]
-    if any(jax.export.is_symbolic_dim(size) for size in (*lanes, *q.shape, *k.shape)):
-        raise ValueError(f"attention needs concrete shapes, but q is {q.shape} and k {k.shape}")
     rows = {"q": math.prod((*lanes, q.shape[-3]))}
     if "page_table" in operands:
         *sequences, pages = operands["page_table"].shape[len(lanes) :]
@@ -50,7 +57,7 @@ def _check_size(operands: Shapes) -> None:
     else:
         rows["k"] = math.prod((*lanes, *k.shape[len(lanes) : -2]))
     for name, count in rows.items():
-        if count >= MAX_ROWS:
+        if not is_symbolic(count) and count >= MAX_ROWS:
             raise ValueError(
                 f"{name} spans {count:,} tokens over the whole batch; one call takes fewer than "
                 f"2^30 ({MAX_ROWS:,}): split the batch"

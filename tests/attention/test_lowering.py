@@ -252,9 +252,3 @@ def test_export_on_an_explicit_mesh():
     exported = jax.export.export(jax.jit(step(backend="sm100")), **options)(x)
     assert exported.nr_devices == 2
     assert "tensor<256x2x64xbf16>" in jax.export.deserialize(exported.serialize()).mlir_module()
-
-
-def test_symbolic_shapes_are_refused():
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16, 1, 8"), jnp.float32)
-    with pytest.raises(ValueError, match="concrete shapes"):
-        jax.export.export(jax.jit(forward()))(x)
