@@ -52,7 +52,7 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands:
         return primitives.bind(direction, problem, operands)
 
     types = {name: jax.typeof(array) for name, array in operands.items()}
-    given = {name: axes_by_role(name, types) for name in "qk"}
+    given = {name: axes_by_role(name, types) for name in "qkv"}
     if mesh.manual_axes:
         given["q"] = _with_auto_axes_placed(mesh, given["q"], types)
     division = Division.following(direction, operands, given, mesh.shape)
@@ -136,7 +136,7 @@ def _partition(
 ) -> tuple[Mesh, Callable[[Operands], Operands], Any, Any]:
     """States the shardings that we require; XLA moves whatever has another."""
     (operands,) = arguments
-    given = {name: axes_by_role(name, operands) for name in "qk"}
+    given = {name: axes_by_role(name, operands) for name in "qkv"}
     division = Division.following(direction, operands, given, mesh.shape)
 
     def local(operands: Operands) -> Operands:

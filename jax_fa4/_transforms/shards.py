@@ -64,11 +64,10 @@ class Division:
         rows = axes.setdefault("row", ())
         key_axes = _dividing(k.get("key", ()), shapes["k"].shape[-3], mesh_shape)
         axes["key"] = rows if key_axes == rows else ()
-        for name in "qk":
-            idle = {axis for axis in _flat(given[name]) - _flat(axes) if mesh_shape[axis] > 1}
-            if idle and "row" in sizes:
-                _warn_of_repeated_work(name, shapes[name].shape, sorted(idle))
-        return cls({**shapes, **result_types(direction, shapes)}, mesh_shape, axes)
+        division = cls({**shapes, **result_types(direction, shapes)}, mesh_shape, axes)
+        if "row" in sizes:  # or there is no work
+            _warn_of_gathers(division, given)
+        return division
 
     def count(self, axes: MeshAxes) -> int:
         return math.prod(self.mesh_shape[axis] for axis in axes)
@@ -110,12 +109,29 @@ def _flat(axes: Mapping[Role, MeshAxes]) -> set[str]:
     return {axis for names in axes.values() for axis in names}
 
 
-def _warn_of_repeated_work(name: str, shape: tuple[int, ...], axes: list[str]) -> None:
-    warnings.warn(
-        f"jax_fa4 cannot divide attention along the mesh axes {axes}, which shard {name} of shape "
-        f"{shape}: it gathers {name}, and those devices all do the same work. Shard q evenly by "
-        "batch, heads or tokens, and k like q.",
-        stacklevel=2,
+def _warn_of_gathers(division: Division, given: Mapping[str, Mapping[Role, MeshAxes]]) -> None:
+    """Names each operand that is sharded along a mesh axis, but needed whole along it."""
+    for name, axes in given.items():
+        kept = {axis for entry in division.spec(name) for axis in entry_axes(entry)}
+        # Sharded rows need all keys, however those arrive.
+        kept |= set(axes.get("key", ())) & set(division.axes["row"])
+        if gathered := sorted(x for x in _flat(axes) - kept if division.mesh_shape[x] > 1):
+            warnings.warn(_describe_gather(division, name, gathered), stacklevel=2)
+
+
+def _describe_gather(division: Division, name: str, axes: list[str]) -> str:
+    idle = _flat(division.axes).isdisjoint(axes)
+    cost = ", and those devices all do the same work" if idle else " in every call"
+    if name != "q" and "page_table" in division.shapes:
+        remedy = (
+            "A sequence may use any page: shard the pool only by KV heads, like q's heads, or give "
+            "each device its own pool and table in jax.shard_map"
+        )
+    else:
+        remedy = "Shard q evenly by batch, heads or tokens, and k and v like q"
+    return (
+        f"jax_fa4 cannot divide attention along the mesh axes {axes} as they shard {name} of shape "
+        f"{division.shapes[name].shape}: it gathers {name}{cost}. {remedy}."
     )
 
 

@@ -44,14 +44,13 @@ def symbolic(layout):
     return jax.export.symbolic_args_specs(arrays, layout)
 
 
-def assert_exports(function, layout, all_sizes=(SIZES,)):
+def assert_exports(function, layout, sizes=SIZES):
     exported = jax.export.export(jax.jit(function))(symbolic(layout))
     exported = jax.export.deserialize(exported.serialize())
-    for sizes in all_sizes:
-        arrays = {name: example(name, axes, sizes) for name, axes in layout.items()}
-        got, wanted = jax.jit(exported.call)(arrays), jax.jit(function)(arrays)
-        assert all(np.any(x) for x in jax.tree.leaves(wanted)) or sizes is OTHER_SIZES
-        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, wanted)
+    arrays = {name: example(name, axes, sizes) for name, axes in layout.items()}
+    got, wanted = jax.jit(exported.call)(arrays), jax.jit(function)(arrays)
+    assert all(np.any(x) for x in jax.tree.leaves(wanted))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, wanted)
 
 
 def with_gradients(attend, **options):
@@ -88,7 +87,12 @@ QUICK = ("dense", "packed", "packed on pages")
 )
 def test_every_layout(name):
     function = with_gradients(jax_fa4.attention, causal=True)
-    assert_exports(function, LAYOUTS[name], (SIZES, OTHER_SIZES) if name == "dense" else (SIZES,))
+    assert_exports(function, LAYOUTS[name])
+
+
+@verify
+def test_sizes_of_one():
+    assert_exports(with_gradients(jax_fa4.attention, causal=True), LAYOUTS["dense"], OTHER_SIZES)
 
 
 @verify
