@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.batch import Batch, Slots
@@ -19,9 +20,20 @@ _SHORTEST = 128  # before a shorter document, the partial tile of a cut costs mo
 
 def split_at_documents(batch: Batch) -> Batch:
     """The same problem, with each row cut before the long documents in it."""
-    size, rows = batch.queries.size, len(batch.q)
+    size = batch.queries.size
     if batch.documents is None or size is None or size <= _SPACING:
         return batch
+    slots, start, end = _split(batch)
+    return dataclasses.replace(
+        batch, queries=slots, keys=slots, key_start=start, key_end=end, documents=None
+    )
+
+
+@jax.jit
+def _split(batch: Batch) -> tuple[Slots, jax.Array, jax.Array]:
+    """The new slots, and each row's key range within its own."""
+    size, rows = batch.queries.size, len(batch.q)
+    assert batch.documents is not None and size is not None
     start, end = (bound.reshape(-1, size)[:, ::_SPACING] for bound in batch.documents)
     cuts = running_max(jnp.where(end - start >= _SHORTEST, start, 0))
     offsets = jnp.append(cuts + batch.queries.offsets[:-1, None], jnp.int32(rows))
@@ -35,11 +47,4 @@ def split_at_documents(batch: Batch) -> Batch:
     )
     origin = jnp.where(later <= jnp.arange(size), later, earlier).ravel()
     assert batch.key_start is not None and batch.key_end is not None
-    return dataclasses.replace(
-        batch,
-        queries=slots,
-        keys=slots,
-        key_start=batch.key_start - origin,
-        key_end=jnp.maximum(batch.key_end, origin) - origin,
-        documents=None,
-    )
+    return slots, batch.key_start - origin, jnp.maximum(batch.key_end, origin) - origin
