@@ -1,7 +1,9 @@
 #include "libraries.h"
 
 #include <dlfcn.h>
+#include <elf.h>
 
+#include <cstring>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
@@ -97,6 +99,32 @@ struct Runtime {
   GetErrorString* describe = library.Find<GetErrorString>("CuteDSLRT_GetErrorString");
 };
 
+#if defined(__x86_64__)
+constexpr int kHostMachine = EM_X86_64;
+#elif defined(__aarch64__)
+constexpr int kHostMachine = EM_AARCH64;
+#else
+constexpr int kHostMachine = EM_NONE;  // The DSL has no other host.
+#endif
+
+std::string MachineName(int machine) {
+  if (machine == EM_X86_64) return "x86-64";
+  return machine == EM_AARCH64 ? "Arm (aarch64)" : "another processor";
+}
+
+// A launcher is host code, and one for another processor would end the process.
+void CheckMachine(std::string_view object_code) {
+  Elf64_Ehdr header;
+  if (object_code.size() < sizeof header || object_code.substr(0, SELFMAG) != ELFMAG) {
+    throw std::runtime_error("its object file is damaged: it is not ELF");
+  }
+  std::memcpy(&header, object_code.data(), sizeof header);
+  if (header.e_machine == kHostMachine) return;
+  throw std::runtime_error("its launcher was compiled for " + MachineName(header.e_machine) +
+                           ", but this host is " + MachineName(kHostMachine) +
+                           "; export or compile the function again on a host of this kind");
+}
+
 }  // namespace
 
 bool HasCurrentDevice() {
@@ -128,6 +156,7 @@ void SetRuntimeLibrary(std::string path) {
 }
 
 Launcher::Launcher(std::string_view symbol, std::string_view object_code) {
+  CheckMachine(object_code);
   const Runtime& runtime = Runtime::Get();
   void* module = nullptr;
   runtime.Check(runtime.create(&module, object_code.data(), object_code.size(), nullptr, 0),

@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import ctypes
+import dataclasses
 import os
+import platform
 
 import jax
 import numpy as np
@@ -125,3 +127,30 @@ def test_an_export_runs_under_its_own_dsl_version_only():
             jax.block_until_ready(exported.call(X))
     finally:
         _ffi.set_dsl_version(toolkit.DSL_VERSION)
+
+
+def with_object(monkeypatch, change):
+    """Under another symbol, since the handler loads each symbol once."""
+    call = handler.call
+
+    def changed_call(kernel, *rest):
+        code = change(kernel.object_code)
+        return call(dataclasses.replace(kernel, symbol="foreign", object_code=code), *rest)
+
+    monkeypatch.setattr(handler, "call", changed_call)
+
+
+def test_an_export_from_another_processor_is_refused(monkeypatch):
+    x86, arm = (62, "x86-64"), (183, r"Arm \(aarch64\)")  # ELF's e_machine
+    (_, here), (machine, there) = (x86, arm) if platform.machine() == "x86_64" else (arm, x86)
+    with_object(monkeypatch, lambda code: code[:18] + machine.to_bytes(2, "little") + code[20:])
+    export = jax.export.export(jax.jit(lambda x: axpy(x)), disabled_checks=export_checks())
+    with pytest.raises(RUN_ERRORS, match=f"compiled for {there}, but this host is {here}; export"):
+        jax.block_until_ready(export(X).call(X))
+
+
+@pytest.mark.parametrize("change", [lambda code: code[:19], lambda code: code[1:]])
+def test_an_object_with_no_elf_header_is_refused(monkeypatch, change):
+    with_object(monkeypatch, change)
+    with pytest.raises(RUN_ERRORS, match="it is not ELF"):
+        run()

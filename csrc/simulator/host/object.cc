@@ -15,14 +15,17 @@ namespace {
 constexpr size_t kPage = 4096;
 constexpr size_t kLargestSection = size_t{1} << 30;
 
-[[noreturn]] void damaged() { fail("the kernel's object is damaged, or is not x86-64 ELF"); }
+[[noreturn]] void damaged() { fail("the kernel's object is damaged, or is not ELF"); }
 
 // Bounds-checked reading of the file.
 struct ElfFile {
   explicit ElfFile(std::string_view elf) : bytes(elf) {
     auto header = table<Elf64_Ehdr>(0, sizeof(Elf64_Ehdr))[0];
-    if (!elf.starts_with(ELFMAG) || header.e_machine != EM_X86_64 || header.e_type != ET_REL) {
-      damaged();
+    if (!elf.starts_with(ELFMAG) || header.e_type != ET_REL) damaged();
+    if (header.e_machine != EM_X86_64) {
+      fail("the kernel's launcher was compiled for ",
+           header.e_machine == EM_AARCH64 ? "Arm (aarch64)" : "another processor",
+           ", but the simulator runs x86-64");
     }
     sections = table<Elf64_Shdr>(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
     for (const Elf64_Shdr& section : sections) {
