@@ -8,4 +8,7 @@ find_package(pybind11 CONFIG REQUIRED)
 add_compile_options(-Wall -Wextra)
 
 add_subdirectory(csrc/ffi)
-add_subdirectory(csrc/simulator)
+# The simulator links the kernels' host launchers itself, and knows only x86-64's relocations.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_subdirectory(csrc/simulator)
+endif()

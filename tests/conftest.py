@@ -1,4 +1,4 @@
-"""Settings for the whole suite: eight CPU devices, and the `gpu` marker."""
+"""Settings for the whole suite: eight CPU devices, strict flags, and what a machine skips."""
 
 import os
 
@@ -8,7 +8,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+from jax_fa4._simulator.extension import UnsupportedProcessorError, processor_is_supported
+
+NO_SIMULATOR = "needs the simulator, which runs only on x86-64 with AVX2"
+
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +28,23 @@ def gpu_marker(request):
         pytest.skip("needs a Hopper or Blackwell GPU")
     with dirty_outputs():
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Skips a test that reached for the simulator on a processor that cannot run it.
+
+    The error is known by its text, which also survives XLA's compiler and a subprocess's output.
+    """
+    report = yield
+    was_refused = report.failed and UnsupportedProcessorError.MESSAGE in report.longreprtext
+    if was_refused and not processor_is_supported():
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, NO_SIMULATOR)
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", ())
+    if count := sum(NO_SIMULATOR in report.longreprtext for report in skipped):
+        terminalreporter.write_line(f"Skipped {count} tests: each {NO_SIMULATOR}.", yellow=True)

@@ -10,9 +10,6 @@ get_directory_property(xla_include_dir DIRECTORY ../ffi DEFINITION XLA_INCLUDE_D
 target_include_directories(_native SYSTEM PRIVATE "${xla_include_dir}")
 
 # Loops over a warp's lanes become AVX2. jax_fa4/_simulator checks the CPU before it loads this.
-target_compile_options(_native PRIVATE -O2 -fno-math-errno -fno-trapping-math)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  target_compile_options(_native PRIVATE -march=x86-64-v3)
-endif()
+target_compile_options(_native PRIVATE -O2 -fno-math-errno -fno-trapping-math -march=x86-64-v3)
 
 install(TARGETS _native LIBRARY DESTINATION jax_fa4/_simulator)

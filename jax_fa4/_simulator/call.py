@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_fa4._simulator.extension import native
-
-_TARGET = "jax_fa4_simulate"
+from jax_fa4._simulator.extension import TARGET
+from jax_fa4._simulator.session import start
 
 
 def simulate(
@@ -31,9 +30,10 @@ def simulate(
     Returns:
       The outputs, which start as NaN bytes, and then the updated arrays.
     """
+    start()
     results = [*outputs, *(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in updated)]
     aliases = {len(inputs) + index: len(outputs) + index for index in range(len(updated))}
-    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(
+    return jax.ffi.ffi_call(TARGET, results, input_output_aliases=aliases)(
         *inputs,
         *updated,
         name=name,
@@ -43,7 +43,3 @@ def simulate(
         input_count=np.int32(len(inputs)),
         words=np.array(words, np.int32),
     )
-
-
-jax.ffi.register_ffi_target(_TARGET, native.cpu_handler(), platform="cpu")
-jax.ffi.register_ffi_target(_TARGET, native.gpu_handler(), platform="CUDA")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax_fa4._simulator.extension import native
-
-RULES: tuple[str, ...] = native.RULES
+from jax_fa4._simulator.extension import load_native
 
 _MOST_SMS = 1024
 
@@ -73,13 +72,15 @@ class _Settings:
     keeps_reports: bool = False
 
     def apply(self) -> None:
+        native = load_native()
+        rules = native.RULES
         if not 1 <= self.sm_count <= _MOST_SMS:
             raise ValueError(f"the simulator can have 1 to {_MOST_SMS} SMs, not {self.sm_count}")
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"the simulator's seed must be in [0, 2^64), not {self.seed}")
-        if unknown := sorted(set(self.relax) - set(RULES)):
-            raise ValueError(f"the simulator has no rule {unknown[0]!r}; it has {', '.join(RULES)}")
-        relaxed = sum(1 << bit for bit, rule in enumerate(RULES) if rule in self.relax)
+        if unknown := sorted(set(self.relax) - set(rules)):
+            raise ValueError(f"the simulator has no rule {unknown[0]!r}; it has {', '.join(rules)}")
+        relaxed = sum(1 << bit for bit, rule in enumerate(rules) if rule in self.relax)
         native.configure(self.sm_count, self.seed, relaxed, self.keeps_reports, self.trace)
 
 
@@ -97,7 +98,12 @@ _settings = [
         relax=os.environ.get("JAX_FA4_SIM_RELAX", "").replace(",", " ").split(),
     )
 ]
-_settings[0].apply()
+
+
+@functools.cache
+def start() -> None:
+    """Not on import, which has to work on processors that cannot run the simulator."""
+    _settings[-1].apply()
 
 
 @contextlib.contextmanager
@@ -115,7 +121,7 @@ def session(
     Args:
       sm_count: the SM count that launchers see, and the number of CTAs that run at once.
       seed: 0 runs the warps in turn; any other value runs them in a random order.
-      relax: the `RULES` that are not enforced.
+      relax: the rules that are not enforced.
       trace: prefixes of the opcodes to record as events, such as "tcgen05.mma" and "ex2".
     """
     given: dict[str, Any] = {"sm_count": sm_count, "seed": seed, "relax": relax, "trace": trace}
@@ -123,6 +129,7 @@ def session(
     settings = dataclasses.replace(_settings[-1], keeps_reports=True, **changes)
     settings.apply()
     _settings.append(settings)
+    native = load_native()
     native.take_report()
     report = Report()
     try:

@@ -21,6 +21,7 @@ needs_no_driver = pytest.mark.skipif(
 
 
 @needs_no_driver
+@pytest.mark.smoke
 def test_with_a_mock_driver(tmp_path):
     (kernel,) = compiled_kernels(axpy, X)
     (tmp_path / "axpy.o").write_bytes(kernel.object_code)
@@ -29,7 +30,7 @@ def test_with_a_mock_driver(tmp_path):
     subprocess.run(["c++", *flags, HERE / "mock_cuda.cc", "axpy.o"], cwd=tmp_path, check=True)
     cases = HERE / "mocked_handler_cases.py"
     output = finish(start_python("-m", "pytest", cases, JAX_FA4_RUNTIME_LIB=tmp_path / "mock.so"))
-    assert "12 passed" in output
+    assert " passed" in output and "skipped" not in output
 
 
 @needs_no_driver

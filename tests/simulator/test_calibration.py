@@ -12,7 +12,7 @@ import pytest
 
 from jax_fa4._conformance import CASES, program
 from jax_fa4._simulator import session
-from jax_fa4._simulator.extension import native
+from jax_fa4._simulator.extension import load_native
 from tests.simulator.calibration import PEERS
 
 pytestmark = pytest.mark.verify
@@ -67,7 +67,7 @@ def test_a_rule_is_relaxed_only_for_a_peer_that_breaks_it(compiled_peers, name, 
 
 
 def test_the_forms_that_the_simulator_accepts_are_the_peers(compiled_peers):
-    assert peers_forms() == native.CALIBRATED_FORMS
+    assert peers_forms() == load_native().CALIBRATED_FORMS
 
 
 def test_the_peers_use_every_form_that_our_kernels_use(compiled_peers):

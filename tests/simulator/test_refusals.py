@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from jax_fa4._simulator import session, simulate
-from jax_fa4._simulator.extension import check_processor
 from tests.simulator.handwritten import finding, launcher, module_text
 from tests.simulator.pipelines import SM100, THREADS
 
@@ -55,6 +54,12 @@ def test_an_object_that_ends_early_is_refused():
             run_raw(code[:end], module_text(SM100))
 
 
+def test_a_launcher_for_arm_is_refused():
+    code = launcher().object_code
+    with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for Arm.*runs x86-64"):
+        run_raw(code[:18] + (183).to_bytes(2, "little") + code[20:], module_text(SM100))
+
+
 def test_a_launcher_that_needs_more_of_cuda_is_refused():
     code = launcher().object_code.replace(b"_cudaGetDevice\0", b"_cudaSetDevice\0")
     with pytest.raises(jax.errors.JaxRuntimeError, match="calls _cudaSetDevice, which is not"):
@@ -72,8 +77,3 @@ def test_a_launcher_that_needs_more_of_cuda_is_refused():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(ValueError, match=message), contextlib.ExitStack() as stack:
         stack.enter_context(session(**settings))
-
-
-def test_an_old_processor_is_refused():
-    with pytest.raises(RuntimeError, match="needs an x86-64 processor with AVX2"):
-        check_processor("flags : fpu sse4_2 avx")
