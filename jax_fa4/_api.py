@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_fa4 import _arguments, _metadata, _options
 from jax_fa4._backends import choice
+from jax_fa4._entry_point import entry_point
 from jax_fa4._problem import Operands, Pass, Problem
 from jax_fa4._transforms import autodiff
 
@@ -57,6 +58,7 @@ def attention(
 def attention(
     q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: bool, **_: Unpack[_Keywords]
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@entry_point
 def attention(
     q: _Tensor,
     k: _Tensor,
@@ -154,6 +156,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@entry_point
 def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None:
     """Checks the values of the index arrays of `attention(q, k, v, **arguments)`.
 
@@ -167,13 +170,22 @@ def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None
     _metadata.check_all_values(describe_call(q, k, v, **arguments)[1])
 
 
-def describe_call(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Problem, _arguments.Arrays]:
+def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
+    """`attention` for the other entry points, with the keywords of `describe_call`."""
+    problem, arrays = describe_call(q, k, v, **keywords)
+    return _attend(problem, _arguments.to_jax(arrays))
+
+
+def describe_call(
+    q: Any, k: Any, v: Any, *, backend_keyword: str = "backend", **keywords: Any
+) -> tuple[Problem, _arguments.Arrays]:
     """Checks `attention`'s arguments, and splits them into static options and arrays."""
     if unknown := keywords.keys() - _Keywords.__annotations__.keys():
         raise TypeError(f"attention has no argument {', '.join(sorted(unknown))}")
     optional = {name: keywords.pop(name, None) for name in _arguments.OPTIONAL_ARRAYS}
     arrays = _arguments.check_arrays(q, k, v, **optional)
     problem = _options.describe_problem(arrays["q"].shape[-1], **keywords)
+    problem = dataclasses.replace(problem, backend_keyword=backend_keyword)
     choice.require_support(Pass.FORWARD, problem, arrays)
     _metadata.check_concrete_values(arrays)
     return problem, arrays

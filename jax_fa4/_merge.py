@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._promotion import default_promotion
+from jax_fa4._entry_point import entry_point
 
 
-@default_promotion()
+@entry_point
 def merge_attention(
     outs: Sequence[jax.Array], lses: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

@@ -17,7 +17,6 @@ from jax.experimental import checkify
 
 from jax_fa4._arguments import Arrays, saturate_to_int32
 from jax_fa4._problem import MAX_ROWS, is_symbolic
-from jax_fa4._promotion import default_promotion
 from jax_fa4._transforms.mesh_types import reshard
 
 _INDEX_NAMES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table")
@@ -38,7 +37,6 @@ def check_concrete_values(arrays: Arrays) -> None:
         _raise_if_broken(rule, known[rule.name])
 
 
-@default_promotion()
 def check_all_values(arrays: Arrays) -> None:
     """Checks segment ids too, and traced arrays through `checkify`."""
     check_concrete_values(arrays)

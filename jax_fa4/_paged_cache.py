@@ -16,6 +16,7 @@ from jax_fa4._api import attention
 from jax_fa4._backends.scans import count_up_to
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._problem import FP8_DTYPES, is_symbolic
+from jax_fa4._promotion import default_promotion
 from jax_fa4._quantize import quantize_kv, quantize_with, require_unquantized
 from jax_fa4._write_rows import write_rows
 
@@ -109,6 +110,7 @@ class PagedKVCache(NamedTuple):
         in_pool = (self.page_table >= 0) & (self.page_table < self.k_pages.shape[0])
         return jnp.cumprod(in_pool, axis=1, dtype=jnp.int32).sum(1, jnp.int32) * self.page_size
 
+    @default_promotion()
     def append(
         self,
         k: ArrayLike,

@@ -40,6 +40,7 @@ class Problem:
     balance_shards: bool = False
     backend: str = "auto"
     interpret: bool = False
+    backend_keyword: str = "backend"  # the caller's name for `backend`, for messages
 
 
 class Pass(enum.Enum):

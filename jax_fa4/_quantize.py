@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fa4._entry_point import entry_point
 from jax_fa4._problem import FP8_DTYPES
 
 
+@entry_point
 def quantize_kv(
     x: ArrayLike,
     dtype: DTypeLike = jnp.float8_e4m3fn,

@@ -94,6 +94,7 @@ def test_equals_jax(case):
     assert_equals_jax(arrays, **options)
 
 
+@pytest.mark.smoke
 def test_has_every_argument_of_jax():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
@@ -143,6 +144,7 @@ def test_empty_axes(t, s, argument):
     np.testing.assert_array_equal(out, np.zeros((B, t, N, H)))
 
 
+@pytest.mark.smoke
 def test_the_mask_picks_its_path_at_run_time(monkeypatch):
     def marker(q, *_):
         return jnp.full_like(q, 7), q[..., 0]
@@ -202,3 +204,32 @@ GAPS = np.arange(S) % 2 == 0
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         jax_fa4.dot_product_attention(*inputs(dtype=jnp.bfloat16), **options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "platform", "dtype", "options"),
+    [
+        ("sm_90a", "cuda", np.float32, {}),
+        ("sm_90a", "cuda", jnp.bfloat16, {"bias": np.ones(S)}),
+        ("sm_90a", "cuda", jnp.bfloat16, {"implementation": "sm100"}),
+        ("", "cuda", jnp.bfloat16, {}),
+        ("", "cpu", jnp.bfloat16, {"implementation": "sm90"}),
+        ("", "cpu", jnp.bfloat16, {"interpret": True}),
+        ("", "cpu", np.float32, {"implementation": "sm90"}),
+        ("", "cpu", jnp.bfloat16, {"implementation": "sm90", "bias": np.ones(S)}),
+        ("", "cpu", jnp.bfloat16, {"implementation": "sm90", "mask": GAPS}),
+    ],
+)
+def test_warnings_and_errors_name_this_functions_keyword(
+    arch, platform, dtype, options, monkeypatch
+):
+    monkeypatch.setenv("JAX_FA4_ARCH", arch)
+    monkeypatch.setattr(choice, "_local_arch", lambda: None)
+    choice.warn_of_fallback.cache_clear()
+    attend = jax.jit(functools.partial(jax_fa4.dot_product_attention, **options))
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises((UserWarning, TypeError, ValueError), match="implementation=") as raised,
+    ):
+        attend.trace(*inputs(dtype=dtype)).lower(lowering_platforms=(platform,))
+    assert "backend=" not in str(raised.value)

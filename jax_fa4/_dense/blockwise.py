@@ -83,7 +83,7 @@ def _attend(
     q, k, v = (operands[name].reshape(-1, *operands[name].shape[-3:]) for name in "qkv")
     start, end, real_queries, real_keys = _geometry(problem, operands, q.shape[:2], k.shape[:2])
     if warning:
-        start = warn_on_gpu(start, warning)
+        start = warn_on_gpu(start, warning, problem.backend_keyword)
     if k.dtype != q.dtype:
         k, v = dequantize(k, operands.get("k_scale")), dequantize(v, operands.get("v_scale"))
     # Or the gradients of the weights, and the sums of dK and dV, would have the inputs' 16 bits.

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_fa4._backends.choice import BACKENDS
+from jax_fa4._backends.choice import BACKENDS, requested_backend
 from jax_fa4._dense.routing import dense_attention
+from jax_fa4._entry_point import entry_point
 from jax_fa4._options import static_flag
 
 
+@entry_point
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -59,6 +61,8 @@ def dot_product_attention(
         raise ValueError(
             f"implementation is {implementation!r}; it must be None or one of {', '.join(BACKENDS)}"
         )
+    interpret = static_flag("interpret", interpret)
+    backend = requested_backend(implementation or "auto", interpret, "implementation")
     shape = jnp.shape(query)[:-1]
     q, k, v = _with_4_axes("query", query), _with_4_axes("key", key), _with_4_axes("value", value)
     if k.dtype != q.dtype:
@@ -82,7 +86,8 @@ def dot_product_attention(
         bias=None if bias is None else _with_4_axes("bias", bias),
         mask_is_intervals=mask_is_intervals,
         scale=scale,
-        backend=implementation or "auto",
+        backend=backend,
+        backend_keyword="implementation",
         interpret=interpret,
         **lengths,
         **top_left_window(q, is_causal, local_window_size, is_square=is_square),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jax_fa4._api import attention
+from jax_fa4._api import attention_with_lse
 from jax_fa4._dense.blockwise import Dropout, blockwise_attention
 from jax_fa4._explicit_axes import sharded_like
 from jax_fa4._options import static_flag
@@ -38,21 +38,22 @@ def dense_attention(
     _check_broadcasts("mask", mask, q, k)
     _check_broadcasts("bias", bias, q, k)
     backend = options.get("backend", "auto")
+    keyword = options.get("backend_keyword", "backend")
     names_kernels = backend in ("sm100", "sm90") or options.get("interpret", False)
 
     if obstacle := _obstacle(q, bias, dropout):
         if names_kernels:
             raise ValueError(
-                f'the kernels that were named cannot run this call: {obstacle}; "xla" can'
+                f'the kernels that were named cannot run this call: {obstacle}; {keyword}="xla" can'
             )
         warning = obstacle if backend == "auto" else None
         return blockwise_attention(q, k, v, mask, bias, dropout, options, warning)
     if mask is None:
-        return attention(q, k, v, return_lse=True, **options)
+        return attention_with_lse(q, k, v, **options)
     if names_kernels and not mask_is_intervals:
         raise ValueError(
             "the kernels take a mask only if each row is one interval of keys: promise that with "
-            'mask_is_intervals=True, or pass the backend "auto" to have it tested'
+            f'mask_is_intervals=True, or pass {keyword}="auto" to have it tested'
         )
     return _attend_with_mask(q, k, v, mask, mask_is_intervals, options)
 
@@ -145,7 +146,7 @@ def _attend_to_intervals(
             start = jnp.maximum(start, jnp.asarray(given_start))
         if given_end is not None:
             end = jnp.minimum(end, jnp.asarray(given_end))
-        return attention(**options | arrays, key_ranges=(start, end), return_lse=True)
+        return attention_with_lse(**options | arrays, key_ranges=(start, end))
 
     arrays = {"q": q, "k": k, "v": v}
     if start.shape[1] == 1:

@@ -48,7 +48,9 @@ def _forward_rule(
     _check_differentiable(operands, {name for name, x in primals.items() if x.perturbed})
     choice.require_support(Pass.BACKWARD, problem, operands)
     out, lse = _forward(problem, operands)
-    return (out, lse), {**operands, "out": out, "lse": lse}
+    # Residuals are results of the caller's jit, where `debug_infs` would find an empty row's -inf.
+    lse_bits = jax.lax.bitcast_convert_type(lse, jnp.int32)
+    return (out, lse), {**operands, "out": out, "lse": lse_bits}
 
 
 def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
@@ -72,6 +74,7 @@ def _backward_rule(
     dout, dlse = cotangents
     # The sinks are already in lse, which is all that the backward pass needs of them.
     operands = {name: x for name, x in saved.items() if name != "sinks"}
+    operands["lse"] = jax.lax.bitcast_convert_type(saved["lse"], jnp.float32)
     operands["dout"] = jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout
     if not isinstance(dlse, SymbolicZero):
         operands["dlse"] = dlse

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_fa4._backends import choice
+from jax_fa4._entry_point import unchecked_values
 from jax_fa4._problem import Operands, Pass, Problem
 
 
@@ -49,10 +50,10 @@ def refuse_export_over_devices(operands: Operands) -> Operands:
     return operands | {"q": _when_lowered.bind(operands["q"], action=refuse)}
 
 
-def warn_on_gpu(array: jax.Array, reason: str) -> jax.Array:
+def warn_on_gpu(array: jax.Array, reason: str, keyword: str) -> jax.Array:
     """`array`, whose lowering for a GPU that has kernels warns that this call does without them."""
     return _when_lowered.bind(
-        array, action=lambda platform, _: choice.warn_if_gpu_has_kernels(reason, platform)
+        array, action=lambda platform, _: choice.warn_if_gpu_has_kernels(reason, platform, keyword)
     )
 
 
@@ -64,7 +65,7 @@ def _lower(
 
 
 def _run_eagerly(array: jax.Array, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), unchecked_values():
         return jax.jit(functools.partial(_when_lowered.bind, **params))(array)
 
 

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice, dispatch
+from jax_fa4._entry_point import unchecked_values
 from jax_fa4._problem import (
     MAX_ROWS,
     Operands,
@@ -92,7 +93,8 @@ def _define(direction: Pass) -> Primitive:
 
     @primitive.def_impl
     def run_eagerly(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
-        with jax.disable_jit(False):
+        # On finding NaN in a jit, JAX runs its operations eagerly, which would come back here.
+        with jax.disable_jit(False), unchecked_values():
             return jax.jit(functools.partial(primitive.bind, **params))(*arrays)
 
     register_lowering(primitive, functools.partial(_lower, direction))

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_fa4._dense.blockwise import Dropout
 from jax_fa4._dense.dot_product import top_left_window
 from jax_fa4._dense.routing import dense_attention
+from jax_fa4._entry_point import entry_point
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -26,6 +27,7 @@ def _promote_dtype(arrays: tuple[Any, ...], /, **options: Any) -> list[Any]:
 
 
 # linen passes on only the keywords that it finds in this signature: `**kwargs` would lose the mask.
+@entry_point
 def dot_product_attention(
     query: jax.Array,
     key: jax.Array,
@@ -43,6 +45,7 @@ def dot_product_attention(
     promote_dtype: Callable[..., Any] = _promote_dtype,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Any] | None = None,
     qk_attn_weights_einsum: None = None,
     attn_weights_value_einsum: None = None,
     mask_is_intervals: bool = False,
@@ -63,11 +66,17 @@ def dot_product_attention(
       backend: as in `jax_fa4.attention`.
       interpret: as in `jax_fa4.attention`.
     """
-    del force_fp32_for_softmax  # always so; products are exact too, which meets any `precision`
     refuse_custom_einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
+    if einsum_dot_general not in (None, jax.lax.dot_general):
+        raise ValueError(
+            "einsum_dot_general must be None or jax.lax.dot_general: "
+            "both products happen inside the kernels"
+        )
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
     if module is not None:
-        _sow_weights(module, query, key, bias, mask, is_causal, precision)
+        # For the result, the softmax is always float32 and the products meet any `precision`.
+        arithmetic = {"precision": precision, "force_fp32_for_softmax": force_fp32_for_softmax}
+        _sow_weights(module, query, key, bias, mask, is_causal, arithmetic)
 
     batch = batch_shape(query, key, value)
     q, k, v = (merge_batch(x, batch) for x in (query, key, value))
@@ -150,7 +159,7 @@ def _sow_weights(
     bias: jax.Array | None,
     mask: jax.Array | None,
     is_causal: bool,
-    precision: PrecisionLike,
+    arithmetic: dict[str, Any],
 ) -> None:
     """The kernels never hold the weights, so Flax computes them a second time."""
     key = jnp.repeat(key, query.shape[-2] // key.shape[-2], axis=-2)
@@ -158,7 +167,10 @@ def _sow_weights(
         causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
         causal = jnp.expand_dims(causal, range((query if mask is None else mask).ndim - 2))
         mask = causal if mask is None else jnp.where(mask, causal, False)
-    weights = linen.dot_product_attention_weights(query, key, bias, mask, precision=precision)
+    sow(module, linen.dot_product_attention_weights(query, key, bias, mask, **arithmetic))
+
+
+def sow(module: linen.Module | nnx.Module, weights: jax.Array) -> None:
     if isinstance(module, linen.Module):
         module.sow("intermediates", "attention_weights", weights)
     else:

@@ -12,6 +12,8 @@ from flax import linen
 
 from jax_fa4._api import describe_call
 from jax_fa4._dense.routing import dense_attention
+from jax_fa4._dense.weights import attention_weights
+from jax_fa4._entry_point import entry_point
 from jax_fa4._options import static_flag
 from jax_fa4.flax import _decode_cache, _function
 from jax_fa4.flax._decode_cache import Cache
@@ -60,22 +62,35 @@ def attend(
     key: jax.Array,
     value: jax.Array,
     *,
+    transform_qk: TransformQK | None = None,
+    **options: Any,
+) -> Attended:
+    """Attention over projections `[batch..., length, heads, head_dim]`, and the cache if any."""
+    if transform_qk is not None:  # the caller's code, so it runs under the caller's JAX flags
+        query, key = transform_qk(query, key)
+    return _attend(layer, query, key, value, **options)
+
+
+@entry_point
+def _attend(
+    layer: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
     cache: Cache | None,
     dropout_rng: jax.Array | None,
     is_self_attention: bool,
-    transform_qk: TransformQK | None = None,
     mask: Any = None,
     bias: Any = None,
     mask_is_intervals: bool = False,
     return_lse: bool = False,
+    sow_weights: bool = False,
     **options: Any,
 ) -> Attended:
-    """Attention over projections `[batch..., length, heads, head_dim]`, and the cache if any."""
     _refuse(options, _CACHE_OPTIONS, "a layer, which makes its own keys and values")
     if is_self_attention and cache is None:
         options = _with_self_attention_defaults(options)
-    if transform_qk is not None:
-        query, key = transform_qk(query, key)
     # A rotation in float32, or a float32 input beside a 16-bit one, would leave the dtypes mixed.
     query, key, value = (x.astype(jnp.result_type(value)) for x in (query, key, value))
 
@@ -92,15 +107,21 @@ def attend(
         options = {"causal": True, **options, **_cache_options(cache)}
 
     rate = 0.0 if dropout_rng is None else layer.dropout_rate
+    dense = _function.mask_and_bias(mask, bias, batch)
     out, lse = dense_attention(
         q,
         k,
         v,
-        **_function.mask_and_bias(mask, bias, batch),
+        **dense,
         dropout=_function.draw_dropout(dropout_rng, rate, layer.broadcast_dropout, q, k),
         mask_is_intervals=mask_is_intervals,
         **options,
     )
+    if static_flag("sow_weights", sow_weights):
+        weights = attention_weights(q, k, v, **dense, **options)
+        keeps_float32 = getattr(layer, "force_fp32_for_softmax", False)  # nnx's layer has none
+        weights = weights.astype(jnp.float32 if keeps_float32 else q.dtype)
+        _function.sow(layer, weights.reshape(*batch, *weights.shape[1:]))
     if cache is not None:
         # A traced program cannot raise, and a sequence that lost tokens must not look right.
         out = jnp.where(fits[:, None, None, None], out, jnp.nan)
@@ -150,7 +171,9 @@ def _append(
         raise ValueError(
             f"decode needs a key for each query, but has {k.shape[1]} for {q.shape[1]}"
         )
-    counts = describe_call(q, k, v, seqused_q=seqused_q)[1].get("seqused_q", q.shape[1])
+    # `attention` has no float64, but its checks of the lengths apply.
+    checked = (x.astype(jnp.float32) if x.dtype == jnp.float64 else x for x in (q, k, v))
+    counts = describe_call(*checked, seqused_q=seqused_q)[1].get("seqused_q", q.shape[1])
     counts = jnp.broadcast_to(jnp.clip(jnp.asarray(counts, jnp.int32), 0, q.shape[1]), len(q))
     cache = cache | {"cache_index": jnp.broadcast_to(cache["cache_index"], batch)}
     cache = {name: _function.merge_batch(x, batch) for name, x in cache.items()}

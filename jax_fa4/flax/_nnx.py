@@ -61,8 +61,9 @@ class Attention(nnx.MultiHeadAttention):
           qkv_sharding: of the projections, on a mesh with Explicit axes.
           out_sharding: of the result, likewise.
           **options: the keywords of `jax_fa4.attention`; `mask`, `bias` and `mask_is_intervals` as
-            in `dot_product_attention`; and `transform_qk`, a function from `(query, key)` to
-            `(query, key)` that runs before the cache, such as a rotary embedding.
+            in `dot_product_attention`; `sow_weights` as in Flax; and `transform_qk`, a function
+            from `(query, key)` to `(query, key)` that runs before the cache, such as a rotary
+            embedding.
 
         Returns:
           `[batch..., length, out_features]`, and with `return_lse` also `lse`.

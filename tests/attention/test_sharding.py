@@ -411,6 +411,7 @@ def in_mode(mode, backend):
 
 
 @pytest.mark.parametrize("mode", ["explicit", "manual", "partly-manual", "explicit-sequence"])
+@pytest.mark.smoke
 def test_lowers_to_the_sm100_custom_calls_with_local_shapes(mode):
     _, function, arrays = in_mode(mode, ("sm100", False))
     text = function.trace(arrays).lower(lowering_platforms=("cuda",)).as_text()

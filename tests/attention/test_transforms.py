@@ -101,6 +101,7 @@ def layers(attend, x, wrap, count=3):
     return jnp.square(jax.lax.scan(wrap(layer), x, length=count)[0]).sum()
 
 
+@pytest.mark.smoke
 def test_gradient_through_scan_and_checkpoint():
     x = np.random.default_rng(0).standard_normal((2, 9, 2, 8), np.float32)
 
@@ -168,6 +169,7 @@ def test_index_arrays_of_any_integer_type():
 
 @pytest.mark.filterwarnings("error:.*truncated")
 @pytest.mark.parametrize("place", places(simulated_marks=verify))
+@pytest.mark.smoke
 def test_with_64_bit_types_enabled(place):
     call = Recipe("packed", (70, 30), slack=1, causal=True, ranges=(False, True)).call()
     call = call.with_arrays(segment_ids=np.arange(len(call.arrays["q"])) // 50 * 2**32)

@@ -105,3 +105,11 @@ def test_what_cannot_be_honoured_is_refused():
         linen_layer(dot_product_attention, X, einsums)
     with pytest.raises(ValueError, match="random key"):
         dot_product_attention(X, X, X, dropout_rate=0.1)
+
+
+def test_einsum_dot_general_is_jaxs_own_or_refused():
+    x = normal(2, 5, 2, 8)
+    got = dot_product_attention(x, x, x, einsum_dot_general=jax.lax.dot_general)
+    assert_close(got, linen.dot_product_attention(x, x, x))
+    with pytest.raises(ValueError, match="einsum_dot_general must be None or"):
+        dot_product_attention(x, x, x, einsum_dot_general=lambda *args, **kwargs: 0)

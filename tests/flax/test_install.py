@@ -30,6 +30,7 @@ def test_without_flax_only_the_flax_module_is_missing():
     assert 'jax_fa4.flax needs Flax: run `pip install ".[flax]"`' in result.stderr
 
 
+@pytest.mark.smoke
 def test_linen_needs_no_nnx():
     result = run_without("flax.nnx", LINEN_PROGRAM)
     assert result.stdout == "(1, 2, 4, 4)\n", result.stderr

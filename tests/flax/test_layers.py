@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from jax_fa4.flax import Attention, LinenAttention
+from jax_fa4.flax import Attention, LinenAttention, dot_product_attention
 from tests.flax.helpers import assert_close, normal, output_and_gradients, random_like, slow
 
 X = normal(2, 10, 32)
@@ -44,6 +44,7 @@ def test_linen_equals_flax(dropout):
     assert_close(got, wanted)
 
 
+@pytest.mark.smoke
 def test_nnx_equals_flax_in_cross_attention_with_two_batch_axes():
     def run(kind, **call):
         layer = nnx_layer(kind, in_kv_features=12, normalize_qk=True, decode=False)
@@ -179,3 +180,54 @@ def with_cache(shape=X.shape, dtype=None):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(call)
+
+
+def sown_weights(layer, weights, x, **call):
+    _, sown = layer.apply({"params": weights}, x, sow_weights=True, mutable="intermediates", **call)
+    return sown["intermediates"]["attention_weights"][0]
+
+
+def test_sown_weights_are_flaxs_and_follow_the_keywords():
+    ours, theirs = LinenAttention(2), linen.MultiHeadAttention(2)
+    weights = linen_weights(ours, X)
+
+    def run(layer, x, **call):
+        return output_and_gradients(lambda w: sown_weights(layer, w, x, **call))(weights)
+
+    wanted = run(theirs, X, mask=PACKED)
+    assert_close(run(ours, X, causal=True, segment_ids=IDS), wanted)
+    packed, _ = run(ours, X[0], causal=True, cu_seqlens_q=[0, 4, 10], seqused_q=[4, 5])
+    assert_close(packed[:, :9], wanted[0][0, :, :9])
+    assert not packed[:, 9].any()
+
+
+@pytest.mark.parametrize(("force", "dtype"), [(True, jnp.float32), (False, jnp.bfloat16)])
+@pytest.mark.parametrize("kind", [LinenAttention, linen.MultiHeadAttention])
+def test_the_dtype_of_sown_weights(kind, force, dtype):
+    settings = {"force_fp32_for_softmax": force, "attention_fn": dot_product_attention}
+    layer = kind(2, dtype=jnp.bfloat16, **settings)
+    sown = jax.eval_shape(functools.partial(sown_weights, layer), linen_weights(layer, X), X)
+    assert sown.dtype == dtype
+
+
+def test_nnx_sows_weights_over_the_cache_only_when_asked():
+    def sown(kind, **call):
+        layer = nnx_layer(kind, decode=True, num_kv_heads=2)
+        layer.init_cache(X.shape, np.float32)
+        layer(X[:, :1])
+        return nnx.capture(layer, nnx.Intermediate)(X[:, 1:2], **call)[1]
+
+    got, wanted = sown(Attention, sow_weights=True), sown(nnx.MultiHeadAttention, sow_weights=True)
+    assert_close(got["attention_weights"], wanted["attention_weights"])
+    assert not sown(Attention)
+
+
+def test_decode_in_float64():
+    with jax.enable_x64():
+        x, layer = normal(2, 3, 32, dtype=np.float64), nnx_layer()
+        wanted = nnx_layer(nnx.MultiHeadAttention, decode=False)(x, mask=np.tri(3)[None, None])
+        layer.init_cache(x.shape, np.float64)
+        got = np.concatenate([layer(part, decode=True) for part in (x[:, :2], x[:, 2:])], axis=1)
+    assert got.dtype == np.float64
+    np.testing.assert_allclose(got, wanted, atol=1e-5)  # Flax's softmax is float32 here
+    np.testing.assert_allclose(got[:, 0], np.asarray(wanted)[:, 0], atol=1e-12)
