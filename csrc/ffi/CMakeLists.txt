@@ -1,5 +1,5 @@
-# A handler runs on the jaxlib whose headers built it and on newer ones, never on older ones.
-# So pyproject.toml builds against the oldest that we support.
+# A handler never runs on a jaxlib older than its headers, so pyproject.toml builds against the
+# oldest that we support. XLA promises to accept it in newer ones for 12 months.
 if(NOT XLA_INCLUDE_DIR)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
