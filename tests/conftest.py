@@ -31,14 +31,23 @@ def gpu_marker(request):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Lifts the ban for a `broadcasts` test, and for the fixtures that are set up with it."""
+    with jax.numpy_rank_promotion("allow" if item.get_closest_marker("broadcasts") else "raise"):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Skips a test that reached for the simulator on a processor that cannot run it.
 
     The error is known by its text, which also survives XLA's compiler and a subprocess's output.
     """
     report = yield
-    was_refused = report.failed and UnsupportedProcessorError.MESSAGE in report.longreprtext
-    if was_refused and not processor_is_supported():
+    if not report.failed or processor_is_supported():
+        return report
+    output = report.longreprtext + report.capstdout + report.capstderr
+    if UnsupportedProcessorError.MESSAGE in output:
         report.outcome = "skipped"
         report.longrepr = (str(item.path), item.location[1] + 1, NO_SIMULATOR)
     return report

@@ -8,6 +8,8 @@ import pytest
 
 from jax_fa4._backends.scans import run_bounds, running_max
 
+pytestmark = pytest.mark.broadcasts
+
 
 @pytest.mark.parametrize("length", [1, 1024, 1025])
 def test_running_max(length):

@@ -353,6 +353,7 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
     return np.asarray(jax.jit(jax.shard_map(count, mesh=mesh, check_vma=False, **specs))(operands))
 
 
+@pytest.mark.broadcasts
 def test_balanced_shards_have_equal_work():
     plain, even = blocks_by_shard(False), blocks_by_shard(True)
     assert plain.sum() == even.sum() == 64 * 65 // 2

@@ -15,6 +15,8 @@ from jax_fa4._conformance.case import Call
 from jax_fa4._conformance.judge import Verdict, judge
 from tests.examples import llama_reference
 
+pytestmark = pytest.mark.broadcasts
+
 
 @pytest.fixture
 def tiny(tmp_path):

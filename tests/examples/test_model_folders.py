@@ -12,6 +12,8 @@ import tokenizers
 from examples import generate
 from tests.examples.llama_reference import TINY_CONFIG, write_tiny_model
 
+pytestmark = pytest.mark.broadcasts
+
 WORDS = ["<s>", "</s>", "<end>", "user", "assistant", "hello", "?"]
 WORDS += [f"w{i}" for i in range(len(WORDS), TINY_CONFIG["vocab_size"])]
 TURN = "{{ bos_token }} user {{ messages[0].content }}{{ ' assistant' if add_generation_prompt }}"

@@ -12,6 +12,8 @@ import jax_fa4
 from examples import train_packed
 from tests.runtime.axpy_call import ROOT, finish, start_python
 
+pytestmark = pytest.mark.broadcasts
+
 TEXT = (ROOT / "LICENSE").read_bytes().split(b"\n\n")
 
 

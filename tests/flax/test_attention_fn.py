@@ -83,6 +83,7 @@ def test_nnx_decode():
 
 
 @pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
+@pytest.mark.broadcasts  # Flax's own function, with this bias
 def test_bias_and_sown_weights():
     q, bias, ours, theirs = normal(2, 10, 4, 8), normal(4, 10, 10), nnx.Module(), nnx.Module()
     got = dot_product_attention(q, q, q, bias, CAUSAL, module=ours)

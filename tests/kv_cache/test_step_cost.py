@@ -67,6 +67,7 @@ def write(stored, rows):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.smoke
 def test_rows_outside_the_array_are_dropped(dtype):
     result = jax.jit(write)(STORED.astype(dtype), ROWS.astype(dtype))
     np.testing.assert_array_equal(np.float32(result), written())

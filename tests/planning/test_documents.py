@@ -8,6 +8,8 @@ from jax_fa4._backends.documents import split_at_documents
 from jax_fa4._backends.flatten import flatten
 from jax_fa4._problem import Problem
 
+pytestmark = pytest.mark.broadcasts
+
 
 def batch_of(ids, window=(None, 0), **operands):
     x = jnp.zeros((*ids.shape, 1, 8), jnp.bfloat16)

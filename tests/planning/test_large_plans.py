@@ -11,6 +11,8 @@ from jax_fa4._backends.documents import split_at_documents
 from jax_fa4._backends.flatten import flatten
 from jax_fa4._problem import Problem
 
+pytestmark = pytest.mark.broadcasts
+
 SEQUENCES, SLOT = 7, 44
 ROWS = SEQUENCES * SLOT
 

@@ -6,6 +6,8 @@ import pytest
 
 from jax_fa4._kernels.records import KeyTile, QueryTile, Run, locate, query_gradient_turn
 
+pytestmark = pytest.mark.broadcasts
+
 FIRST_TILE = 5
 
 

@@ -9,6 +9,8 @@ from jax_fa4._backends import plan
 from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._kernels.records import KeyTile, QueryTile, Run, query_gradient_turn
 
+pytestmark = pytest.mark.broadcasts
+
 SEQUENCES, SLOT, QUERY_ROWS, KEY_ROWS = 5, 12, 4, 8
 ROWS = SEQUENCES * SLOT
 WINDOW = (9, 2)
