@@ -22,7 +22,7 @@ _TYPICAL_SMS = 132
 # on an H200: with more, L2 misses; with less, the backward's tiles follow each other so closely
 # that they wait for their turns, the more so in a fixed order.
 _FORWARD_L2_BYTES, _BACKWARD_L2_BYTES, _DETERMINISTIC_L2_BYTES = 14 << 20, 23 << 20, 27 << 20
-_MOST_PAIRS = 2**25
+_MOST_PAIRS = 2**25  # where the two forms take about equally long on an H200
 _FEW_PARTNERS = 256  # with no more for each element, all pairs are linear work too
 _TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike in every order
 _LONGEST_TICKS = 2**29

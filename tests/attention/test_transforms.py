@@ -87,11 +87,11 @@ def test_lanes_share_a_pool_of_pages_without_copying_it():
 
 def test_nested_vmap_along_inner_axes():
     q, k, v = np.random.default_rng(0).standard_normal((3, 6, 2, 3, 1, 8), np.float32)
-    attend = functools.partial(attention, causal=True, backend="xla")
-    out = jax.jit(jax.vmap(jax.vmap(attend, 1, 1), (2, 2, None), 2))(q, k, v[:, :, 0])
+    attend = functools.partial(attention, causal=True, return_lse=True, backend="xla")
+    out, lse = jax.jit(jax.vmap(jax.vmap(attend, 1, 1), (2, 2, None), 2))(q, k, v[:, :, 0])
     for i, j in np.ndindex(2, 3):
         call = Call({"q": q[:, i, j], "k": k[:, i, j], "v": v[:, i, 0]}, {"causal": True})
-        assert_right(call, {"out": np.asarray(out)[:, i, j]})
+        assert_right(call, {"out": out[:, i, j], "lse": lse[:, i, j]})
 
 
 def layers(attend, x, wrap, count=3):
@@ -160,11 +160,15 @@ def test_index_arrays_of_any_integer_type():
     ids = np.array([2**32, 2**32, 0, 0, 0, -(2**32), 7, 7])  # equal and 0 once cut to 32 bits
     call = call.with_arrays(segment_ids=ids, key_ranges=(np.full(8, -(2**40)), np.full(8, 2**40)))
     given = call.arrays | {"cu_seqlens_q": [0, 5, 8], "cu_seqlens_k": jnp.int8([0, 5, 8])}
-    assert_right(call, {"out": attention(**given, backend="xla")})
+
+    def results(**arrays):
+        out, lse = attention(**given | arrays, return_lse=True, backend="xla")
+        return {"out": out, "lse": lse}
+
+    assert_right(call, results())
 
     unsigned = {"key_ranges": (None, jnp.full(8, 2**32 - 1, jnp.uint32))}
-    with_tracers = jax.jit(lambda n: attention(**given | unsigned, seqused_k=[n, 3], backend="xla"))
-    assert_right(call, {"out": with_tracers(5)})
+    assert_right(call, jax.jit(lambda n: results(**unsigned, seqused_k=[n, 3]))(5))
 
 
 @pytest.mark.filterwarnings("error:.*truncated")
