@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
     queries: int
     keys: int
-    dq_sums: tuple[int, int, int, int]  # their whole shape
+    dq_accum: tuple[int, int, int, int]  # their whole shape
     dkv_blocks: tuple[int, int]  # of one tile and head: (blocks with a counter each, their floats)
 
 
@@ -41,22 +41,22 @@ def run_backward(
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """`scalars` are those that only this `kernel` takes."""
     heads, kv_heads = batch.q.shape[1], batch.k.shape[1]
-    heads_per_item = _heads_per_item(batch, tiling.keys)
-    tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_item)
+    heads_per_work_tile = _heads_per_work_tile(batch, tiling.keys)
+    tiles = plan.plan_backward(batch, tiling.queries, tiling.keys, heads_per_work_tile)
     query_tiles, key_tiles = tiles.queries.table.shape[0], tiles.keys.shape[0]
     k, v, kv_factors = _widened(batch)
     # A block with one contributor goes straight to its result, and needs no scratch.
     sums_dq = (batch.keys.size or batch.k.shape[0]) > tiling.keys
-    sums_dkv = heads_per_item < batch.group
-    dq_sums = tiling.dq_sums if sums_dq else _UNUSED
-    dkv_sums = (key_tiles, kv_heads, *tiling.dkv_blocks) if sums_dkv else _UNUSED
+    sums_dkv = heads_per_work_tile < batch.group
+    dq_accum = tiling.dq_accum if sums_dq else _UNUSED
+    dkv_accum = (key_tiles, kv_heads, *tiling.dkv_blocks) if sums_dkv else _UNUSED
     query_plan = {"query_table": tiles.queries.table, "intervals": tiles.queries.intervals}
 
     is_float16 = dout.dtype == jnp.float16
     by_query = jax.ShapeDtypeStruct((query_tiles, heads, tiling.queries), jnp.float32)
     # A call of its own, so that XLA can free `out` and `lse` before the gradients exist.
     prepared = run_kernel(
-        "prepare_backward",
+        "backward_preprocess",
         target,
         options={"tile_rows": tiling.queries, "value_width": -(-out.shape[2] // 64) * 64},
         inputs={"out": out, "lse": lse, "dout": dout, "dlse": dlse, **query_plan},
@@ -67,8 +67,8 @@ def run_backward(
             "dout_squares": by_query if is_float16 else None,
             "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
-            "dq_counters": jax.ShapeDtypeStruct((query_tiles, heads), jnp.int32),
-            "dkv_counters": jax.ShapeDtypeStruct(dkv_sums[:3], jnp.int32),
+            "dq_semaphores": jax.ShapeDtypeStruct((query_tiles, heads), jnp.int32),
+            "dkv_semaphores": jax.ShapeDtypeStruct(dkv_accum[:3], jnp.int32),
         },
     )
     statistics, ds_scales = prepared.pop("statistics"), None
@@ -78,9 +78,10 @@ def run_backward(
     results = run_kernel(
         kernel,
         target,
-        options={"config": config},
+        options={"config": config, "score_function": batch.score_function},
         inputs={
             "q": batch.q,
+            "origins": None,
             "k": k,
             "v": v,
             "dout": dout,
@@ -93,13 +94,13 @@ def run_backward(
         outputs={
             "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
             "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
-            "dq_sums": jax.ShapeDtypeStruct(dq_sums, jnp.float32),
-            "dkv_sums": jax.ShapeDtypeStruct(dkv_sums, jnp.float32),
+            "dq_accum": jax.ShapeDtypeStruct(dq_accum, jnp.float32),
+            "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
         },
         updated=prepared,
         scalars={
-            "heads_per_item": heads_per_item,
-            "items_per_kv_head": batch.group // heads_per_item,
+            "heads_per_work_tile": heads_per_work_tile,
+            "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
             "deterministic": int(batch.deterministic),
             **batch.score_scalars,
             **scalars,
@@ -110,7 +111,7 @@ def run_backward(
     return results["dq"], results["dk"], results["dv"]
 
 
-def _heads_per_item(batch: Batch, tile_keys: int) -> int:
+def _heads_per_work_tile(batch: Batch, tile_keys: int) -> int:
     """The most query heads whose dK and dV one work item can sum, leaving enough items."""
     tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
     divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)

@@ -79,8 +79,14 @@ class Batch:
     @property
     def score_scalars(self) -> dict[str, float]:
         """The kernels' arguments for the scale and, if there is one, the softcap."""
-        capped = {} if self.softcap is None else {"softcap": float(self.softcap)}
+        capped = {} if self.softcap is None else {"score_unit": float(self.softcap)}
         return {"scale": float(self.scale), **capped}
+
+    @property
+    def score_function(self):
+        from jax_fa4._mods.softcap import Tanh
+
+        return None if self.softcap is None else Tanh()
 
     def key_intervals(self, rows: jax.Array, sequences: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The keys `[start, end)` that each of q's `rows` sees, counted within its sequence.

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax_fa4._backends import plan
 from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.forward_call import scale_or_one, scales_vary_by_key
-from jax_fa4._kernels.decode import split
-from jax_fa4._kernels.decode.split import Tiling, ceil_div
+from jax_fa4._core import split_kv
+from jax_fa4._core.split_kv import Tiling, ceil_div
 from jax_fa4._runtime import Target, run_kernel
 
 MAX_QUERIES = 16
@@ -51,7 +51,7 @@ def applies(batch: Batch, target: Target) -> bool:
         return False
     tiling, unit = _choose_shape(batch, _kernel_for(target))
     units = query_rows // unit.queries + batch.queries.count
-    longest = split.stretch(ceil_div(batch.keys.size or key_rows, tiling.keys))
+    longest = split_kv.stretch(ceil_div(batch.keys.size or key_rows, tiling.keys))
     return units * max(longest, unit.queries * heads) < _INDEX_LIMIT
 
 
@@ -61,14 +61,15 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     tiling, unit = _choose_shape(batch, kernel)
     units, tiles = plan.plan_decode(batch, unit.queries, tiling.box_rows if batch.page_size else 1)
     (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
-    max_shares = max(1, split.MAX_WORKERS // (kv_heads * ceil_div(batch.group, unit.heads)))
-    partial_rows = split.spare_row(rows, max_shares, unit.queries)
+    max_shares = max(1, split_kv.MAX_WORKERS // (kv_heads * ceil_div(batch.group, unit.heads)))
+    partial_rows = split_kv.spare_row(rows, max_shares, unit.queries)
     results = run_kernel(
         kernel.name,
         target,
-        options={"tiling": tiling},
+        options={"tiling": tiling, "score_function": batch.score_function},
         inputs={
             "q": batch.q,
+            "origins": None,
             "k": batch.k,
             "v": batch.v,
             "k_scale": scale_or_one(batch, batch.k_scale),
@@ -77,7 +78,7 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
             "sinks": batch.sinks,
             "table": units.table,
             "intervals": units.intervals,
-            "stops": _running_total(split.stretch(split.block_count(tiles, tiling.keys))),
+            "stops": _running_total(split_kv.stretch(split_kv.block_count(tiles, tiling.keys))),
         },
         outputs={
             "out": jax.ShapeDtypeStruct((rows, heads, value_dim), batch.q.dtype),

@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.plan import BackwardPlan
-from jax_fa4._kernels.records import KeyTile, QueryTile, Run
+from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule
 
 _LARGEST_EXPONENT = 15
 _SHIFT_LIMIT = 80  # keeps the power, and the scale over it, normal float32 numbers
@@ -33,8 +33,8 @@ def ds_scales(
     `dS = P (dO . V - delta)` and P is at most 1, so the longest rows of dO and V and the largest
     delta bound it. `dout_squares` and `deltas` are `[query tiles, H, tile rows]`, and 0 in padding.
     """
-    queries = QueryTile(*plan.queries.table.T[len(Run._fields) :][: len(QueryTile._fields)])
-    keys = KeyTile(*plan.keys.T[len(Run._fields) :][: len(KeyTile._fields)])
+    queries = QueryTile(*plan.queries.table.T[len(Schedule._fields) :][: len(QueryTile._fields)])
+    keys = KeyTile(*plan.keys.T[len(Schedule._fields) :][: len(KeyTile._fields)])
     key_sequences, count = batch.keys.slot_of(keys.row), batch.keys.count
 
     def by_sequence(sizes: jax.Array, sequences: jax.Array) -> jax.Array:

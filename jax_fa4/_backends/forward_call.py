@@ -32,9 +32,10 @@ def run_forward(
     results = run_kernel(
         kernel,
         target,
-        options={"config": config, "box_rows": box_rows},
+        options={"config": config, "box_rows": box_rows, "score_function": batch.score_function},
         inputs={
             "q": batch.q,
+            "origins": None,
             "k": batch.k,
             "v": batch.v,
             "table": tiles.table,

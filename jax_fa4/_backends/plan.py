@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._backends.scans import count_up_to, covering_ranges, running_max
-from jax_fa4._kernels.records import RECORD_WORDS, KeyTile, QueryTile, Run
+from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule
 
 _NEVER = 2**31 - 1
 _TYPICAL_SMS = 132
@@ -29,13 +29,13 @@ _LONGEST_TICKS = 2**29
 
 
 class QueryPlan(NamedTuple):
-    table: jax.Array  # int32 [tiles, RECORD_WORDS]: a Run and a QueryTile
+    table: jax.Array  # int32 [tiles, RECORD_WORDS]: a Schedule and a QueryTile
     intervals: jax.Array  # int32 [tiles, tile rows, 2]: each row's keys, as `Batch.key_intervals`
 
 
 class BackwardPlan(NamedTuple):
     queries: QueryPlan
-    keys: jax.Array  # int32 [tiles, RECORD_WORDS]: a Run and a KeyTile
+    keys: jax.Array  # int32 [tiles, RECORD_WORDS]: a Schedule and a KeyTile
 
 
 class _Cut(NamedTuple):
@@ -46,7 +46,7 @@ class _Cut(NamedTuple):
     row: jax.Array
     rows: jax.Array
     slot_rows: jax.Array
-    run: Run
+    run: Schedule
     first_tiles: jax.Array  # of each sequence
 
 
@@ -70,7 +70,7 @@ def plan_decode(batch: Batch, tile_rows: int, key_alignment: int) -> tuple[Query
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
     tiles, intervals = _query_tiles(batch, cut, tile_rows)
     tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
-    return QueryPlan(_table(Run(0, 0, 0, 0), tiles), intervals), tiles
+    return QueryPlan(_table(Schedule(0, 0, 0, 0), tiles), intervals), tiles
 
 
 def box_rows(batch: Batch, block_keys: int) -> int:
@@ -80,11 +80,11 @@ def box_rows(batch: Batch, block_keys: int) -> int:
     return 64 if batch.page_size % 64 == 0 and block_keys % 64 == 0 else 16
 
 
-@jax.jit(static_argnames=("query_rows", "key_rows", "heads_per_item"))
+@jax.jit(static_argnames=("query_rows", "key_rows", "heads_per_work_tile"))
 def plan_backward(
-    batch: Batch, query_rows: int, key_rows: int, heads_per_item: int
+    batch: Batch, query_rows: int, key_rows: int, heads_per_work_tile: int
 ) -> BackwardPlan:
-    """Tiles for a backward kernel, whose item is a key tile and `heads_per_item` query heads."""
+    """Tiles for a backward kernel, whose item is a key tile and `heads_per_work_tile` query heads."""
     query_cut = _cut(batch.queries, batch.q.shape[0], query_rows)
     cut = _cut(batch.keys, batch.k.shape[0], key_rows)
     queries, intervals = _query_tiles(batch, query_cut, query_rows)
@@ -99,10 +99,10 @@ def plan_backward(
     )
 
     # Each query costs its row of q, of the cotangent and of the float32 sum of dQ.
-    query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_item
+    query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_work_tile
     budget = _DETERMINISTIC_L2_BYTES if batch.deterministic else _BACKWARD_L2_BYTES
     items = _heads_within(budget // query_bytes, keys.query_tiles * query_rows, batch.queries, cut)
-    run = _with_sections(cut.run, items, batch.q.shape[1] // heads_per_item)
+    run = _with_sections(cut.run, items, batch.q.shape[1] // heads_per_work_tile)
     if batch.key_start is not None and batch.keys.size is not None:
         keys = _ending_on_light_tiles(keys, run)
     return BackwardPlan(QueryPlan(_table(query_cut.run, queries), intervals), _table(run, keys))
@@ -141,7 +141,7 @@ def _visitors_by_ranges(
     return covering_ranges(origin + start, origin + end, cut.row.size)
 
 
-def _ending_on_light_tiles(keys: KeyTile, run: Run) -> KeyTile:
+def _ending_on_light_tiles(keys: KeyTile, run: Schedule) -> KeyTile:
     """The tiles of a dense batch, with each row's rotated for an even finish.
 
     Under key ranges heavy tiles lie anywhere in a row, and one that starts last would keep a few
@@ -189,7 +189,7 @@ def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
         per_slot = -(-slots.size // tile_rows)
         tile = jnp.arange(slots.count * per_slot, dtype=jnp.int32)
         sequence, index = tile // per_slot, tile % per_slot
-        run = Run(0, per_slot, slots.count, 0)
+        run = Schedule(0, per_slot, slots.count, 0)
         first_tiles = jnp.arange(slots.count, dtype=jnp.int32) * per_slot
     else:
         sequence, index, run, first_tiles = _longest_first(slots, total_rows, tile_rows)
@@ -202,7 +202,7 @@ def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
 
 def _longest_first(
     slots: Slots, total_rows: int, tile_rows: int
-) -> tuple[jax.Array, jax.Array, Run, jax.Array]:
+) -> tuple[jax.Array, jax.Array, Schedule, jax.Array]:
     """Each tile's sequence, index in it and run, and each sequence's first tile.
 
     Short sequences last make for an even finish.
@@ -214,7 +214,7 @@ def _longest_first(
     # A row that no sequence holds lands past the end of sequence 0, where it has no rows.
     index = tile - first_tiles[sequence]
     tiles = jnp.where(index < counts[sequence], counts[sequence], 0)
-    run = Run(first_tiles[sequence], tiles, 1, 0)
+    run = Schedule(first_tiles[sequence], tiles, 1, 0)
     return sequence, jnp.minimum(index, counts[sequence]), run, first_tiles
 
 
@@ -252,8 +252,8 @@ def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, ja
         key_row=batch.keys.offsets[cut.sequence],
         start=jnp.minimum(jnp.where(start < end, start, _NEVER).min(axis=1), hull_end),
         end=hull_end,
-        clear_start=start.max(axis=1),
-        clear_end=jnp.minimum(jnp.where(is_real, end, _NEVER).min(axis=1), hull_end),
+        full_start=start.max(axis=1),
+        full_end=jnp.minimum(jnp.where(is_real, end, _NEVER).min(axis=1), hull_end),
     )
     return tiles, jnp.stack([start, end], axis=-1)
 
@@ -269,11 +269,11 @@ def _heads_within(row_budget: int, reaches: jax.Array, others: Slots, cut: _Cut)
     return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
 
 
-def _with_sections(run: Run, section_heads: jax.Array, heads: int) -> Run:
+def _with_sections(run: Schedule, section_heads: jax.Array, heads: int) -> Schedule:
     return run._replace(section_heads=jnp.minimum(section_heads, run.sequences * heads))
 
 
-def _table(run: Run, tiles: QueryTile | KeyTile) -> jax.Array:
+def _table(run: Schedule, tiles: QueryTile | KeyTile) -> jax.Array:
     # Selects fuse with their producers, where a concatenation would be a kernel of its own.
     word = jnp.arange(RECORD_WORDS)
     table = jnp.zeros((tiles.row.size, RECORD_WORDS), jnp.int32)

@@ -9,7 +9,7 @@ import jax
 
 from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.forward_call import run_forward, scales_vary_by_key
-from jax_fa4._kernels.sm100.config import ForwardConfig
+from jax_fa4._kernels.sm100.forward.config import ForwardConfig
 from jax_fa4._runtime import Target, local_architecture
 
 

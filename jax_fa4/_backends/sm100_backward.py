@@ -7,7 +7,7 @@ import jax
 from jax_fa4._backends import plan
 from jax_fa4._backends.backward_call import Tiling, run_backward
 from jax_fa4._backends.batch import Batch
-from jax_fa4._kernels.sm100.backward_config import TILE, BackwardConfig
+from jax_fa4._kernels.sm100.backward.config import TILE, BackwardConfig
 from jax_fa4._runtime import Target
 
 
@@ -21,6 +21,6 @@ def backward(
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
     (rows, heads, _), floats = batch.q.shape, TILE * config.width
-    dq_sums = (plan.most_tiles(batch.queries, rows, TILE), heads, 1, floats)
-    tiling = Tiling(TILE, TILE, dq_sums, dkv_blocks=(2, floats))
+    dq_accum = (plan.most_tiles(batch.queries, rows, TILE), heads, 1, floats)
+    tiling = Tiling(TILE, TILE, dq_accum, dkv_blocks=(2, floats))
     return run_backward("sm100.backward", config, tiling, batch, out, lse, dout, dlse, target)

@@ -40,7 +40,7 @@ def backward(
     tiling = Tiling(
         config.queries,
         config.keys,
-        dq_sums=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
+        dq_accum=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
         dkv_blocks=(warps, config.keys * (config.key_width + config.value_width) // warps),
     )
     return run_backward(

@@ -92,7 +92,9 @@ def _row_major(pointer: cute.Pointer, rank: int, words: Iterator[cutlass.Int32])
 
 def _import_launch(kernel: str | Path) -> Callable[..., None]:
     if isinstance(kernel, str):
-        return importlib.import_module(f"{__package__}.{kernel}").launch
+        module = importlib.import_module(f"{__package__}.{kernel}")
+        is_package = hasattr(module, "__path__")
+        return _import_launch(f"{kernel}.kernel") if is_package else module.launch
     spec = importlib.util.spec_from_file_location(f"jax_fa4_kernel_{kernel.stem}", kernel)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -15,7 +15,10 @@ _IMPORTED_AT = time.time()
 
 
 def kernel_file(kernel: str | Path) -> Path:
+    """A kernel is a module, or a package with a module named `kernel`."""
     path = kernel if isinstance(kernel, Path) else _module_file(PACKAGE / "_kernels", kernel)
+    if path is not None and path.name == "__init__.py":
+        path = path.with_name("kernel.py")
     if path is None or not path.is_file():
         raise ValueError(f"there is no kernel named {str(kernel)!r}")
     return path

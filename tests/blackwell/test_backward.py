@@ -41,14 +41,16 @@ def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dim):
 
 
 @pytest.mark.parametrize("backend", ["sm90", "sm100"])
-@pytest.mark.parametrize("heads_per_item", [2, 4])
-def test_an_item_sums_any_share_of_a_group_of_heads(backend, heads_per_item, monkeypatch):
+@pytest.mark.parametrize("heads_per_work_tile", [2, 4])
+def test_an_item_sums_any_share_of_a_group_of_heads(backend, heads_per_work_tile, monkeypatch):
     """Left alone, the plan gives an item several heads only in batches too large to simulate."""
     asked = []
     monkeypatch.setattr(
-        backward_call, "_heads_per_item", lambda *_: asked.append(True) or heads_per_item
+        backward_call, "_heads_per_work_tile", lambda *_: asked.append(True) or heads_per_work_tile
     )
-    call = dataclasses.replace(MANY_TURNS, slack=10 + heads_per_item).call()  # shapes of its own
+    call = dataclasses.replace(
+        MANY_TURNS, slack=10 + heads_per_work_tile
+    ).call()  # shapes of its own
     simulate(call, backend, sm_count=5, seed=1)
     assert asked
 

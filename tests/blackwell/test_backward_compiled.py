@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fa4
-from jax_fa4._kernels.sm100 import backward_config as config
+from jax_fa4._kernels.sm100.backward import config as config
 from tests.disassembly import compiled_kernels, resources
 
 KINDS = {

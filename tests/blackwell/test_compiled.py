@@ -14,9 +14,9 @@ import jax_fa4
 from benchmarks.blackwell.bounds import cycles_by_unit, work_by_role
 from benchmarks.blackwell.loops import count, steady_trips
 from jax_fa4._backends import sm100
-from jax_fa4._kernels.sm100.config import ForwardConfig
-from jax_fa4._kernels.sm100.forward_storage import Storage
-from jax_fa4._kernels.tiles import SharedMemory
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm100.forward.config import ForwardConfig
+from jax_fa4._kernels.sm100.forward.storage import Storage
 from tests.disassembly import compiled_kernels, resources, sass
 
 BF16, F16, E4M3, E5M2 = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from jax_fa4._kernels.records import KeyTile, QueryTile, Run, locate, query_gradient_turn
+from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule, dq_contributor, locate
 
 pytestmark = pytest.mark.broadcasts
 
@@ -19,7 +19,7 @@ def items_in_order(run, heads, descending):
 def all_runs():
     for tiles, sequences, heads in itertools.product(range(1, 5), range(1, 4), range(1, 8)):
         for section_heads in range(1, sequences * heads + 1):
-            yield Run(FIRST_TILE, tiles, sequences, section_heads), heads
+            yield Schedule(FIRST_TILE, tiles, sequences, section_heads), heads
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -40,7 +40,7 @@ def test_a_backward_item_only_waits_for_earlier_ones():
 
 
 def test_the_short_section_goes_first_and_long_tiles_lead():
-    order = items_in_order(Run(FIRST_TILE, 2, 1, 2), heads=3, descending=True)
+    order = items_in_order(Schedule(FIRST_TILE, 2, 1, 2), heads=3, descending=True)
     assert order == [(6, 0), (5, 0), (6, 1), (6, 2), (5, 1), (5, 2)]
 
 
@@ -51,5 +51,5 @@ def test_the_key_tiles_that_see_a_query_tile_take_its_turns_in_the_order_of_work
     for start, end in itertools.combinations(range(20), 2):
         queries = QueryTile(0, 1, 1, 0, 0, start, end, 0, 0)
         visitors = [tile for tile in tiles if queries.overlaps(tile.first_key, keys)]
-        turns = [query_gradient_turn(queries, tile, keys) for tile in visitors]
+        turns = [dq_contributor(queries, tile, keys) for tile in visitors]
         assert turns == [(rank, len(visitors)) for rank in range(len(visitors))]

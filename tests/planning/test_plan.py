@@ -7,7 +7,7 @@ import pytest
 
 from jax_fa4._backends import plan
 from jax_fa4._backends.batch import Batch, Slots
-from jax_fa4._kernels.records import KeyTile, QueryTile, Run, query_gradient_turn
+from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule, dq_contributor
 
 pytestmark = pytest.mark.broadcasts
 
@@ -42,7 +42,7 @@ def tables(queries, keys, ranges, size):
 
 def read(table, kind):
     rows = np.asarray(table).tolist()
-    return [kind(*row[len(Run._fields) :][: len(kind._fields)]) for row in rows]
+    return [kind(*row[len(Schedule._fields) :][: len(kind._fields)]) for row in rows]
 
 
 @pytest.fixture(params=[(dense, seed) for dense in (False, True) for seed in range(20)], ids=str)
@@ -65,7 +65,7 @@ def test_tiles_write_every_row_once(planned):
 
 def test_unused_table_rows_come_last(planned):
     _, forward, _ = planned
-    is_used = [Run(*row[:4]).tiles > 0 for row in np.asarray(forward.table)]
+    is_used = [Schedule(*row[:4]).tiles > 0 for row in np.asarray(forward.table)]
     assert is_used == sorted(is_used, reverse=True)
     assert is_used == [tile.slot_rows > 0 for tile in read(forward.table, QueryTile)]
 
@@ -80,7 +80,7 @@ def test_query_tiles_describe_the_mask_tightly(planned):
         by_some = np.flatnonzero(seen.any(axis=0))
         assert (tile.start, tile.end) == ((by_some[0], by_some[-1] + 1) if by_some.size else (0, 0))
         by_all = np.flatnonzero(seen.all(axis=0)).tolist() if tile.rows else []
-        assert list(range(tile.clear_start, tile.clear_end)) == by_all
+        assert list(range(tile.full_start, tile.full_end)) == by_all
 
 
 def test_key_tiles_visit_every_query_that_sees_them(planned):
@@ -99,7 +99,7 @@ def test_turns_at_dq_follow_the_table(planned):
     _, _, backward = planned
     for index, queries in enumerate(read(backward.queries.table, QueryTile)):
         turns = [
-            query_gradient_turn(queries, keys, KEY_ROWS)
+            dq_contributor(queries, keys, KEY_ROWS)
             for keys in read(backward.keys, KeyTile)
             if keys.first_query_tile <= index <= keys.last_query_tile
             and queries.overlaps(keys.first_key, KEY_ROWS)

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 
-from jax_fa4._kernels import ptx
-from jax_fa4._kernels.decode import split
-from jax_fa4._kernels.decode.pieces import Line, Partials
-from jax_fa4._kernels.ptx import Fragment, Value
-from jax_fa4._kernels.softmax import LOWEST, finish_row
-from jax_fa4._kernels.tiles import SharedMemory
+from jax_fa4._core import split_kv
+from jax_fa4._kernels.common.softmax import LOWEST, finish_row
+from jax_fa4._kernels.decode.splits import Line, Partials
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
 _WARPS = 8
 _WIDTH = 4  # dims in one load of a thread
@@ -79,8 +79,8 @@ def launch(
     team_size = ptx.where(line.shares > _AT_ONCE * line.units, _WARPS, 1)
     attention_combine(line, partials, results, team_size, block_keys).launch(
         grid=(
-            split.ceil_div(teams, _WARPS // team_size),
-            split.ceil_div(value_dim, 32 * _WIDTH),
+            split_kv.ceil_div(teams, _WARPS // team_size),
+            split_kv.ceil_div(value_dim, 32 * _WIDTH),
             1,
         ),
         block=(32 * _WARPS, 1, 1),
@@ -104,9 +104,9 @@ def attention_combine(
     dim = (32 * part + ptx.lane()) * _WIDTH
     if index < line.units:
         unit = line.unit(index)
-        blocks = split.block_count(unit, block_keys)
-        length = split.share_length(line.length(), line.shares)
-        first_share, last_share = split.shares_of_unit(line.stops[index], blocks, length)
+        blocks = split_kv.block_count(unit, block_keys)
+        length = split_kv.share_length(line.length(), line.shares)
+        first_share, last_share = split_kv.shares_of_unit(line.stops[index], blocks, length)
         cute.arch.griddepcontrol_wait()
 
         joined = _Sum.empty()
@@ -130,7 +130,7 @@ def _load_several(
     """The pieces in the shares from `first` on. Past `last` it loads that one again."""
     first_row, head, dim = place
     shares = [ptx.clamp(first + i, 0, last) for i in range(_AT_ONCE)]
-    rows = [split.spare_row(first_row, share, line.unit_queries) for share in shares]
+    rows = [split_kv.spare_row(first_row, share, line.unit_queries) for share in shares]
     return [_Sum.load(partials, row, head, dim) for row in rows]
 
 

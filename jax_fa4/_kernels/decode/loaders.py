@@ -6,32 +6,39 @@ from typing import NamedTuple
 
 from cutlass import cute
 
-from jax_fa4._kernels import ptx, tma
-from jax_fa4._kernels.barriers import Barrier, Ring
-from jax_fa4._kernels.decode.pieces import Share
+from jax_fa4._core.tiles import KeyBlocks
+from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common.kv_source import KeyRows
+from jax_fa4._kernels.decode.splits import Share
 from jax_fa4._kernels.decode.storage import WORD_BYTES, Storage
-from jax_fa4._kernels.fp8_blocks import Scales
-from jax_fa4._kernels.kv_source import KeyRows
-from jax_fa4._kernels.ptx import Value
-from jax_fa4._kernels.records import QueryTile
-from jax_fa4._kernels.tiles import SharedTile
+from jax_fa4._kernels.hardware import ptx, tma
+from jax_fa4._kernels.hardware.barriers import Barrier
+from jax_fa4._kernels.hardware.pipeline import Pipeline
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 
 @cute.jit
 def load_blocks(
-    share: Share, key_rows: KeyRows, array: tma.Rows, head: Value, ring: Ring, stages: SharedTile
+    share: Share,
+    key_rows: KeyRows,
+    array: tma.Rows,
+    head: Value,
+    pipeline: Pipeline,
+    stages: SharedTile,
 ) -> None:
-    slots = ring.producer()
+    slots = pipeline.producer()
     piece = share.first()
     while piece.exists:
-        first_key = piece.start
-        while first_key < piece.end:
+        blocks = share.key_blocks(piece)
+        first_key = blocks.start
+        while blocks.includes(first_key):
             rows = key_rows.box_starts(piece.unit, first_key, stages.rows)
             stage = slots.wait()
-            full = ring.full(stage)
+            full = pipeline.full(stage)
             full.arrive_expecting(stages.size)
-            key_rows.copy(array, stages[stage], rows, piece.unit.end - first_key, head, full)
-            first_key += share.block_keys
+            key_rows.copy(array, stages[stage], rows, blocks.keys_to_load(first_key), head, full)
+            first_key = blocks.after(first_key)
         piece = share.after(piece)
 
 
@@ -43,12 +50,13 @@ def load_scales(
     slots = storage.key_scales.producer()
     piece = share.first()
     while piece.exists:
-        first_key = piece.start
-        while first_key < piece.end:
-            sources = _scale_sources(key_rows, scales, head, piece.unit, first_key, storage.k.rows)
+        blocks = share.key_blocks(piece)
+        first_key = blocks.start
+        while blocks.includes(first_key):
+            sources = _scale_sources(key_rows, scales, head, blocks, first_key)
             stage = slots.wait()
             _copy_scales(storage, stage, sources, storage.key_scales.full(stage))
-            first_key += share.block_keys
+            first_key = blocks.after(first_key)
         piece = share.after(piece)
     ptx.asm("cp.async.wait_all;")
 
@@ -63,14 +71,13 @@ def _scale_sources(
     key_rows: KeyRows,
     scales: tuple[Scales, Scales],
     head: Value,
-    unit: QueryTile,
+    blocks: KeyBlocks,
     first_key: Value,
-    keys: int,
 ) -> list[_Source]:
     sources = []
-    for key in (first + ptx.lane() for first in range(0, keys, 32)):
-        is_real = first_key + key < unit.end
-        row = key_rows.row_of(unit, first_key + key)
+    for key in (first + ptx.lane() for first in range(0, blocks.size, 32)):
+        is_real = blocks.is_loaded(first_key + key)
+        row = key_rows.row_of(blocks.queries, first_key + key)
         addresses = [scale.address(row, head) for scale in scales]
         sources.append(_Source(key, ptx.where(is_real, WORD_BYTES, 0), addresses))
     return sources

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from cutlass import Float32, Numeric
 
-from jax_fa4._kernels.barriers import Barrier, Ring
-from jax_fa4._kernels.decode.split import Tiling
-from jax_fa4._kernels.ptx import Value
-from jax_fa4._kernels.tiles import SHARED_MEMORY_BYTES, SharedMemory, SharedTile
+from jax_fa4._core.split_kv import Tiling
+from jax_fa4._kernels.hardware.barriers import Barrier
+from jax_fa4._kernels.hardware.pipeline import Pipeline
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory, SharedTile
 
 WARPS = 4  # that attend
 THREADS = 32 * WARPS
@@ -76,9 +77,9 @@ class Storage:
     tmem_answer: Value  # SM100 only, like the two barriers
     scored: Barrier
     summed: Barrier
-    keys: Ring
-    values: Ring
-    key_scales: Ring
+    keys: Pipeline
+    values: Pipeline
+    key_scales: Pipeline
 
     @classmethod
     def allocate(cls, memory: SharedMemory, footprint: Footprint) -> Storage:
@@ -97,9 +98,11 @@ class Storage:
             tmem_answer=memory.reserve(WORD_BYTES),
             scored=memory.barrier(1),
             summed=memory.barrier(1),
-            keys=memory.ring(key_stages, 1, WARPS),
-            values=memory.ring(value_stages, 1, WARPS),
-            key_scales=memory.ring(key_stages, 32, WARPS),  # each lane's copies arrive on their own
+            keys=memory.pipeline(key_stages, 1, WARPS),
+            values=memory.pipeline(value_stages, 1, WARPS),
+            key_scales=memory.pipeline(
+                key_stages, 32, WARPS
+            ),  # each lane's copies arrive on their own
         )
 
     def column_address(self, column: Value, word: int = 0) -> Value:

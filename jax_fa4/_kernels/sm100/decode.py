@@ -21,16 +21,16 @@ from dataclasses import dataclass
 
 from cutlass import Float32, Int32, cute
 
-from jax_fa4._kernels import ptx
-from jax_fa4._kernels.barriers import Barrier, Cursor
-from jax_fa4._kernels.decode import worker
-from jax_fa4._kernels.decode.column_softmax import Grid, Places, meet
+from jax_fa4._kernels.decode import kernel
+from jax_fa4._kernels.decode.softmax import Grid, Places, meet
 from jax_fa4._kernels.decode.storage import Storage
-from jax_fa4._kernels.ptx import Fragment, Value, Variable
-from jax_fa4._kernels.sm100 import mma, tmem
-from jax_fa4._kernels.sm100.tmem import LANES, TmemTile
-from jax_fa4._kernels.tiles import SharedTile
-from jax_fa4._kernels.widen import Widening, permute_bytes
+from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
+from jax_fa4._kernels.hardware.barriers import Barrier
+from jax_fa4._kernels.hardware.fp8 import Widening, permute_bytes
+from jax_fa4._kernels.hardware.pipeline import PipelineState
+from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
+from jax_fa4._kernels.hardware.tmem import LANES, TmemTile
 
 _TMEM_COLUMNS = tmem.COLUMNS // 2  # two workers share an SM
 _CHUNK_BYTES = 16
@@ -48,8 +48,8 @@ class BlackwellProducts:
     left: TmemTile
     score_tile: TmemTile
     sum_tiles: list[TmemTile]
-    scored: Cursor
-    summed: Cursor
+    scored: PipelineState
+    summed: PipelineState
 
     @classmethod
     def lay_out(cls, storage: Storage, warp: Value, start: Value) -> BlackwellProducts:
@@ -59,8 +59,8 @@ class BlackwellProducts:
         left, scores, *sums = (
             TmemTile(start + x.address, x.columns) for x in tmem.lay_out(*widths)
         )
-        cursors = (Cursor(x, 1, 0, Variable(Int32)) for x in (storage.scored, storage.summed))
-        return cls(storage, warp, left, scores, sums, *cursors)
+        states = (PipelineState(x, 1, 0, Variable(Int32)) for x in (storage.scored, storage.summed))
+        return cls(storage, warp, left, scores, sums, *states)
 
     @property
     def widening(self) -> Widening | None:
@@ -122,7 +122,7 @@ class BlackwellProducts:
     def read(self, sums: Fragment) -> Grid:
         return [self._load(tile) for tile in self.sum_tiles]
 
-    def _multiply(self, products: list[_Product], done: Cursor, accumulate: bool) -> None:
+    def _multiply(self, products: list[_Product], done: PipelineState, accumulate: bool) -> None:
         _in_first_warp(self.warp, functools.partial(_start, products, done.first, accumulate))
         done.wait()
         tmem.acquire()
@@ -172,8 +172,8 @@ class BlackwellProducts:
 def _start(products: list[_Product], done: Barrier, accumulate: bool) -> None:
     tmem.acquire()
     for product in products:
-        mma.multiply(*product, accumulate)
-    mma.commit(done)
+        tcgen05.multiply(*product, accumulate)
+    tcgen05.commit(done)
 
 
 @cute.jit
@@ -193,4 +193,4 @@ def _open_products(storage: Storage, warp: Value) -> Iterator[BlackwellProducts]
     _in_first_warp(warp, functools.partial(tmem.free, start, _TMEM_COLUMNS))
 
 
-launch = functools.partial(worker.launch, _open_products)
+launch = functools.partial(kernel.launch, _open_products)

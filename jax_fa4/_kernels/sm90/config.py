@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jax_fa4._core.tiles import tile_width
+
 # The sums of dQ are kept in strips of this many queries, so a partial tile takes only what it has.
 STRIP_QUERIES = 8
-
-
-def tile_width(head_dim: int) -> int:
-    """TMA fills a head up to whole panels of 64 columns."""
-    return -(-head_dim // 64) * 64
 
 
 class Registers(NamedTuple):

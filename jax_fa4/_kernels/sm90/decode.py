@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from jax_fa4._kernels import ptx
-from jax_fa4._kernels.decode import worker
-from jax_fa4._kernels.decode.column_softmax import Grid, Places, meet
+from jax_fa4._kernels.decode import kernel
+from jax_fa4._kernels.decode.softmax import Grid, Places, meet
 from jax_fa4._kernels.decode.storage import Storage
-from jax_fa4._kernels.ptx import Fragment, Value
-from jax_fa4._kernels.sm90 import wgmma
-from jax_fa4._kernels.tiles import SharedTile
-from jax_fa4._kernels.widen import Widening
+from jax_fa4._kernels.hardware import ptx, wgmma
+from jax_fa4._kernels.hardware.fp8 import Widening
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 _CHUNK_BYTES = 16
 
@@ -38,8 +37,7 @@ class HopperProducts:
 
     @property
     def places(self) -> Places:
-        first = 2 * (ptx.lane() & 3)
-        columns = [first + 8 * (i // 2) + i % 2 for i in range(self.storage.q.rows // 4)]
+        columns = wgmma.thread_columns(self.storage.q.rows)
         return Places(self.warp, wgmma.thread_rows(self.warp), columns, column_lanes=4)
 
     @property
@@ -110,4 +108,4 @@ def _open_products(storage: Storage, warp: Value) -> Iterator[HopperProducts]:
     yield HopperProducts(storage, warp)
 
 
-launch = functools.partial(worker.launch, _open_products)
+launch = functools.partial(kernel.launch, _open_products)

@@ -2,7 +2,7 @@
 
 from cutlass import cute
 
-from jax_fa4._kernels.sm100 import packed
+from jax_fa4._kernels.hardware import f32x2
 
 
 def launch(stream, sm_count, x, y):
@@ -12,5 +12,5 @@ def launch(stream, sm_count, x, y):
 @cute.kernel
 def exponentiate(x, y):
     row, pair = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-    low, high = packed.exp2_by_polynomial([x[row, pair, 0], x[row, pair, 1]])
+    low, high = f32x2.exp2_by_polynomial([x[row, pair, 0], x[row, pair, 1]])
     y[row, pair, 0], y[row, pair, 1] = low, high

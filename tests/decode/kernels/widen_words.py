@@ -3,7 +3,7 @@
 import cutlass
 from cutlass import cute
 
-from jax_fa4._kernels.widen import Widening
+from jax_fa4._kernels.hardware.fp8 import Widening
 
 
 def launch(stream, sm_count, blackwell, words, codes, adjacent, alternate):

@@ -3,7 +3,7 @@
 import cutlass
 from cutlass import cute
 
-from jax_fa4._kernels.ptx import asm
+from jax_fa4._kernels.hardware.ptx import asm
 
 REGISTERS = ".reg .b32 a, b, c, d; .reg .b64 x, y; .reg .b16 g, h; .reg .pred p;"
 

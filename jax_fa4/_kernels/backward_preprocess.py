@@ -1,0 +1,144 @@
+"""The small kernel before either backward: row statistics, zeroed counters, and dQ's zeros.
+
+A CTA takes one query tile and head. `statistics[tile, head]` is two vectors as long as the tile:
+lse in base 2, then `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0, which make its
+P and dS zero whatever its padding held. The main kernel writes dQ for the real rows of tiles that
+see some key, and this one zeroes the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float16, Float32, Int32, Int64, Numeric, const_expr
+
+from jax_fa4._core.tiles import QueryTile
+from jax_fa4._kernels.common.float16_range import P_EXPONENT
+from jax_fa4._kernels.common.scheduler import read_tile
+from jax_fa4._kernels.common.softmax import LOG2_E
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+
+_THREADS = 128
+_ROW_LANES = 8  # each reads 8 columns at a time
+_ROWS_AT_ONCE = _THREADS // _ROW_LANES
+
+
+class Arrays(NamedTuple):
+    out: cute.Tensor
+    dout: cute.Tensor
+    lse: cute.Tensor
+    dlse: Any  # a tensor like `lse`, or None
+    query_table: cute.Tensor
+    intervals: cute.Tensor
+    statistics: cute.Tensor  # float32 [query tiles, heads, 2, tile rows]
+    dout_squares: Any  # with float16, `rowsum(dout * dout)` as [query tiles, heads, tile rows]
+    dq: cute.Tensor
+    counters: tuple[cute.Tensor, ...]  # to be zeroed
+
+
+def launch(
+    stream: CUstream,
+    sm_count: Int32,
+    *,
+    tile_rows: int,
+    value_width: int,
+    counter: cute.Tensor,
+    dq_semaphores: cute.Tensor,
+    dkv_semaphores: cute.Tensor,
+    **others: cute.Tensor,
+) -> None:
+    arrays = Arrays(counters=(counter, dq_semaphores, dkv_semaphores), **others)
+    tiles, heads = arrays.statistics.shape[:2]
+    backward_preprocess(arrays, tile_rows, value_width).launch(
+        grid=(tiles * heads, 1, 1), block=(_THREADS, 1, 1), stream=stream
+    )
+
+
+@cute.kernel
+def backward_preprocess(arrays: Arrays, tile_rows: Constexpr, value_width: Constexpr) -> None:
+    thread, blocks = cute.arch.thread_idx()[0], cute.arch.grid_dim()[0]
+    block = blocks - 1 - cute.arch.block_idx()[0]  # ends on what the main kernel reads first
+    heads = arrays.statistics.shape[1]
+    index, head = block // heads, block % heads
+    tile = read_tile("global.nc", ptx.address_of(arrays.query_table, index), QueryTile)
+
+    rows = _rows_of(thread, tile_rows)
+    loaded = _load_rows(arrays, tile, head, rows, value_width)
+    dtype = arrays.out.element_type
+    deltas = [_row_product(out, dout, dtype) for out, dout in loaded]
+    if const_expr(dtype is Float16):
+        squares = [_row_product(dout, dout, dtype) for _, dout in loaded]
+    # All of a row's lanes have its sum, so each lane finishes one of the thread's rows.
+    turn = thread % _ROW_LANES
+    if turn < len(rows):
+        row, delta = thread // _ROW_LANES + turn * _ROWS_AT_ONCE, _pick(deltas, turn)
+        log_total = Float32(math.inf)
+        if arrays.intervals[index, row, 1] > 0:
+            log_total = arrays.lse[tile.row + row, head] * LOG2_E
+            if const_expr(dtype is Float16):
+                log_total -= P_EXPONENT
+            if const_expr(arrays.dlse is not None):
+                delta -= arrays.dlse[tile.row + row, head]
+        else:
+            delta = Float32(0.0)
+        arrays.statistics[index, head, 0, row] = log_total
+        arrays.statistics[index, head, 1, row] = delta
+        if const_expr(dtype is Float16):
+            arrays.dout_squares[index, head, row] = _pick(squares, turn)
+
+    first_zero = ptx.where(tile.end > 0, tile.rows, 0)
+    for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, _ROWS_AT_ONCE):
+        for column in range(8 * turn, arrays.dq.shape[2], 8 * _ROW_LANES):
+            ptx.store(
+                "global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4
+            )
+
+    for counters in arrays.counters:
+        size = cute.size(counters)
+        share = (size + blocks - 1) // blocks
+        for word in range(block * share + thread, min(block * share + share, size), _THREADS):
+            ptx.store("global", ptx.address_of(counters) + 4 * Int64(word), [0])
+
+
+def _rows_of(thread: Value, tile_rows: int) -> list[Value]:
+    assert tile_rows % _ROWS_AT_ONCE == 0 and tile_rows <= _THREADS
+    return [first + thread // _ROW_LANES for first in range(0, tile_rows, _ROWS_AT_ONCE)]
+
+
+def _load_rows(
+    arrays: Arrays, tile: QueryTile, head: Value, rows: list[Value], width: int
+) -> list[tuple[Fragment, Fragment]]:
+    """This lane's part of `out` and `dout` in each of `rows`, all in flight at once."""
+    columns = [first + 8 * (ptx.lane() % _ROW_LANES) for first in range(0, width, 8 * _ROW_LANES)]
+
+    def read(array: cute.Tensor, row: Value) -> Fragment:
+        text = f"@$5 ld.global.nc.v4.b32 {ptx.operands(0, 4)}, [$4];"
+        words = []
+        for column in columns:
+            wanted = (row < tile.rows) & (column < array.shape[2])
+            address = ptx.address_of(array, tile.row + row, head, column)
+            words += ptx.asm(text, address, wanted, updated=[Int32(0)] * 4)
+        return words
+
+    return [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]
+
+
+def _row_product(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:
+    """The dot product of two rows, in each of the lanes that hold them."""
+    total = Float32(0.0)
+    for x, y in zip(ptx.unpack(left, dtype), ptx.unpack(right, dtype), strict=True):
+        total = ptx.fma(x, y, total)
+    for distance in (1, 2, 4):
+        total += cute.arch.shuffle_sync_bfly(total, distance)
+    return total
+
+
+def _pick(values: list[Value], index: Value) -> Value:
+    picked = values[0]
+    for i, value in enumerate(values[1:], 1):
+        picked = ptx.where(index == i, value, picked)
+    return picked

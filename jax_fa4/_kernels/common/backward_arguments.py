@@ -1,0 +1,61 @@
+"""What the main backward kernel of either architecture is launched with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32
+
+from jax_fa4._kernels.common.float16_range import Rescaling
+from jax_fa4._kernels.common.query_blocks import QueryBlocks
+from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.common.score_hook import ScoreHook
+from jax_fa4._kernels.hardware import tma
+from jax_fa4._kernels.hardware.ptx import Value
+
+
+class Arguments(NamedTuple):
+    q: cute.CopyAtom
+    k: cute.CopyAtom
+    v: cute.CopyAtom
+    dout: cute.CopyAtom
+    dq: cute.CopyAtom
+    dk: cute.CopyAtom
+    dv: cute.CopyAtom
+    query_table: cute.Tensor
+    key_table: cute.Tensor
+    intervals: cute.Tensor
+    statistics: cute.Tensor
+    kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
+    ds_scales: cute.Tensor | None  # [key tiles, KV heads], with float16
+    counter: cute.Tensor
+    dq_accum: cute.Tensor  # in the order of registers, and in a shape that each kernel chooses
+    dq_semaphores: cute.Tensor  # [query tiles, heads]
+    dkv_accum: cute.Tensor  # [key tiles, KV heads, blocks, floats], in the order of registers
+    dkv_semaphores: cute.Tensor
+    scale: Value
+    hook: ScoreHook
+    heads_per_work_tile: Int32
+    work_tiles_per_kv_head: Int32
+    deterministic: Int32
+
+    @property
+    def work_tiles_per_key_tile(self) -> Value:
+        return self.statistics.shape[1] // self.heads_per_work_tile
+
+    def blocks(self, tile_keys: int) -> QueryBlocks:
+        return QueryBlocks(
+            self.query_table, tile_keys, self.heads_per_work_tile, self.work_tiles_per_kv_head
+        )
+
+    def rescaling(self, work: WorkTile) -> Rescaling:
+        if self.ds_scales is None:
+            return Rescaling()
+        return Rescaling.to(self.ds_scales[work.index, work.head // self.work_tiles_per_kv_head])
+
+
+def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:
+    """`given` is what `_backends.backward_call` passes. TMA copies the arrays in `box_rows`."""
+    given = given | {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
+    return Arguments(hook=ScoreHook.take_from(given), **given)

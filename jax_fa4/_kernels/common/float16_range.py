@@ -1,0 +1,37 @@
+"""The powers of two that keep P and dS within float16's range in the backward kernels.
+
+P is at most 1, and over many keys it is subnormal. So the statistics lower lse until P is 2^14
+times as large. The host chooses dS's power for each sequence. The gradients shed both in float32.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cutlass import Float32, Int32
+
+from jax_fa4._kernels.hardware.ptx import Value
+
+P_EXPONENT = 14
+_ONE = 127 << 23  # as float32 bits
+
+
+class Rescaling(NamedTuple):
+    """Of one work item. bfloat16 has float32's range, and needs none."""
+
+    ds: Value | None = None  # multiplies dS, which already has P's power
+
+    @classmethod
+    def to(cls, ds_scale: Value) -> Rescaling:
+        return cls(ds_scale * 2.0**-P_EXPONENT)
+
+    @property
+    def dv(self) -> float | None:
+        """What multiplies the finished dV."""
+        return None if self.ds is None else 2.0**-P_EXPONENT
+
+    def dq_and_dk(self, scale: Value) -> Value:
+        """What multiplies the finished dQ and dK, given the scale of the scores."""
+        if self.ds is None:
+            return scale
+        return scale * (2 * _ONE - (P_EXPONENT << 23) - self.ds.bitcast(Int32)).bitcast(Float32)

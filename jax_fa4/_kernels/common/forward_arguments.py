@@ -1,0 +1,52 @@
+"""What the general forward kernel of either architecture is launched with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32
+
+from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common.score_hook import ScoreHook
+from jax_fa4._kernels.hardware import tma
+from jax_fa4._kernels.hardware.ptx import Value
+
+
+class Arguments(NamedTuple):
+    q: cute.CopyAtom
+    k: cute.CopyAtom
+    v: cute.CopyAtom
+    out: cute.CopyAtom
+    lse: cute.Tensor
+    table: cute.Tensor
+    intervals: cute.Tensor
+    counter: cute.Tensor
+    page_table: cute.Tensor | None
+    page_size: Int32
+    k_scale: Scales | None
+    v_scale: Scales | None
+    sinks: cute.Tensor | None
+    hook: ScoreHook
+    group: Int32
+
+    def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
+        """Those of K and V in that row of an fp8 cache, for a query head."""
+        assert self.k_scale is not None and self.v_scale is not None
+        return self.k_scale.at(row, head // self.group), self.v_scale.at(row, head // self.group)
+
+
+def describe(given: dict[str, Value], query_rows: int, key_rows: int) -> Arguments:
+    """`given` is what `_backends.forward_call` passes, and the rows are those of one TMA copy."""
+    q, k, v = (given[name] for name in "qkv")
+    described: dict[str, Value] = given | {
+        "q": tma.describe(q, query_rows),
+        "k": tma.describe(k, key_rows),
+        "v": tma.describe(v, key_rows),
+        "out": tma.describe(given["out"], query_rows),
+        "k_scale": Scales.of(given["k_scale"], k),
+        "v_scale": Scales.of(given["v_scale"], v),
+    }
+    hook = ScoreHook.take_from(described)
+    del described["scale"]
+    return Arguments(hook=hook, group=q.shape[1] // k.shape[1], **described)

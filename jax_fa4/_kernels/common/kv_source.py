@@ -1,0 +1,54 @@
+"""Where a block of keys or values lies in global memory: in a row, or scattered over pages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+
+from jax_fa4._core.tiles import QueryTile
+from jax_fa4._kernels.hardware import ptx, tma
+from jax_fa4._kernels.hardware.barriers import Barrier
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
+
+
+@dataclass(frozen=True)
+class KeyRows:
+    """Maps a query tile's keys to rows of k and v.
+
+    A paged block is copied in boxes that never straddle a page: `box_rows` divides the page size,
+    the block, and the tile's `start`. Otherwise the box is the whole block.
+    """
+
+    box_rows: int
+    page_table: cute.Tensor | None
+    page_size: Value
+
+    def row_of(self, queries: QueryTile, key: Value) -> Value:
+        """A key at or past `queries.end` gets a row that must not be read."""
+        if self.page_table is None:
+            return queries.key_row + key
+        page = ptx.clamp(key // self.page_size, 0, self.page_table.shape[1] - 1)
+        return self.page_table[queries.sequence, page] * self.page_size + key % self.page_size
+
+    def box_starts(self, queries: QueryTile, first_key: Value, keys: int) -> list[Value]:
+        """The first row of each box of a block of `keys` keys."""
+        if self.page_table is None:
+            return [self.row_of(queries, first_key)]
+        by_lane = self.row_of(queries, first_key + ptx.lane() * self.box_rows)
+        return [cute.arch.shuffle_sync(by_lane, box) for box in range(keys // self.box_rows)]
+
+    def copy(
+        self,
+        array: tma.Rows,
+        block: SharedTile,
+        box_starts: list[Value],
+        keys: Value,
+        head: Value,
+        full: Barrier,
+    ) -> None:
+        """Loads the block's first `keys` keys. The others read as zeros."""
+        for box, row in enumerate(box_starts):
+            first = box * self.box_rows
+            array.load(block.row_slice(first, self.box_rows), row, keys - first, head, full)

@@ -1,0 +1,69 @@
+"""The main loop of a backward work tile, which every role of the kernel takes from here.
+
+A work tile is a tile of keys and some of the query heads of one KV head. Each iteration takes one
+block: a query tile that sees those keys, for one of those heads. Query tiles go from last to first:
+the key tiles of a sequence then read the same rows at about the same time, and L2 serves all but
+the first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import cutlass.cute as cute
+
+from jax_fa4._core.tiles import Contributor, QueryTile, dq_contributor
+from jax_fa4._kernels.common.scheduler import WorkTile, read_tile
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Value
+
+
+class QueryBlock(NamedTuple):
+    index: Value  # the query tile's row in its table
+    queries: QueryTile
+    head: Value
+    first_key: Value
+    needs_mask: Value
+    contributor: Contributor  # to this block's dQ
+
+
+class Visitor(Protocol):
+    def visit(self, block: QueryBlock) -> None: ...
+
+
+@dataclass(frozen=True)
+class QueryBlocks:
+    query_table: cute.Tensor
+    keys: int  # in a tile
+    heads_per_work_tile: Value
+    work_tiles_per_kv_head: Value
+
+    def count(self, work: WorkTile) -> Value:
+        """For a role that needs no details of the blocks."""
+        return work.tile.query_tiles * self.heads_per_work_tile
+
+    def kv_head(self, work: WorkTile) -> Value:
+        return work.head // self.work_tiles_per_kv_head
+
+    def dkv_contributor(self, work: WorkTile) -> Contributor:
+        """The work tiles of one KV head sum into the same dK and dV."""
+        return Contributor(work.head % self.work_tiles_per_kv_head, self.work_tiles_per_kv_head)
+
+    def is_first(self, work: WorkTile, block: QueryBlock) -> Value:
+        first_head = work.head * self.heads_per_work_tile
+        return (block.index == work.tile.last_query_tile) & (block.head == first_head)
+
+    @cute.jit
+    def walk(self, work: WorkTile, visitor: Visitor) -> None:
+        first_key, index = work.tile.first_key, work.tile.last_query_tile
+        while index >= work.tile.first_query_tile:
+            queries = read_tile("global.nc", ptx.address_of(self.query_table, index), QueryTile)
+            overlaps = queries.overlaps(first_key, self.keys)
+            needs_mask = queries.needs_mask(first_key, self.keys)
+            contributor = dq_contributor(queries, work.tile, self.keys)
+            head = work.head * self.heads_per_work_tile
+            while overlaps & (head < (work.head + 1) * self.heads_per_work_tile):
+                visitor.visit(QueryBlock(index, queries, head, first_key, needs_mask, contributor))
+                head += 1
+            index -= 1

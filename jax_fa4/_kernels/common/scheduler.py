@@ -1,0 +1,126 @@
+"""Hands work items to the roles of a persistent CTA.
+
+One warp claims items from a counter that all CTAs share, and passes each one's table row through a
+pipeline in shared memory. All roles take their trip counts from that row, so they cannot disagree. An
+item is claimed only on request, shortly before it is needed: claimed early, it might wait behind a
+long one while other CTAs idle, or wait for its part of a gradient.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule, locate
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.barriers import Barrier
+from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+
+_STAGES = 2
+_RECORD_BYTES = 4 * RECORD_WORDS
+_RUN_WORDS = len(Schedule._fields)
+
+
+class WorkTile(NamedTuple):
+    """A tile and a head. After the last item, every role receives one that does not exist."""
+
+    index: Value  # the tile's row in its table
+    head: Value
+    tile: Any  # a QueryTile or a KeyTile
+
+    @property
+    def exists(self) -> Boolean:
+        return self.index >= 0
+
+
+def read_tile(space: str, record: Value, kind: type[QueryTile] | type[KeyTile]) -> Any:
+    """The tile in the table row at address `record`."""
+    fields = len(kind._fields)
+    offsets = range(4 * _RUN_WORDS, 4 * (_RUN_WORDS + fields), 16)
+    words = [word for offset in offsets for word in ptx.load(space, record + offset, Int32, 4)]
+    return kind(*words[:fields])
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    kind: type[QueryTile] | type[KeyTile]
+    records: Value
+    pipeline: Pipeline
+    requested: Barrier
+
+    @classmethod
+    def allocate(
+        cls, memory: SharedMemory, kind: type[QueryTile] | type[KeyTile], receiving_warps: int
+    ) -> Scheduler:
+        records = memory.reserve(_STAGES * _RECORD_BYTES)
+        return cls(kind, records, memory.pipeline(_STAGES, 1, receiving_warps), memory.barrier(1))
+
+    def request(self) -> None:
+        """Has the next item claimed. One warp calls this once for each item that exists."""
+        self.requested.arrive()
+
+    def work_tiles(self) -> WorkTiles:
+        return WorkTiles(self, self.pipeline.consumer())
+
+    @cute.jit
+    def serve(self, table: cute.Tensor, counter: cute.Tensor, heads: Int32) -> None:
+        """The scheduling warp's role. `counter[0]` starts at 0."""
+        slots = self.pipeline.producer()
+        parity = Int32(0)
+        exists = self.claim(slots, table, counter, heads)
+        while exists:
+            self.requested.wait(parity)
+            parity ^= 1
+            exists = self.claim(slots, table, counter, heads)
+
+    @cute.jit
+    def claim(
+        self, slots: PipelineState, table: cute.Tensor, counter: cute.Tensor, heads: Int32
+    ) -> Boolean:
+        """Publishes the next item in `slots`, the pipeline's producer, and tells whether it exists."""
+        lane = ptx.lane()
+        item = Int32(0)
+        if lane == 0:
+            item = _take_next(counter)
+        item = cute.arch.shuffle_sync(item, 0)
+
+        index, head, word = Int32(-1), Int32(0), Int32(0)
+        if item // heads < table.shape[0]:
+            run = Schedule(*ptx.load("global.nc", ptx.address_of(table, item // heads), Int32, 4))
+            if run.tiles > 0:
+                # Under a causal mask the last query tile and the first key tile are the longest.
+                index, head = locate(item, run, heads, descending=self.kind is QueryTile)
+                word = table[index, lane % RECORD_WORDS]
+
+        stage = slots.wait()
+        if lane < RECORD_WORDS:  # the receivers have no use for the run, so these take its place
+            word = ptx.where(lane == 0, index, ptx.where(lane == 1, head, word))
+            ptx.store("shared", self.records + stage * _RECORD_BYTES + 4 * lane, [word])
+        self.pipeline.full(stage).arrive()
+        return index >= 0
+
+
+def _take_next(counter: cute.Tensor) -> Int32:
+    text = "atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
+    return ptx.asm(text, ptx.address_of(counter), results=[Int32])[0]
+
+
+@dataclass(frozen=True)
+class WorkTiles:
+    """One warp's view of the CTA's work items."""
+
+    scheduler: Scheduler
+    state: PipelineState
+
+    def next(self) -> WorkTile:
+        stage = self.state.wait()
+        record = self.scheduler.records + stage * _RECORD_BYTES
+        index, head = ptx.load("shared", record, Int32, 2)
+        tile = read_tile("shared", record, self.scheduler.kind)
+        self.scheduler.pipeline.empty(stage).arrive()
+        return WorkTile(index, head, tile)

@@ -1,0 +1,84 @@
+"""How work items sum into one block of a gradient: the protocol behind `records.Contributor`.
+
+Whole warps call these. Each block has a semaphore, zero at the start, of its finished contributors.
+"""
+
+from __future__ import annotations
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from jax_fa4._core.tiles import Contributor
+from jax_fa4._kernels.hardware import ptx, tma
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+
+_WARP_VECTOR_BYTES = 32 * 16
+
+
+@cute.jit
+def acquire(contributor: Contributor, semaphore: Int64, deterministic: Value) -> None:
+    """Additions only have to follow the first store, unless their order is to be repeatable."""
+    predecessors = ptx.where(
+        contributor.is_last | deterministic, contributor.rank, ptx.clamp(contributor.rank, 0, 1)
+    )
+    finished = Int32(0)
+    while finished < predecessors:
+        finished = cute.arch.shuffle_sync(ptx.load("acquire.gpu.global", semaphore, Int32)[0], 0)
+
+
+def order_copies() -> None:
+    """Goes between bulk copies and the semaphore that orders them."""
+    ptx.asm("fence.proxy.async.global;")
+
+
+def release(semaphore: Int64) -> None:
+    cute.arch.sync_warp()
+    ptx.elected("red.release.gpu.global.add.u32 [$0], 1;", semaphore)
+
+
+def release_after_copies(semaphore: Int64) -> None:
+    """As `release`, once this warp's bulk copies have landed."""
+    tma.finish_writes()
+    order_copies()
+    release(semaphore)
+
+
+@cute.jit
+def sum_registers(
+    values: Fragment, contributor: Contributor, block: Int64, semaphore: Int64, deterministic: Value
+) -> Fragment:
+    """Contributes a warp's `values` to `block`. The last contributor gets the sum back."""
+    if contributor.contributors > 1:
+        acquire(contributor, semaphore, deterministic)
+        mine = block + 16 * ptx.lane()
+        if contributor.is_last:
+            values = add_stored("global.cg", mine, _WARP_VECTOR_BYTES, values)
+        else:
+            if contributor.is_first:
+                store_vectors("global.cg", mine, _WARP_VECTOR_BYTES, values)
+            else:
+                _add_vectors(mine, values)
+            release(semaphore)
+    return values
+
+
+def store_vectors(space: str, first: Value, stride: int, values: Fragment) -> None:
+    """Stores a fragment as it lies in the registers, four floats every `stride` bytes."""
+    for i in range(len(values) // 4):
+        ptx.store(space, first + i * stride, values[4 * i : 4 * i + 4])
+
+
+def load_vectors(space: str, first: Value, stride: int, count: int) -> Fragment:
+    """The `count` floats that `store_vectors` put there."""
+    return [x for i in range(count // 4) for x in ptx.load(space, first + i * stride, Float32, 4)]
+
+
+def add_stored(space: str, first: Value, stride: int, values: Fragment) -> Fragment:
+    stored = load_vectors(space, first, stride, len(values))
+    return [x + y for x, y in zip(values, stored, strict=True)]
+
+
+def _add_vectors(first: Int64, values: Fragment) -> None:
+    text = f"red.relaxed.gpu.global.add.v4.f32 [$0], {ptx.operands(1, 4)};"
+    for i in range(len(values) // 4):
+        ptx.asm(text, first + i * _WARP_VECTOR_BYTES, *values[4 * i : 4 * i + 4])

@@ -1,0 +1,41 @@
+"""The arithmetic of one row's online softmax, in base 2, whichever threads hold that row."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Value
+
+LOG2_E = math.log2(math.e)
+# A running maximum starts here rather than at -inf, so that `maximum - maximum` is never NaN.
+# Masked scores are a true -inf.
+LOWEST = -3.4028234663852886e38
+# The running maximum only has to keep P in range, so it moves when exceeded by this much. P then
+# stays below 2^8, which float16 holds, and most blocks skip the rescaling of the output.
+RESCALE_THRESHOLD = 8.0
+
+
+class RowResult(NamedTuple):
+    normaliser: Value  # times the accumulated output
+    lse: Value
+    has_keys: Value  # if not, the output is zero whatever was accumulated
+
+
+def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value) -> RowResult:
+    """`total` is the sum of `2 ** (logit - maximum)` over the row's keys."""
+    has_keys = is_real & ~(total == 0.0)
+    shrink: Value = 1.0
+    if sink is None:
+        lse = ptx.fma(maximum, 1 / LOG2_E, ptx.log2(total) * (1 / LOG2_E))
+    else:
+        # In base 2 a sink may overflow, and would not come back to its last bit. So one that
+        # outweighs the keys goes into lse as it came.
+        lead = ptx.fma(sink, LOG2_E, -maximum)
+        sink_leads, smaller = lead > 0.0, ptx.exp2(-ptx.maximum(lead, -lead))
+        shrink = ptx.where(sink_leads, smaller, 1.0)
+        total = ptx.fma(total, shrink, ptx.where(sink_leads, 1.0, smaller))
+        reference = ptx.where(sink_leads, sink, maximum * (1 / LOG2_E))
+        lse = ptx.fma(ptx.log2(total), 1 / LOG2_E, reference)
+    return RowResult(shrink * ptx.reciprocal(total), ptx.where(is_real, lse, -math.inf), has_keys)

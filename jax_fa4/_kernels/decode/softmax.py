@@ -1,0 +1,110 @@
+"""The online softmax of transposed scores: a query is a column, and its keys span four warps.
+
+A true maximum per block would cost a reduction across the warpgroup for each column. Instead a
+column keeps its reference until some weight would outgrow float16, which one vote finds out; on
+ordinary data that happens in a piece's first block and hardly ever again.
+
+A per-token scale of V goes into the weight, and so into the reference: however small the scales
+are, the weights that matter stay in the middle of float16's range.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, cute
+
+from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD
+from jax_fa4._kernels.decode.storage import THREADS, WARPS, WORD_BYTES
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+
+Grid = list[Fragment]  # a thread's part of a matrix, by row and then column
+
+_BARRIER = 1
+# A new reference gives the largest weight this exponent, so that with the threshold it stays below
+# 2^15, and a weight 2^21 times smaller still has all its bits in float16.
+_LARGEST_EXPONENT = 7.0
+# Keeps the float32 total finite where a key's scale is zero.
+_LEAST_SCALE_EXPONENT = -90.0
+
+
+def meet() -> None:
+    """A barrier of the attending warps."""
+    ptx.sync_threads(_BARRIER, THREADS)
+
+
+def meet_and_vote(condition: Value) -> Boolean:
+    """Whether `condition` holds in any of their threads."""
+    text = f"barrier.red.or.aligned.pred $0, {_BARRIER}, {THREADS}, $1;"
+    return ptx.asm(text, condition, results=[Boolean])[0]
+
+
+@dataclass(frozen=True)
+class Places:
+    """Which entries of the scores a thread holds."""
+
+    warp: Value
+    keys: list[Value]
+    columns: list[Value]
+    column_lanes: int  # neighbouring lanes with different columns; the others repeat them
+
+    def reduce(self, values: Fragment, join: Callable, exchange: Value) -> Fragment:
+        """Joins each column's value over all threads. Between two calls there must be a `meet`."""
+        distance = self.column_lanes
+        while distance < 32:
+            values = [join(x, cute.arch.shuffle_sync_bfly(x, distance)) for x in values]
+            distance *= 2
+        rows = [exchange + column * (WARPS * WORD_BYTES) for column in self.columns]
+        is_first = ptx.lane() < self.column_lanes
+        for row, x in zip(rows, values, strict=True):
+            ptx.asm("@$2 st.shared.f32 [$0], $1;", row + self.warp * WORD_BYTES, x, is_first)
+        meet()
+        return [functools.reduce(join, ptx.load("shared", row, Float32, WARPS)) for row in rows]
+
+
+class ColumnSoftmax(NamedTuple):
+    """For each of a thread's columns. `totals` covers only this thread's keys."""
+
+    references: Fragment
+    totals: Fragment
+
+    @classmethod
+    def empty(cls, columns: int) -> ColumnSoftmax:
+        return cls([Float32(LOWEST)] * columns, [Float32(0.0)] * columns)
+
+    def would_overflow(self, logits: Grid, exponents: Fragment) -> Boolean:
+        """Whether one of this thread's weights is too large. `exponents` are of V's scales."""
+        excesses = [
+            functools.reduce(ptx.maximum, map(operator.sub, row, self.references)) + exponent
+            for row, exponent in zip(logits, exponents, strict=True)
+        ]
+        return functools.reduce(ptx.maximum, excesses) > _LARGEST_EXPONENT + RESCALE_THRESHOLD
+
+    def raised(
+        self, logits: Grid, exponents: Fragment, places: Places, exchange: Value
+    ) -> tuple[ColumnSoftmax, Fragment]:
+        """With references that suit `logits`, and the factors for what was summed so far."""
+        mine = [
+            functools.reduce(ptx.maximum, map(operator.add, column, exponents))
+            for column in zip(*logits, strict=True)
+        ]
+        pairs = zip(self.references, places.reduce(mine, ptx.maximum, exchange), strict=True)
+        references = [ptx.maximum(old, largest - _LARGEST_EXPONENT) for old, largest in pairs]
+        factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
+        return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors
+
+    def absorb(self, logits: Grid) -> tuple[ColumnSoftmax, Grid]:
+        """Adds a block to the totals, and returns its weights."""
+        weights = [[ptx.exp2(x) for x in map(operator.sub, row, self.references)] for row in logits]
+        totals = [sum(new, old) for old, *new in zip(self.totals, *weights, strict=True)]
+        return self._replace(totals=totals), weights
+
+
+def scale_exponent(scale: Value) -> Float32:
+    magnitude = ptx.maximum(scale, -scale)
+    return ptx.maximum(ptx.log2(magnitude), _LEAST_SCALE_EXPONENT)

@@ -1,0 +1,1 @@
+"""The GPU's instructions and memories, which know nothing of attention."""

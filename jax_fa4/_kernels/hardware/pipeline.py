@@ -1,0 +1,71 @@
+"""Producer-consumer pipelines between warp roles: a full and an empty mbarrier for each stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Int32
+
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.barriers import BARRIER_BYTES, Barrier
+from jax_fa4._kernels.hardware.ptx import Value, Variable
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Stages that producers fill and consumers empty, in order. The buffers are kept elsewhere."""
+
+    address: Value
+    stages: int
+
+    def full(self, stage: Value) -> Barrier:
+        return Barrier(self.address + stage * BARRIER_BYTES)
+
+    def empty(self, stage: Value) -> Barrier:
+        return Barrier(self.address + (self.stages + stage) * BARRIER_BYTES)
+
+    def producer(self) -> PipelineState:
+        """A state whose `wait` returns the next empty stage. They all start empty."""
+        return PipelineState(self.empty(0), self.stages, 1, Variable(Int32))
+
+    def collector(self) -> PipelineState:
+        """A state whose `wait` returns the next stage that consumers hand back, with a result."""
+        return PipelineState(self.empty(0), self.stages, 0, Variable(Int32))
+
+    def consumer(self) -> PipelineState:
+        """A state whose `wait` returns the next full stage."""
+        return PipelineState(self.full(0), self.stages, 0, Variable(Int32))
+
+
+@dataclass(frozen=True)
+class PipelineState:
+    """One role's place in a pipeline."""
+
+    first: Barrier
+    stages: int
+    first_parity: int
+    place: Variable  # the stage, plus `stages` in every other phase
+
+    def wait(self) -> Value:
+        """Waits for the next stage, and moves past it."""
+        stage, following = self.peek(), self.place.get() + 1
+        if self._wraps_by_masking:
+            self.place.set(following & (2 * self.stages - 1))
+        else:
+            self.place.set(ptx.where(following == 2 * self.stages, 0, following))
+        return stage
+
+    def peek(self) -> Value:
+        """Waits for the next stage, and stays at it."""
+        place = self.place.get()
+        if self._wraps_by_masking:
+            stage, phase = place & (self.stages - 1), place >> (self.stages.bit_length() - 1)
+        else:
+            phase = ptx.where(place >= self.stages, 1, 0)
+            stage = place - phase * self.stages
+        Barrier(self.first.address + stage * BARRIER_BYTES).wait(phase ^ self.first_parity)
+        return stage
+
+    @property
+    def _wraps_by_masking(self) -> bool:
+        return self.stages & (self.stages - 1) == 0

@@ -1,0 +1,117 @@
+"""Matrices in shared memory, and the allocator that places them and the barriers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import cutlass.cute as cute
+from cutlass import Int32, Numeric, Uint8
+
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.barriers import BARRIER_BYTES, Barrier
+from jax_fa4._kernels.hardware.pipeline import Pipeline
+from jax_fa4._kernels.hardware.ptx import Value
+
+PANEL_ROW_BYTES = 128
+SWIZZLE_BYTES = 1024  # the swizzle repeats every eight rows
+SHARED_MEMORY_BYTES = 227 * 1024  # what one CTA may have, on both architectures
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    """A matrix stored as panels 128 bytes wide, each row-major with the 128-byte swizzle.
+
+    TMA and the tensor cores of both architectures take this layout, either way up.
+    `tile[stage]` is a later tile of the same allocation.
+    """
+
+    address: Value
+    rows: int
+    columns: int
+    dtype: type[Numeric]
+    panel_bytes: int
+    transposed: bool = False  # only an MMA looks at this: `rows` and `columns` stay as stored
+
+    @property
+    def panel_columns(self) -> int:
+        return PANEL_ROW_BYTES * 8 // self.dtype.width
+
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // self.panel_columns)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.panels * self.rows * PANEL_ROW_BYTES
+
+    @property
+    def T(self) -> SharedTile:
+        return replace(self, transposed=not self.transposed)
+
+    def __getitem__(self, stage: Value) -> SharedTile:
+        return replace(self, address=self.address + stage * (self.panels * self.panel_bytes))
+
+    def row_slice(self, first: Value, rows: int) -> SharedTile:
+        """`first` is a multiple of 8."""
+        return replace(self, address=self.address + first * PANEL_ROW_BYTES, rows=rows)
+
+    def panel_slice(self, first: Value, panels: int) -> SharedTile:
+        address = self.address + first * self.panel_bytes
+        return replace(self, address=address, columns=panels * self.panel_columns)
+
+    def chunk_address(self, row: Value, chunk: Value) -> Value:
+        """The address of a row's `chunk`th 16 bytes."""
+        within_panel = row * PANEL_ROW_BYTES + (((chunk ^ row) & 7) << 4)
+        return self.address + (chunk >> 3) * self.panel_bytes + within_panel
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """Hands out a CTA's dynamic shared memory in order.
+
+    A kernel lays its memory out in one function of this allocator. The launcher runs that on
+    `SharedMemory()` to learn the size, and the kernel on `SharedMemory.of_kernel()`.
+    """
+
+    base: Value = 0
+    _ends: list[int] = field(default_factory=lambda: [0])
+    _arrivals: list[tuple[Barrier, int]] = field(default_factory=list)
+
+    @classmethod
+    def of_kernel(cls) -> SharedMemory:
+        return cls(Int32(cute.arch.get_dyn_smem(Uint8, alignment=SWIZZLE_BYTES).toint()))
+
+    @property
+    def size(self) -> int:
+        return self._ends[-1]
+
+    def reserve(self, size: int, alignment: int = 16) -> Value:
+        start = -(-self.size // alignment) * alignment
+        if start + size > SHARED_MEMORY_BYTES:
+            raise ValueError(f"the kernel needs at least {start + size} bytes of shared memory")
+        self._ends.append(start + size)
+        return self.base + start
+
+    def tile(self, rows: int, columns: int, dtype: type[Numeric], stages: int = 1) -> SharedTile:
+        tile = SharedTile(0, rows, columns, dtype, rows * PANEL_ROW_BYTES)
+        return replace(tile, address=self.reserve(stages * tile.size, SWIZZLE_BYTES))
+
+    def barrier(self, arrivals: int) -> Barrier:
+        barrier = Barrier(self.reserve(BARRIER_BYTES, BARRIER_BYTES))
+        self._arrivals.append((barrier, arrivals))
+        return barrier
+
+    def pipeline(self, stages: int, producers: int, consumers: int) -> Pipeline:
+        """`producers` and `consumers` count arrivals: one per warp."""
+        barriers = [self.barrier(count) for count in [producers] * stages + [consumers] * stages]
+        return Pipeline(barriers[0].address, stages)
+
+    @cute.jit
+    def initialise_barriers(self) -> None:
+        """Every thread of the CTA calls this once, after the last allocation."""
+        if cute.arch.thread_idx()[0] == 0:
+            for barrier, arrivals in self._arrivals:
+                ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier.address)
+        cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()

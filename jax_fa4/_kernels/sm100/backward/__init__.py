@@ -1,0 +1,1 @@
+"""Blackwell's backward kernel. Start at `kernel`."""

@@ -1,0 +1,1 @@
+"""Blackwell's forward kernel. Start at `kernel`."""

@@ -1,0 +1,137 @@
+"""Where the Blackwell forward keeps its tiles and barriers. `forward` says who uses which."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from cutlass import Int32, Numeric, cute
+
+from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._kernels.common import fp8_blocks
+from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
+from jax_fa4._kernels.hardware import ptx, tmem
+from jax_fa4._kernels.hardware.fp8 import Widening
+from jax_fa4._kernels.hardware.pipeline import Pipeline
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.hardware.tmem import TmemTile
+from jax_fa4._kernels.sm100.forward.config import SCALE_STAGES, TILE_ROWS, ForwardConfig
+
+WARPS = 4  # in a warpgroup
+_S_COLUMNS, _P_COLUMNS = 128, 64  # set aside, even for a smaller block
+
+
+def thread_row(warp: Value) -> Value:
+    """The row of a tile or block that this thread of a warpgroup holds."""
+    return (warp & (WARPS - 1)) * 32 + ptx.lane()
+
+
+@dataclass(frozen=True)
+class BlockStages:
+    """The stages of K or of V."""
+
+    tile: SharedTile
+    pipeline: Pipeline  # a full stage is ready for the tensor cores
+    loaded: Pipeline  # a full stage is as TMA left it: the same pipeline, unless there is widening to do
+    widening: Widening | None
+
+    @classmethod
+    def around(
+        cls, memory: SharedMemory, tile: SharedTile, stages: int, stored: type[Numeric]
+    ) -> BlockStages:
+        loaded = memory.pipeline(stages, 1, 1)
+        if stored is tile.dtype:
+            return cls(tile, loaded, loaded, None)
+        widening = Widening(stored, tile.dtype, blackwell=True)
+        return cls(tile, memory.pipeline(stages, WARPS, 1), loaded, widening)
+
+    def stored_at(self, stage: Value) -> SharedTile:
+        """What TMA fills."""
+        block = self.tile[stage]
+        return block if self.widening is None else fp8_blocks.stored_block(block)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a pipeline has a stage for each tile of queries, each role counts the parity itself."""
+
+    config: ForwardConfig
+    dtypes: tuple[type[Numeric], ...]  # of q, k and v
+    q: SharedTile
+    k: BlockStages
+    v: BlockStages
+    out: SharedTile
+    row_factors: Value
+    key_scales: Value
+    starts: Value  # two words, which say where tensor memory and this storage start
+    queries: Pipeline
+    scales: Pipeline
+    scores: Pipeline
+    factors: Pipeline
+    weights: Pipeline
+    staged: Pipeline
+    scheduler: Scheduler
+    tmem_start: Value = 0
+
+    @classmethod
+    def allocate(
+        cls,
+        memory: SharedMemory,
+        config: ForwardConfig,
+        dtype: type[Numeric],
+        k_dtype: type[Numeric],
+        v_dtype: type[Numeric],
+    ) -> Storage:
+        tiles = config.tiles
+        q = memory.tile(TILE_ROWS, config.key_width, dtype, tiles)
+        k = memory.tile(config.keys, config.key_width, dtype, config.stages)
+        v = memory.tile(config.keys, config.value_width, dtype, config.stages)
+        out = memory.tile(TILE_ROWS, q.panel_columns, dtype, config.output_stages)
+        return cls(
+            config,
+            (dtype, k_dtype, v_dtype),
+            q=q,
+            k=BlockStages.around(memory, k, config.stages, k_dtype),
+            v=BlockStages.around(memory, v, config.stages, v_dtype),
+            out=out,
+            row_factors=memory.reserve(8 * config.queries),
+            key_scales=memory.reserve(config.scale_bytes),
+            starts=memory.reserve(8),
+            queries=memory.pipeline(tiles, 1, 1),
+            scales=memory.pipeline(SCALE_STAGES, WARPS, tiles * WARPS),
+            scores=memory.pipeline(tiles, 1, WARPS),
+            factors=memory.pipeline(tiles, WARPS, WARPS),
+            weights=memory.pipeline(tiles, 2 * WARPS, 1),
+            staged=memory.pipeline(config.output_stages, WARPS, 1),
+            scheduler=Scheduler.allocate(memory, QueryTile, WARPS * config.warpgroups - 1),
+        )
+
+    def for_role(self) -> Storage:
+        """The same, from registers of the calling role. One that all roles share tends to spill."""
+        base = cute.arch.make_warp_uniform(ptx.load("shared", self.starts + 4, Int32)[0])
+        own = self.allocate(SharedMemory(base), self.config, *self.dtypes)
+        return replace(own, tmem_start=tmem.start_of(self.starts))
+
+    def key_blocks(self, work: WorkTile) -> KeyBlocks:
+        return KeyBlocks.of(work.tile, self.config.keys)
+
+    @property
+    def s(self) -> TmemTile:
+        return self._tmem_regions()[0].column_slice(0, self.config.keys)
+
+    def p(self, tile: Value) -> TmemTile:
+        return self._tmem_regions()[1].column_slice(tile * _P_COLUMNS, self.config.keys // 2)
+
+    def o(self, tile: Value) -> TmemTile:
+        return self._tmem_regions()[2].column_slice(0, self.config.value_width)[tile]
+
+    def _tmem_regions(self) -> list[TmemTile]:
+        tiles, width = self.config.tiles, self.config.value_width
+        return tmem.lay_out(_S_COLUMNS, 2 * _P_COLUMNS, tiles * width, start=self.tmem_start)
+
+    def factor_address(self, tile: Value, row: Value) -> Value:
+        return self.row_factors + 8 * (tile * TILE_ROWS + row)
+
+    def scale_address(self, stage: Value, which: int, key: Value) -> Value:
+        """A stage holds the scales of K (0), then those of V (1)."""
+        return self.key_scales + 4 * ((2 * stage + which) * self.config.keys + key)

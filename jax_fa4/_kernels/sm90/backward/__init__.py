@@ -1,0 +1,1 @@
+"""Hopper's backward kernel. Start at `kernel`."""

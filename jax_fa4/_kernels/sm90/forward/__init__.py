@@ -1,0 +1,1 @@
+"""Hopper's forward kernel. Start at `kernel`."""

@@ -1,0 +1,39 @@
+"""Rewrites a tile of Q as float16, for an fp8 cache.
+
+Hopper widens a pair of fp8 to float16 in one instruction, and to bfloat16 in four. So K goes to
+float16, and Q follows once per work item. A power of two brings each row's largest element just
+below 2^15, where float16 holds exactly every element down to 2^-31 of it: far below what a float32
+sum keeps.
+"""
+
+from __future__ import annotations
+
+from cutlass import Float16, Float32, Int32
+
+from jax_fa4._kernels.hardware import ptx, wgmma
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
+from jax_fa4._kernels.sm90.forward.softmax import row_maximum
+
+_EXPONENT_SHIFT = 23
+_BIAS = 127
+_TARGET_EXPONENT = 14
+_LEAST_BIASED_EXPONENT = 64  # or a row of zeros would get a factor beyond float32
+
+
+def convert_rows(q: SharedTile, warp: Value, sign: Value) -> list[Value]:
+    """Converts a warp's rows, times `sign`. Returns what 1 stands for in this thread's two."""
+    words = wgmma.load(q, warp)
+    exponents = []
+    for row in (words[0::2], words[1::2]):
+        largest = row_maximum(ptx.unpack([word & 0x7FFF7FFF for word in row], q.dtype))
+        biased = ptx.clamp(largest.bitcast(Int32) >> _EXPONENT_SHIFT, _LEAST_BIASED_EXPONENT, 254)
+        exponents.append(biased - _BIAS - _TARGET_EXPONENT)
+    values = wgmma.scale_rows(ptx.unpack(words, q.dtype), [sign * _power(-e) for e in exponents])
+    wgmma.store(q, ptx.pack(values, Float16), warp)
+    ptx.fence_shared_for_async()
+    return [_power(e) for e in exponents]
+
+
+def _power(exponent: Value) -> Float32:
+    return (exponent + _BIAS << _EXPONENT_SHIFT).bitcast(Float32)

@@ -1,0 +1,197 @@
+"""The Hopper forward kernel: its launch, and the warps that move its data.
+
+It is persistent. A work item is a tile of queries and one head, and takes its keys in blocks from
+the tile's `start`.
+
+    warps        role
+    0            claims work items
+    1            loads Q, and stores the output, which is staged where its Q was
+    2, 3         load K, load V
+    next 8 or 12 warpgroups of 64 queries: the products and the softmax (`forward_products`)
+    last 4       with an fp8 cache: widen K and V in place
+
+    pipeline         filled by                    emptied by
+    queries      warp 1 (TMA)                 the warpgroups, once they have put the output there
+    keys         warp 2 (TMA), or widening    the warpgroups, after Q K'
+    values       warp 3 (TMA), or widening    the warpgroups, after P V
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, const_expr
+
+from jax_fa4._kernels.common import forward_arguments
+from jax_fa4._kernels.common.forward_arguments import Arguments
+from jax_fa4._kernels.common.fp8_blocks import SplitScale, stored_block, widen_row
+from jax_fa4._kernels.common.kv_source import KeyRows
+from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.hardware import ptx, tma, wgmma
+from jax_fa4._kernels.hardware.fp8 import Widening
+from jax_fa4._kernels.hardware.pipeline import PipelineState
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm90.config import ForwardConfig
+from jax_fa4._kernels.sm90.forward.consumer import Attender
+from jax_fa4._kernels.sm90.forward.storage import Blocks, Storage
+
+# The next item is claimed this many blocks of K before the end, which covers the claim's latency.
+_CLAIM_AHEAD = 3
+
+
+def launch(
+    stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
+) -> None:
+    arguments = forward_arguments.describe(given, config.queries, box_rows)
+    widening = Widening(given["k"].element_type, given["q"].element_type, blackwell=False)
+    memory = SharedMemory()
+    Storage.allocate(memory, config, widening.wide)
+    attention_forward(arguments, config, box_rows, widening).launch(
+        grid=(sm_count, 1, 1),
+        block=((1 + config.warpgroups + config.widens) * wgmma.THREADS, 1, 1),
+        smem=memory.size,
+        stream=stream,
+        min_blocks_per_mp=1,
+    )
+
+
+@cute.kernel
+def attention_forward(
+    arguments: Arguments, config: Constexpr, box_rows: Constexpr, widening: Constexpr
+) -> None:
+    memory = SharedMemory.of_kernel()
+    storage = Storage.allocate(memory, config, widening.wide)
+    memory.initialise_barriers()
+    key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
+
+    warp, first_widener = ptx.warp(), (1 + config.warpgroups) * wgmma.WARPS
+    if warp < wgmma.WARPS:
+        cute.arch.setmaxregister_decrease(config.registers.moving)
+        if warp == 0:
+            storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
+        elif warp == 1:
+            move_queries(storage, tma.Rows.of(arguments.q), tma.Rows.of(arguments.out))
+        elif warp == 2:
+            load_blocks(storage, storage.keys, key_rows, arguments.k, arguments.group)
+        else:
+            load_blocks(storage, storage.values, key_rows, arguments.v, arguments.group)
+    elif warp < first_widener:
+        cute.arch.setmaxregister_increase(config.registers.products)
+        Attender.start(storage, arguments, warp - wgmma.WARPS).run()
+    elif const_expr(config.widens):
+        cute.arch.setmaxregister_decrease(config.registers.widening)
+        row = cute.arch.thread_idx()[0] % wgmma.THREADS
+        landed = storage.keys.landed.consumer(), storage.values.landed.consumer()
+        Widener(storage, arguments, key_rows, widening, row, *landed).run()
+
+
+@cute.jit
+def move_queries(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
+    work_tiles, pipeline = storage.scheduler.work_tiles(), storage.queries
+    outputs = pipeline.collector()
+    work = work_tiles.next()
+    load_queries(storage, q, work, 0)
+    stage = Int32(0)
+    while work.exists:
+        following = work_tiles.next()
+        if const_expr(pipeline.stages == 2):
+            load_queries(storage, q, following, stage ^ 1)
+        outputs.wait()
+        out.store(storage.output(stage), work.tile.row, work.tile.slot_rows, work.head)
+        tma.finish_reads()
+        if const_expr(pipeline.stages == 1):
+            load_queries(storage, q, following, 0)
+        work, stage = following, (stage + 1) % pipeline.stages
+    tma.finish_writes()
+
+
+@cute.jit
+def load_queries(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
+    if work.exists:
+        tile, full = storage.query(stage), storage.queries.full(stage)
+        full.arrive_expecting(tile.size)
+        q.load(tile, work.tile.row, work.tile.rows, work.head, full)
+
+
+@cute.jit
+def load_blocks(
+    storage: Storage, blocks: Blocks, key_rows: KeyRows, array: cute.CopyAtom, group: Int32
+) -> None:
+    work_tiles, slots, keys = (
+        storage.scheduler.work_tiles(),
+        blocks.ready.producer(),
+        storage.config.keys,
+    )
+    work = work_tiles.next()
+    while work.exists:
+        key_blocks, head = storage.key_blocks(work), work.head // group
+        count = key_blocks.count
+        for block in range(count):
+            if const_expr(blocks is storage.keys):
+                if block == max(count - _CLAIM_AHEAD, 0):
+                    storage.scheduler.request()
+            first_key = key_blocks.first_key(block)
+            rows = key_rows.box_starts(
+                work.tile, first_key, keys
+            )  # looked up while the stage drains
+            stage = slots.wait()
+            target, landed = blocks.tiles[stage], blocks.landed.full(stage)
+            if const_expr(storage.config.widens):
+                target = stored_block(target)
+            landed.arrive_expecting(target.size)
+            key_rows.copy(
+                tma.Rows.of(array), target, rows, key_blocks.keys_to_load(first_key), head, landed
+            )
+        work = work_tiles.next()
+
+
+@dataclass(frozen=True)
+class Widener:
+    """The role of the warpgroup that widens an fp8 cache. Each thread takes one key of a block."""
+
+    storage: Storage
+    arguments: Arguments
+    key_rows: KeyRows
+    widening: Widening
+    row: Value
+    landed_keys: PipelineState
+    landed_values: PipelineState
+
+    @cute.jit
+    def run(self) -> None:
+        work_tiles = self.storage.scheduler.work_tiles()
+        work = work_tiles.next()
+        while work.exists:
+            blocks = self.storage.key_blocks(work)
+            for block in range(blocks.count):
+                self.widen_pair(work, blocks.first_key(block) + self.row)
+            work = work_tiles.next()
+
+    @cute.jit
+    def widen_pair(self, work: WorkTile, key: Value) -> None:
+        storage, power = self.storage, None
+        if const_expr(storage.config.scales_by_key):
+            scales = self.arguments.scales_at(self.key_rows.row_of(work.tile, key), work.head)
+            key_scale, value_scale = [
+                ptx.where(storage.key_blocks(work).is_loaded(key), x, 0.0) for x in scales
+            ]
+            for_weight, power = SplitScale.of(value_scale, self.widening)
+        stage = self.landed_keys.wait()
+        if const_expr(storage.config.scales_by_key):
+            if self.row < storage.config.keys:
+                key_scales, value_scales = storage.scale_vectors(stage)
+                ptx.store("shared", key_scales + 4 * self.row, [key_scale])
+                ptx.store("shared", value_scales + 4 * self.row, [for_weight])
+        self.widen(storage.keys, stage, None)
+        self.widen(storage.values, self.landed_values.wait(), power)
+
+    @cute.jit
+    def widen(self, blocks: Blocks, stage: Value, power: Value | None) -> None:
+        if self.row < blocks.tiles.rows:
+            widening = replace(self.widening, wide=blocks.tiles.dtype)
+            widen_row(blocks.tiles[stage], self.row, widening, power)
+        ptx.fence_shared_for_async()
+        blocks.ready.full(stage).arrive()

@@ -1,0 +1,82 @@
+"""What the roles of the Hopper forward share: its shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Float16, Numeric
+
+from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
+from jax_fa4._kernels.hardware import wgmma
+from jax_fa4._kernels.hardware.pipeline import Pipeline
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.sm90.config import ForwardConfig
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The stages of K or of V."""
+
+    tiles: SharedTile
+    ready: Pipeline
+    landed: Pipeline  # only its full barriers count. It is `ready` unless the block must be widened
+
+    @classmethod
+    def of(
+        cls, memory: SharedMemory, config: ForwardConfig, tiles: SharedTile, stages: int
+    ) -> Blocks:
+        readers = config.warpgroups * wgmma.WARPS
+        if not config.widens:
+            pipeline = memory.pipeline(stages, 1, readers)
+            return cls(tiles, pipeline, pipeline)
+        return cls(
+            tiles, memory.pipeline(stages, wgmma.WARPS, readers), memory.pipeline(stages, 1, 1)
+        )
+
+
+@dataclass(frozen=True)
+class Storage:
+    q: SharedTile
+    queries: Pipeline
+    keys: Blocks
+    values: Blocks
+    key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
+    scheduler: Scheduler
+    config: ForwardConfig
+
+    @classmethod
+    def allocate(cls, memory: SharedMemory, config: ForwardConfig, dtype: type[Numeric]) -> Storage:
+        warps = config.warpgroups * wgmma.WARPS
+        width = max(config.key_width, config.value_width)
+        q = memory.tile(config.queries, width, dtype, config.query_stages)
+        # fp8 widens fastest to float16, which holds P too, unless P carries a scale for each key.
+        key_dtype = Float16 if config.widens else dtype
+        value_dtype = dtype if config.scales_by_key else key_dtype
+        k = memory.tile(config.keys, config.key_width, key_dtype, config.key_stages)
+        v = memory.tile(config.keys, config.value_width, value_dtype, config.value_stages)
+        return cls(
+            q=q,
+            queries=memory.pipeline(config.query_stages, 1, warps),
+            keys=Blocks.of(memory, config, k, config.key_stages),
+            values=Blocks.of(memory, config, v, config.value_stages),
+            key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
+            scheduler=Scheduler.allocate(
+                memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
+            ),
+            config=config,
+        )
+
+    def key_blocks(self, work: WorkTile) -> KeyBlocks:
+        return KeyBlocks.of(work.tile, self.config.keys)
+
+    def query(self, stage: Value) -> SharedTile:
+        return self.q[stage].panel_slice(0, self.keys.tiles.panels)
+
+    def output(self, stage: Value) -> SharedTile:
+        return self.q[stage].panel_slice(0, self.values.tiles.panels)
+
+    def scale_vectors(self, stage: Value) -> tuple[Value, Value]:
+        first = self.key_scales + stage * 8 * self.config.keys
+        return first, first + 4 * self.config.keys

@@ -1,0 +1,1 @@
+"""The functions that can modify scores, each written once for every backend."""
