@@ -11,31 +11,31 @@ from jax_fa4._backends import plan
 from jax_fa4._backends.batch import Batch
 from jax_fa4._backends.forward_call import scale_or_one, scales_vary_by_key
 from jax_fa4._core import split_kv
-from jax_fa4._core.split_kv import Tiling, ceil_div
+from jax_fa4._core.split_kv import DecodeConfig, ceil_div
 from jax_fa4._runtime import Target, run_kernel
 
 MAX_QUERIES = 16
 
 _PANEL = 64  # head dims round up to whole panels of shared memory
 _WIDE_COLUMNS = 32  # the most, beside a head dim above 128
-_INDEX_LIMIT = 2**30  # places on the line of blocks, and rows of the output, are 32-bit
+_INDEX_LIMIT = 2**30  # `split_kv`'s running cost, and rows of the output, are 32-bit
 # XLA turns a running total into a tree of kernels. Up to here, adding all pairs in one is faster.
 _ALL_PAIRS_LIMIT = 1024
 
 
-class _Kernel(NamedTuple):
-    name: str
-    rows: int  # of a matrix instruction: the keys in a block, and a step of the value dim
+class _MmaLimits(NamedTuple):
+    kernel: str
+    rows: int  # M of an MMA: the keys in a block, and what the value dim rounds up to
     least_columns: int
     most_columns: int  # that the registers hold
 
 
-_SM90 = _Kernel("sm90.decode", rows=64, least_columns=8, most_columns=64)
-_SM100 = _Kernel("sm100.decode", rows=128, least_columns=16, most_columns=32)
+_SM90 = _MmaLimits("sm90.decode", rows=64, least_columns=8, most_columns=64)
+_SM100 = _MmaLimits("sm100.decode", rows=128, least_columns=16, most_columns=32)
 
 
-class _UnitShape(NamedTuple):
-    """What a worker takes in one pass over the keys. The product fits the scores' columns."""
+class _CtaShape(NamedTuple):
+    """What a CTA takes in one pass over the keys. Queries times heads fit the scores' columns."""
 
     queries: int
     heads: int
@@ -49,24 +49,26 @@ def applies(batch: Batch, target: Target) -> bool:
     # Packed self-attention may have few rows per slot only because most of its slots are spare.
     if batch.queries.size is None and batch.page_table is None and key_rows <= query_rows:
         return False
-    tiling, unit = _choose_shape(batch, _kernel_for(target))
-    units = query_rows // unit.queries + batch.queries.count
-    longest = split_kv.stretch(ceil_div(batch.keys.size or key_rows, tiling.keys))
-    return units * max(longest, unit.queries * heads) < _INDEX_LIMIT
+    config, shape = _choose_shape(batch, _limits_for(target))
+    tiles = query_rows // shape.queries + batch.queries.count
+    longest = split_kv.tile_cost(ceil_div(batch.keys.size or key_rows, config.keys))
+    return tiles * max(longest, shape.queries * heads) < _INDEX_LIMIT
 
 
 def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     """`out` and `lse`."""
-    kernel = _kernel_for(target)
-    tiling, unit = _choose_shape(batch, kernel)
-    units, tiles = plan.plan_decode(batch, unit.queries, tiling.box_rows if batch.page_size else 1)
+    limits = _limits_for(target)
+    config, shape = _choose_shape(batch, limits)
+    key_alignment = config.box_rows if batch.page_size else 1
+    query_plan, tiles = plan.plan_decode(batch, shape.queries, key_alignment)
+    costs = split_kv.tile_cost(split_kv.block_count(tiles, config.keys))
     (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
-    max_shares = max(1, split_kv.MAX_WORKERS // (kv_heads * ceil_div(batch.group, unit.heads)))
-    partial_rows = split_kv.spare_row(rows, max_shares, unit.queries)
+    max_splits = max(1, split_kv.MAX_CTAS // (kv_heads * ceil_div(batch.group, shape.heads)))
+    partial_rows = split_kv.spare_row(rows, max_splits, shape.queries)
     results = run_kernel(
-        kernel.name,
+        limits.kernel,
         target,
-        options={"tiling": tiling, "score_function": batch.score_function},
+        options={"config": config, "score_function": batch.score_function},
         inputs={
             "q": batch.q,
             "origins": None,
@@ -76,9 +78,9 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
             "v_scale": scale_or_one(batch, batch.v_scale),
             "page_table": batch.page_table,
             "sinks": batch.sinks,
-            "table": units.table,
-            "intervals": units.intervals,
-            "stops": _running_total(split_kv.stretch(split_kv.block_count(tiles, tiling.keys))),
+            "table": query_plan.table,
+            "intervals": query_plan.intervals,
+            "cost_ends": _running_total(costs),
         },
         outputs={
             "out": jax.ShapeDtypeStruct((rows, heads, value_dim), batch.q.dtype),
@@ -87,8 +89,8 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
             "partial_softmax": jax.ShapeDtypeStruct((partial_rows, heads, 2), jnp.float32),
         },
         scalars={
-            "unit_heads": unit.heads,
-            "max_shares": max_shares,
+            "cta_heads": shape.heads,
+            "max_splits": max_splits,
             "page_size": batch.page_size or 0,
             **batch.score_scalars,
         },
@@ -96,7 +98,7 @@ def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
     return results["out"], results["lse"]
 
 
-def _kernel_for(target: Target) -> _Kernel:
+def _limits_for(target: Target) -> _MmaLimits:
     return _SM90 if target.arch == "sm_90a" else _SM100
 
 
@@ -105,28 +107,28 @@ def _queries_per_sequence(batch: Batch) -> int:
     return batch.queries.size or ceil_div(batch.q.shape[0], batch.queries.count)
 
 
-def _choose_shape(batch: Batch, kernel: _Kernel) -> tuple[Tiling, _UnitShape]:
+def _choose_shape(batch: Batch, limits: _MmaLimits) -> tuple[DecodeConfig, _CtaShape]:
     key_width = ceil_div(batch.k.shape[2], _PANEL) * _PANEL
-    value_width = ceil_div(batch.v.shape[2], kernel.rows) * kernel.rows
-    most_columns = kernel.most_columns if max(key_width, value_width) <= 128 else _WIDE_COLUMNS
-    # What does not fit is divided by heads: those workers run side by side, and meet in L2.
+    value_width = ceil_div(batch.v.shape[2], limits.rows) * limits.rows
+    most_columns = limits.most_columns if max(key_width, value_width) <= 128 else _WIDE_COLUMNS
+    # What does not fit is divided by heads: those CTAs run side by side, and share K and V in L2.
     queries = min(_queries_per_sequence(batch), MAX_QUERIES)
     heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
-    columns = max(kernel.least_columns, 1 << (heads * queries - 1).bit_length())
+    columns = max(limits.least_columns, 1 << (heads * queries - 1).bit_length())
     # A block of so few bytes takes longer to attend to than to load, and needs few registers.
     is_light = key_width + value_width <= 128 and columns <= 16 and batch.k.dtype.itemsize == 1
-    tiling = Tiling(
-        keys=kernel.rows,
+    config = DecodeConfig(
+        keys=limits.rows,
         columns=columns,
         key_width=key_width,
         value_width=value_width,
-        box_rows=plan.box_rows(batch, kernel.rows),
-        workers_per_sm=3 if is_light else 2,
+        box_rows=plan.box_rows(batch, limits.rows),
+        ctas_per_sm=3 if is_light else 2,
         token_scales=scales_vary_by_key(batch),
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
-        queries = tiling.columns // heads
-    return tiling, _UnitShape(queries, heads)
+        queries = config.columns // heads
+    return config, _CtaShape(queries, heads)
 
 
 def _running_total(values: jax.Array) -> jax.Array:

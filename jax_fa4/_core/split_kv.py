@@ -1,12 +1,14 @@
-"""How a decode step is divided among CTAs.
+"""Split-KV: how the keys of a decode step are divided among CTAs.
 
-A *unit* is a query tile: a few consecutive queries of one sequence. The key blocks of all units lie
-end to end on one line, and the line is cut into equal *shares*. A *worker* is a CTA that takes one
-share for one KV head, so every worker reads as many bytes, however uneven the sequences are. Where
-a share and a unit overlap there is a *piece*, which gives one partial result.
+The key blocks of all query tiles are concatenated, and cut into splits of equal cost. A CTA takes
+one split for one KV head, so every CTA reads as many bytes, however uneven the sequences are. A
+split can thus span several tiles. It gives one partial result for each, and the combine kernel
+merges the partials of a tile.
 
-    line     |..unit 0      |..unit 1   |..unit 2                       |
-    shares   |0            |1            |2            |3            |4
+    key blocks  |..tile 0      |..tile 1   |..tile 2                       |
+    splits      |0            |1            |2            |3            |4
+
+Cost is counted in blocks. A position in this picture is the cost of everything to its left.
 
 Nothing here imports the DSL: the same functions run on registers, JAX arrays and Python integers.
 """
@@ -17,25 +19,25 @@ from dataclasses import dataclass
 
 from jax_fa4._core.tiles import Int, QueryTile
 
-# Starting and finishing a piece takes about as long as this many blocks. They lead each unit's
-# stretch of the line (the dots above), so that a worker with many short units is not the last.
-UNIT_COST = 2
+# Starting and finishing a partial takes about as long as this many blocks. Each tile is charged
+# them ahead of its first block (the dots above), so that a CTA with many short tiles is not late.
+TILE_OVERHEAD = 2
 
-# The scratch arrays are sized before the device is known. No launch has more workers than this,
-# unless one share alone needs more.
-MAX_WORKERS = 480
+# The scratch arrays are sized before the device is known. No launch has more CTAs than this,
+# unless one split alone needs more.
+MAX_CTAS = 480
 
 
 @dataclass(frozen=True)
-class Tiling:
+class DecodeConfig:
     """The compile-time shape of a decode kernel."""
 
     keys: int  # in a block
-    columns: int  # of the scores, one for each query and head of a unit
+    columns: int  # of the scores, one for each query and head that a CTA takes at once
     key_width: int  # the head dims, rounded up
     value_width: int
     box_rows: int  # of k or v in one copy
-    workers_per_sm: int  # at most: they hide each other's waits
+    ctas_per_sm: int  # at most: they hide each other's waits
     token_scales: bool  # whether an fp8 cache's scales vary along the keys
 
 
@@ -43,29 +45,29 @@ def ceil_div(dividend: Int, divisor: Int) -> Int:
     return (dividend + divisor - 1) // divisor
 
 
-def block_count(unit: QueryTile, keys: int) -> Int:
-    return ceil_div(unit.end - unit.start, keys)
+def block_count(tile: QueryTile, keys: int) -> Int:
+    return ceil_div(tile.end - tile.start, keys)
 
 
-def stretch(blocks: Int) -> Int:
-    """The length on the line of a unit with that many blocks."""
-    return blocks + UNIT_COST * (blocks > 0)
+def tile_cost(blocks: Int) -> Int:
+    """The cost of a query tile with that many key blocks."""
+    return blocks + TILE_OVERHEAD * (blocks > 0)
 
 
-def share_length(line_length: Int, shares: Int) -> Int:
-    """A short line leaves the last shares empty, rather than making every share tiny."""
-    return line_length // shares + 1 + UNIT_COST * (line_length < shares * UNIT_COST)
+def split_cost(total_cost: Int, splits: Int) -> Int:
+    """With little work, the last splits stay empty, so that the others are not tiny."""
+    return total_cost // splits + 1 + TILE_OVERHEAD * (total_cost < splits * TILE_OVERHEAD)
 
 
-def shares_of_unit(stop: Int, blocks: Int, length: Int) -> tuple[Int, Int]:
-    """The first and last share that hold one of the `blocks` blocks before `stop`."""
-    return (stop - blocks) // length, (stop - 1) // length
+def splits_of_tile(cost_end: Int, blocks: Int, split_cost: Int) -> tuple[Int, Int]:
+    """The first and last split that hold a block of the tile that ends at `cost_end`."""
+    return (cost_end - blocks) // split_cost, (cost_end - 1) // split_cost
 
 
-def spare_row(query_rows: Int, share: Int, unit_queries: Int) -> Int:
-    """Where a piece that does not open its unit puts its first query's partial results.
+def spare_row(query_rows: Int, split: Int, tile_queries: Int) -> Int:
+    """The first row, in the arrays of partials, for a tile that an earlier split has begun.
 
-    The piece that opens a unit takes the rows that its queries have in q. Any other is the first
-    piece of its share, so one set of rows for each share, after those of q, holds them all.
+    A tile's first partial takes the rows that its queries have in q. Any later one is the first
+    partial of its split, so one set of rows for each split, after those of q, holds them all.
     """
-    return query_rows + share * unit_queries
+    return query_rows + split * tile_queries

@@ -30,24 +30,24 @@ def test_the_cache_reaches_the_kernel_as_fp8_and_is_never_copied_to_16_bits(back
 
 
 @pytest.mark.parametrize(
-    ("backend", "widening", "product"),
+    ("backend", "widening", "mma"),
     [
         ("sm90", r"F2FP\.F16\.E4M3\.UNPACK", r"HGMMA\.64x8x16\.F32\.BF16"),
         ("sm100", r"F2FP\.BF16\.E4M3\.UNPACK", r"UTCHMMA tmem"),
     ],
 )
-def test_a_block_is_widened_once_and_multiplied_in_16_bits(backend, widening, product):
+def test_a_block_is_widened_once_and_multiplied_in_16_bits(backend, widening, mma):
     (kernel,) = compiled_kernels(*step(backend))
     code = sass(kernel)
     keys = 64 if backend == "sm90" else 128
     pairs_per_thread = keys * (128 + 128) // 2 // 128
     assert len(re.findall(widening, code)) == pairs_per_thread
-    assert len(re.findall(product, code)) == 16
+    assert len(re.findall(mma, code)) == 16
     assert not re.search(r"QGMMA|UTCQMMA", code)
 
 
 @pytest.mark.parametrize("queries", [1, 16])
-def test_the_hopper_kernel_does_not_spill_and_two_workers_fit_an_sm(queries):
+def test_the_hopper_kernel_does_not_spill_and_two_ctas_fit_an_sm(queries):
     (kernel,) = compiled_kernels(*step("sm90", queries))
     for usage in resources(kernel).values():
         assert usage["STACK"] == 0

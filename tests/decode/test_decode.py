@@ -1,7 +1,7 @@
 """The decode kernels against float64, where their own mechanisms could fail.
 
 The conformance suite covers the features. The simulated device has so few SMs that a cache of a few
-hundred keys already gives pieces that open, continue and close a unit.
+hundred keys already gives splits that hold the start, the middle and the end of a tile's keys.
 """
 
 import dataclasses
@@ -40,11 +40,11 @@ MIXED = {"causal": True, "ranges": (True, False), "slack": 1}
 
 QUICK = {
     "uneven": step(UNEVEN),
-    "more-heads-than-workers": step((200, 70), heads=(7, 7)),
+    "more-heads-than-ctas": step((200, 70), heads=(7, 7)),
     "group-of-seven": step(UNEVEN, heads=(14, 2)),
     "window-far-from-the-start": step(UNEVEN, queries=2, window_size=(333, 0), slack=0),
     "ranges": step(UNEVEN, queries=(2, 2, 2, 0, 1, 2, 2), ranges=(True, True)),
-    "units-found-in-two-rounds": step([n * 7 % 90 * (n % 3 > 0) for n in range(70)]),
+    "tiles-found-in-two-rounds": step([n * 7 % 90 * (n % 3 > 0) for n in range(70)]),
     "no-keys-at-all": step((0, 0), longest=(1, 100)),
     "fp8": step(UNEVEN, **FP8),
     "fp8-by-sequence": step(UNEVEN, **FP8 | {"scales": ("block", "block")}, heads=(6, 2)),
@@ -99,7 +99,7 @@ def test_padding_changes_no_bit(place, name):
 @pytest.mark.parametrize("name", ["uneven", "fp8-by-token-paged"])
 @KERNELS
 def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, keys):
-    """More SMs give a query more pieces than a warp, then a CTA, of the combine loads at once."""
+    """More SMs give a query more partials than a warp, then a CTA, of the combine can load."""
     lengths = {"queries": (1,) * len(keys), "keys": keys}
     call = dataclasses.replace(QUICK[name], **lengths, window_size=None).call()
     with session(sm_count=sm_count, seed=sm_count):
@@ -134,7 +134,7 @@ def test_pages_beyond_2_to_the_31_bytes(place, queries):
 @pytest.mark.parametrize("slope", [0.004, 0.1, 40.0, -0.1])
 @KERNELS
 def test_scores_that_keep_growing(place, slope):
-    """The reference must rise in the middle of a piece: now and then, in every block, or never."""
+    """The reference must rise in the middle of a split: now and then, in every block, or never."""
     call = step((1500,)).call()
     q, k = call.arrays["q"].copy(), call.arrays["k"].copy()
     q[..., 0], k[0, :, 0, 0] = [8, 0, 4, -8], slope * np.arange(1500)
@@ -143,7 +143,7 @@ def test_scores_that_keep_growing(place, slope):
 
 @pytest.mark.parametrize(("size", "stored_size"), [(1e-5, 100), (1e4, 0.05)])
 @KERNELS
-def test_value_scales_that_would_take_the_weights_out_of_float16(place, size, stored_size):
+def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size):
     """The scales span 2^24 and a fifth of them are zero. `out` itself fits float16."""
     call = step((1500, 300), "paged", **BY_TOKEN).call()
     spread = 2.0 ** np.random.default_rng(0).choice(

@@ -1,4 +1,4 @@
-"""The division of a decode step among workers, against a walk over every block."""
+"""The division of a decode step among CTAs, against a walk over every block."""
 
 import itertools
 
@@ -8,43 +8,43 @@ from hypothesis import strategies
 from jax_fa4._core import split_kv
 
 block_counts = strategies.lists(strategies.integers(0, 3) | strategies.integers(0, 600), min_size=1)
-share_counts = strategies.integers(1, split_kv.MAX_WORKERS)
+split_counts = strategies.integers(1, split_kv.MAX_CTAS)
 
 
-def lay_out(blocks, shares):
-    """Each unit's stop, the shares' length, and the share of each block of each unit."""
-    stops = list(itertools.accumulate(map(split_kv.stretch, blocks)))
-    length = split_kv.share_length(stops[-1], shares)
+def lay_out(blocks, splits):
+    """Where each tile's cost ends, a split's cost, and the split of each block of each tile."""
+    cost_ends = list(itertools.accumulate(map(split_kv.tile_cost, blocks)))
+    split_cost = split_kv.split_cost(cost_ends[-1], splits)
     owners = [
-        [place // length for place in range(stop - count, stop)]
-        for stop, count in zip(stops, blocks, strict=True)
+        [position // split_cost for position in range(cost_end - count, cost_end)]
+        for cost_end, count in zip(cost_ends, blocks, strict=True)
     ]
-    return stops, length, owners
+    return cost_ends, split_cost, owners
 
 
-@hypothesis.given(block_counts, share_counts)
-def test_the_shares_cover_the_line_evenly(blocks, shares):
-    stops, length, _ = lay_out(blocks, shares)
-    assert shares * length >= stops[-1]
-    assert length <= max(stops[-1] / shares + 1, 2 * split_kv.UNIT_COST)
+@hypothesis.given(block_counts, split_counts)
+def test_the_splits_cover_all_blocks_evenly(blocks, splits):
+    cost_ends, split_cost, _ = lay_out(blocks, splits)
+    assert splits * split_cost >= cost_ends[-1]
+    assert split_cost <= max(cost_ends[-1] / splits + 1, 2 * split_kv.TILE_OVERHEAD)
 
 
-@hypothesis.given(block_counts, share_counts)
-def test_the_combine_kernel_reads_exactly_the_shares_that_wrote(blocks, shares):
-    stops, length, owners = lay_out(blocks, shares)
-    for stop, count, owner in zip(stops, blocks, owners, strict=True):
+@hypothesis.given(block_counts, split_counts)
+def test_the_combine_kernel_reads_exactly_the_splits_that_wrote(blocks, splits):
+    cost_ends, split_cost, owners = lay_out(blocks, splits)
+    for cost_end, count, owner in zip(cost_ends, blocks, owners, strict=True):
         if count:
-            first, last = split_kv.shares_of_unit(stop, count, length)
+            first, last = split_kv.splits_of_tile(cost_end, count, split_cost)
             assert list(range(first, last + 1)) == sorted(set(owner))
 
 
-@hypothesis.given(block_counts, share_counts, strategies.integers(1, 64))
-def test_no_two_pieces_write_the_same_rows(blocks, shares, queries):
+@hypothesis.given(block_counts, split_counts, strategies.integers(1, 64))
+def test_no_two_partials_write_the_same_rows(blocks, splits, queries):
     query_rows = len(blocks) * queries
-    later_pieces = [
-        share for owner in lay_out(blocks, shares)[2] for share in sorted(set(owner))[1:]
+    later_partials = [
+        split for owner in lay_out(blocks, splits)[2] for split in sorted(set(owner))[1:]
     ]
-    firsts = [split_kv.spare_row(query_rows, share, queries) for share in later_pieces]
+    firsts = [split_kv.spare_row(query_rows, split, queries) for split in later_partials]
     rows = [first + query for first in firsts for query in range(queries)]
     assert len(set(rows)) == len(rows)
-    assert all(query_rows <= row < split_kv.spare_row(query_rows, shares, queries) for row in rows)
+    assert all(query_rows <= row < split_kv.spare_row(query_rows, splits, queries) for row in rows)

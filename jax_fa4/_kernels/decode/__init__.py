@@ -1,1 +1,1 @@
-"""What the decode kernels of both architectures share: everything but the matrix products."""
+"""What the decode kernels of both architectures share: everything but the MMAs."""

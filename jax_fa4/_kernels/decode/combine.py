@@ -1,8 +1,8 @@
-"""The kernel that joins each query's partial results, adds the sink, and writes all of the output.
+"""The combine kernel: merges each query's partial results, adds the sink, and writes the output.
 
-A *team* of warps takes one query and head, and 128 of its dims. With many queries each has few
-pieces, and a team is one warp. With few, each may have hundreds, and a team is the whole CTA. The
-order of the sums is fixed, so the result repeats bit for bit.
+An output here is 128 dims of one query and head. With many queries each has few partials, and one
+warp takes an output. With few, each may have hundreds, and all the warps of a CTA divide them. The
+order of the additions is fixed, so the result repeats bit for bit.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.softmax import LOWEST, finish_row
-from jax_fa4._kernels.decode.splits import Line, Partials
+from jax_fa4._kernels.decode.splits import Partials, SplitPlan
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
 _WARPS = 8
 _WIDTH = 4  # dims in one load of a thread
-_AT_ONCE = 8  # pieces whose loads a thread has in flight together
-_SUM_BYTES = 32  # of shared memory, for one thread's `_Sum`
+_AT_ONCE = 8  # partials whose loads a thread has in flight together
+_PARTIAL_BYTES = 32  # of shared memory, for one thread's `_Partial`
 
 
 class Results(NamedTuple):
@@ -32,7 +32,7 @@ class Results(NamedTuple):
     sinks: cute.Tensor | None
 
 
-class _Sum(NamedTuple):
+class _Partial(NamedTuple):
     """A result over some of the keys, as `Partials` describes it."""
 
     maximum: Value
@@ -40,105 +40,115 @@ class _Sum(NamedTuple):
     out: Fragment
 
     @classmethod
-    def empty(cls) -> _Sum:
+    def empty(cls) -> _Partial:
         return cls(Float32(LOWEST), Float32(0.0), [Float32(0.0)] * _WIDTH)
 
     @classmethod
-    def load(cls, partials: Partials, row: Value, head: Value, dim: Value) -> _Sum:
+    def load(cls, partials: Partials, row: Value, head: Value, dim: Value) -> _Partial:
         softmax = ptx.load("global", ptx.address_of(partials.softmax, row, head), Float32, 2)
         out = ptx.load("global", ptx.address_of(partials.out, row, head, dim), Float32, _WIDTH)
         return cls(softmax[0], softmax[1], out)
 
     @classmethod
-    def take(cls, address: Value) -> _Sum:
+    def load_shared(cls, address: Value) -> _Partial:
         maximum, total = ptx.load("shared", address + 4 * _WIDTH, Float32, 2)
         return cls(maximum, total, ptx.load("shared", address, Float32, _WIDTH))
 
-    def put(self, address: Value) -> None:
+    def store_shared(self, address: Value) -> None:
         ptx.store("shared", address, self.out)
         ptx.store("shared", address + 4 * _WIDTH, [self.maximum, self.total])
 
 
-def _join(parts: list[_Sum], count: Value) -> _Sum:
-    """Of the first `count` parts. Any others must repeat one of those."""
+def _merge(parts: list[_Partial], count: Value) -> _Partial:
+    """Merges the first `count` parts. Any others must repeat one of those."""
     maximum = functools.reduce(ptx.maximum, (part.maximum for part in parts))
-    weights = [ptx.exp2(part.maximum - maximum) for part in parts]
-    weights = [ptx.where(Int32(i) < count, weight, 0.0) for i, weight in enumerate(weights)]
+    factors = [ptx.exp2(part.maximum - maximum) for part in parts]
+    factors = [ptx.where(Int32(i) < count, factor, 0.0) for i, factor in enumerate(factors)]
     total, *out = (
-        sum(x * weight for x, weight in zip(values, weights, strict=True))
+        sum(x * factor for x, factor in zip(values, factors, strict=True))
         for values in zip(*((part.total, *part.out) for part in parts), strict=True)
     )
-    return _Sum(maximum, total, out)
+    return _Partial(maximum, total, out)
 
 
 def launch(
-    stream: CUstream, line: Line, partials: Partials, results: Results, block_keys: int
+    stream: CUstream, plan: SplitPlan, partials: Partials, results: Results, block_keys: int
 ) -> None:
     _, heads, value_dim = results.out.shape
-    teams = line.units * line.unit_queries * heads
-    team_size = ptx.where(line.shares > _AT_ONCE * line.units, _WARPS, 1)
-    attention_combine(line, partials, results, team_size, block_keys).launch(
+    outputs = plan.tiles * plan.tile_queries * heads
+    warps_per_output = ptx.where(plan.splits > _AT_ONCE * plan.tiles, _WARPS, 1)
+    attention_combine(plan, partials, results, warps_per_output, block_keys).launch(
         grid=(
-            split_kv.ceil_div(teams, _WARPS // team_size),
+            split_kv.ceil_div(outputs, _WARPS // warps_per_output),
             split_kv.ceil_div(value_dim, 32 * _WIDTH),
             1,
         ),
         block=(32 * _WARPS, 1, 1),
-        smem=32 * _WARPS * _SUM_BYTES,
+        smem=32 * _WARPS * _PARTIAL_BYTES,
         stream=stream,
-        use_pdl=True,  # it starts, and reads the plan, as the first workers finish
+        use_pdl=True,  # it starts, and reads the plan, as the first decode CTAs finish
     )
 
 
 @cute.kernel
 def attention_combine(
-    line: Line, partials: Partials, results: Results, team_size: Int32, block_keys: Constexpr
+    plan: SplitPlan,
+    partials: Partials,
+    results: Results,
+    warps_per_output: Int32,
+    block_keys: Constexpr,
 ) -> None:
     rows, heads, value_dim = results.out.shape
     block, part, _ = cute.arch.block_idx()
-    is_alone = team_size == 1
-    team = ptx.where(is_alone, block * _WARPS + ptx.warp(), block)
-    member = ptx.where(is_alone, 0, ptx.warp())
-    head, query = team % heads, team // heads % line.unit_queries
-    index = team // heads // line.unit_queries
+    is_one_warp = warps_per_output == 1
+    output = ptx.where(is_one_warp, block * _WARPS + ptx.warp(), block)
+    warp = ptx.where(is_one_warp, 0, ptx.warp())
+    head, query = output % heads, output // heads % plan.tile_queries
+    index = output // heads // plan.tile_queries
     dim = (32 * part + ptx.lane()) * _WIDTH
-    if index < line.units:
-        unit = line.unit(index)
-        blocks = split_kv.block_count(unit, block_keys)
-        length = split_kv.share_length(line.length(), line.shares)
-        first_share, last_share = split_kv.shares_of_unit(line.stops[index], blocks, length)
+    if index < plan.tiles:
+        tile = plan.tile(index)
+        blocks = split_kv.block_count(tile, block_keys)
+        split_cost = split_kv.split_cost(plan.total_cost(), plan.splits)
+        first_split, last_split = split_kv.splits_of_tile(plan.cost_ends[index], blocks, split_cost)
         cute.arch.griddepcontrol_wait()
 
-        joined = _Sum.empty()
-        if (query < unit.rows) & (blocks > 0) & (dim < value_dim):
-            if member == 0:
-                joined = _Sum.load(partials, unit.row + query, head, dim)
-            share = first_share + 1 + member * _AT_ONCE
-            while share <= last_share:
-                more = _load_several(partials, line, (rows + query, head, dim), share, last_share)
-                joined = _join([joined, *more], last_share - share + 2)
-                share += team_size * _AT_ONCE
-        if team_size > 1:
-            joined = _join_warps(joined)
-        if (query < unit.slot_rows) & (dim < value_dim) & (member == 0):
-            _write(results, joined, (unit.row + query, head, dim), query < unit.rows)
+        merged = _Partial.empty()
+        if (query < tile.rows) & (blocks > 0) & (dim < value_dim):
+            if warp == 0:
+                merged = _Partial.load(partials, tile.row + query, head, dim)
+            split = first_split + 1 + warp * _AT_ONCE
+            while split <= last_split:
+                more = _load_several(partials, plan, (rows + query, head, dim), split, last_split)
+                merged = _merge([merged, *more], last_split - split + 2)
+                split += warps_per_output * _AT_ONCE
+        if warps_per_output > 1:
+            merged = _merge_warps(merged)
+        if (query < tile.slot_rows) & (dim < value_dim) & (warp == 0):
+            _write(results, merged, (tile.row + query, head, dim), query < tile.rows)
 
 
 def _load_several(
-    partials: Partials, line: Line, place: tuple[Value, Value, Value], first: Value, last: Value
-) -> list[_Sum]:
-    """The pieces in the shares from `first` on. Past `last` it loads that one again."""
-    first_row, head, dim = place
-    shares = [ptx.clamp(first + i, 0, last) for i in range(_AT_ONCE)]
-    rows = [split_kv.spare_row(first_row, share, line.unit_queries) for share in shares]
-    return [_Sum.load(partials, row, head, dim) for row in rows]
+    partials: Partials,
+    plan: SplitPlan,
+    coordinates: tuple[Value, Value, Value],
+    first: Value,
+    last: Value,
+) -> list[_Partial]:
+    """The partials of the splits from `first` on. Past `last` it loads that one again."""
+    first_row, head, dim = coordinates
+    splits = [ptx.clamp(first + i, 0, last) for i in range(_AT_ONCE)]
+    rows = [split_kv.spare_row(first_row, split, plan.tile_queries) for split in splits]
+    return [_Partial.load(partials, row, head, dim) for row in rows]
 
 
-def _join_warps(mine: _Sum) -> _Sum:
-    first = SharedMemory.of_kernel().base + ptx.lane() * _SUM_BYTES
-    mine.put(first + ptx.warp() * (32 * _SUM_BYTES))
+def _merge_warps(mine: _Partial) -> _Partial:
+    first = SharedMemory.of_kernel().base + ptx.lane() * _PARTIAL_BYTES
+    mine.store_shared(first + ptx.warp() * (32 * _PARTIAL_BYTES))
     cute.arch.sync_threads()
-    return _join([_Sum.take(first + warp * 32 * _SUM_BYTES) for warp in range(_WARPS)], _WARPS)
+    return _merge(
+        [_Partial.load_shared(first + warp * 32 * _PARTIAL_BYTES) for warp in range(_WARPS)], _WARPS
+    )
 
 
 def _sink(results: Results, head: Value) -> Value | None:
@@ -147,13 +157,13 @@ def _sink(results: Results, head: Value) -> Value | None:
 
 @cute.jit
 def _write(
-    results: Results, joined: _Sum, place: tuple[Value, Value, Int32], is_real: Value
+    results: Results, merged: _Partial, coordinates: tuple[Value, Value, Int32], is_real: Value
 ) -> None:
-    row, head, dim = place
+    row, head, dim = coordinates
     sink = _sink(results, head)
-    normaliser, lse, has_keys = finish_row(joined.maximum, joined.total, sink, is_real)
-    out = [ptx.where(has_keys, x * normaliser, 0.0) for x in joined.out]
+    normaliser, lse, has_keys = finish_row(merged.maximum, merged.total, sink, is_real)
+    out = [ptx.where(has_keys, x * normaliser, 0.0) for x in merged.out]
     words = ptx.pack(out, results.out.element_type)
-    ptx.store("global", ptx.address_of(results.out, *place), words)
+    ptx.store("global", ptx.address_of(results.out, *coordinates), words)
     if dim == 0:
         results.lse[row, head] = lse

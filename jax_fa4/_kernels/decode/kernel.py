@@ -1,16 +1,16 @@
-"""The decode kernel, given an architecture's matrix products. `split` explains the terms.
+"""The decode kernel, given an architecture's MMAs. `split_kv` says how CTAs divide the keys.
 
-    warps       role
-    0 to 3      attend: S' = K Q', softmax, O' += V' P', one partial result for each piece
-    4, 5        load K, load V
-    6           loads per-token scales
+    warps   role
+    0-3     consumer: S' = K Q', softmax, O' += V' P'; a partial result for each query tile
+    4, 5    load K, load V
+    6       loads per-token scales
 
-    pipeline        filled by           emptied by
-    keys        warp 4 (TMA)        the warpgroup, after K Q'
-    values      warp 5 (TMA)        the warpgroup, after V' P'
-    key_scales  warp 6 (cp.async)   the warpgroup, once it has read them
+    pipeline          producer            the consumer releases a stage
+    k_pipeline        warp 4 (TMA)        after K Q'
+    v_pipeline        warp 5 (TMA)        after V' P'
+    scale_pipeline    warp 6 (cp.async)   once it has read the scales
 
-The loaders run on into the next piece while the warpgroup finishes one. The workers of a share are
+The loaders run on into the next tile while the consumer finishes one. The CTAs of a split are
 neighbours in the grid and keep the same pace, so together they read whole rows of the cache.
 """
 
@@ -23,23 +23,23 @@ from typing import NamedTuple
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr, cute
 
-from jax_fa4._core.split_kv import Tiling, ceil_div
+from jax_fa4._core.split_kv import DecodeConfig, ceil_div
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.kv_source import KeyRows
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.decode import combine
-from jax_fa4._kernels.decode.consumer import Attender, Heads, Operands, Products
+from jax_fa4._kernels.decode.consumer import Consumer, ConsumerArguments, Heads, Mmas
 from jax_fa4._kernels.decode.loaders import load_blocks, load_scales
-from jax_fa4._kernels.decode.splits import Line, Partials, Share
+from jax_fa4._kernels.decode.splits import Partials, Split, SplitPlan
 from jax_fa4._kernels.decode.storage import THREADS, WARPS, Footprint, Storage, Types
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
-# Given the storage and the warp, it holds whatever the products need while the warpgroup works.
-OpenProducts = Callable[[Storage, Value], AbstractContextManager[Products]]
+# A context, given the storage and the warp, that holds any tensor memory while the consumer runs.
+OpenMmas = Callable[[Storage, Value], AbstractContextManager[Mmas]]
 
-# Per thread of (the attending warps, the others), by how many workers must fit the register file.
+# Per thread of (the consumer, the other warps), by how many CTAs must fit the register file.
 _REGISTERS = {2: (200, 56), 3: (120, 40)}
 
 
@@ -51,27 +51,27 @@ class Cache(NamedTuple):
 
 
 class HeadGroups(NamedTuple):
-    """A KV head's query heads go to one worker, unless they outnumber the scores' columns."""
+    """A KV head's query heads go to one CTA, unless they outnumber the scores' columns."""
 
     size: Int32
-    unit_heads: Int32
+    cta_heads: Int32
 
     @property
     def parts(self) -> Int32:
-        return ceil_div(self.size, self.unit_heads)
+        return ceil_div(self.size, self.cta_heads)
 
-    def of_worker(self, index: Value) -> Heads:
-        kv, first = index // self.parts, index % self.parts * self.unit_heads
-        count = ptx.clamp(self.size - first, 0, self.unit_heads)
-        return Heads(kv, kv * self.size + first, count, self.unit_heads)
+    def of_cta(self, index: Value) -> Heads:
+        kv, first = index // self.parts, index % self.parts * self.cta_heads
+        count = ptx.clamp(self.size - first, 0, self.cta_heads)
+        return Heads(kv, kv * self.size + first, count, self.cta_heads)
 
 
 def launch(
-    open_products: OpenProducts,
+    open_mmas: OpenMmas,
     stream: CUstream,
     sm_count: Int32,
     *,
-    tiling: Tiling,
+    config: DecodeConfig,
     q: cute.Tensor,
     k: cute.Tensor,
     v: cute.Tensor,
@@ -81,68 +81,75 @@ def launch(
     sinks: cute.Tensor | None,
     table: cute.Tensor,
     intervals: cute.Tensor,
-    stops: cute.Tensor,
+    cost_ends: cute.Tensor,
     out: cute.Tensor,
     lse: cute.Tensor,
     partial_out: cute.Tensor,
     partial_softmax: cute.Tensor,
-    unit_heads: Int32,
-    max_shares: Int32,
+    cta_heads: Int32,
+    max_splits: Int32,
     page_size: Int32,
     **given: Value,
 ) -> None:
     types = Types(q.element_type, k.element_type)
-    footprint = Footprint.choose(tiling, types, paged=page_table is not None)
-    groups = HeadGroups(q.shape[1] // k.shape[1], unit_heads)
-    workers_per_share = k.shape[1] * groups.parts
-    shares = sm_count * footprint.workers_per_sm // workers_per_share
-    shares = ptx.where(shares > max_shares, max_shares, ptx.where(shares > 0, shares, 1))
-    line, partials = Line(table, intervals, stops, shares), Partials(partial_out, partial_softmax)
+    footprint = Footprint.choose(config, types, paged=page_table is not None)
+    groups = HeadGroups(q.shape[1] // k.shape[1], cta_heads)
+    ctas_per_split = k.shape[1] * groups.parts
+    splits = sm_count * footprint.ctas_per_sm // ctas_per_split
+    splits = ptx.where(splits > max_splits, max_splits, ptx.where(splits > 0, splits, 1))
+    plan, partials = (
+        SplitPlan(table, intervals, cost_ends, splits),
+        Partials(partial_out, partial_softmax),
+    )
     scales = Scales.of(k_scale, k), Scales.of(v_scale, v)
-    operands = Operands(q, ScoreHook.take_from(given), scales, partials)
-    k_rows, v_rows = (tma.describe(x, tiling.box_rows) for x in (k, v))
+    arguments = ConsumerArguments(q, ScoreHook.take_from(given), scales, partials)
+    k_rows, v_rows = (tma.describe(x, config.box_rows) for x in (k, v))
     cache = Cache(k_rows, v_rows, page_table, page_size)
-    attention_decode(line, cache, operands, groups, footprint, open_products).launch(
-        grid=(workers_per_share, shares, 1),
+    attention_decode(plan, cache, arguments, groups, footprint, open_mmas).launch(
+        grid=(ctas_per_split, splits, 1),
         block=(2 * THREADS, 1, 1),
         smem=footprint.size(),
         stream=stream,
-        min_blocks_per_mp=max(footprint.workers_per_sm, 2),
+        min_blocks_per_mp=max(footprint.ctas_per_sm, 2),
         preferred_smem_carveout=100,
     )
-    combine.launch(stream, line, partials, combine.Results(out, lse, sinks), tiling.keys)
+    combine.launch(stream, plan, partials, combine.Results(out, lse, sinks), config.keys)
 
 
 @cute.kernel
 def attention_decode(
-    line: Line,
+    plan: SplitPlan,
     cache: Cache,
-    operands: Operands,
+    arguments: ConsumerArguments,
     groups: HeadGroups,
     footprint: Constexpr,
-    open_products: Constexpr,
+    open_mmas: Constexpr,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    worker, share_index, _ = cute.arch.block_idx()
-    heads = groups.of_worker(worker)
-    share = Share.of(line, share_index, footprint.tiling.keys)
-    key_rows = KeyRows(footprint.tiling.box_rows, cache.page_table, cache.page_size)
+    cta, split_index, _ = cute.arch.block_idx()
+    heads = groups.of_cta(cta)
+    split = Split.of(plan, split_index, footprint.config.keys)
+    key_rows = KeyRows(footprint.config.box_rows, cache.page_table, cache.page_size)
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, footprint)
     memory.initialise_barriers()
 
-    attender_registers, loader_registers = _REGISTERS[max(footprint.workers_per_sm, 2)]
+    consumer_registers, loader_registers = _REGISTERS[max(footprint.ctas_per_sm, 2)]
     warp = ptx.warp()
     if warp < WARPS:
-        cute.arch.setmaxregister_increase(attender_registers)
-        with open_products(storage, warp) as products:
-            Attender(products, storage, footprint, operands, share, heads).run()
+        cute.arch.setmaxregister_increase(consumer_registers)
+        with open_mmas(storage, warp) as mmas:
+            Consumer(mmas, storage, footprint, arguments, split, heads).run()
     else:
         cute.arch.setmaxregister_decrease(loader_registers)
         if warp == WARPS:
-            load_blocks(share, key_rows, tma.Rows.of(cache.k), heads.kv, storage.keys, storage.k)
+            load_blocks(
+                split, key_rows, tma.Rows.of(cache.k), heads.kv, storage.k_pipeline, storage.k
+            )
         elif warp == WARPS + 1:
-            load_blocks(share, key_rows, tma.Rows.of(cache.v), heads.kv, storage.values, storage.v)
+            load_blocks(
+                split, key_rows, tma.Rows.of(cache.v), heads.kv, storage.v_pipeline, storage.v
+            )
         elif warp == WARPS + 2:
-            if const_expr(footprint.tiling.token_scales):
-                load_scales(share, key_rows, operands.scales, heads.kv, storage)
+            if const_expr(footprint.config.token_scales):
+                load_scales(split, key_rows, arguments.scales, heads.kv, storage)

@@ -1,4 +1,4 @@
-"""The warps that stream a share's keys, values and scales into shared memory."""
+"""The warps that stream a split's keys, values and scales into shared memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cutlass import cute
 from jax_fa4._core.tiles import KeyBlocks
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.kv_source import KeyRows
-from jax_fa4._kernels.decode.splits import Share
+from jax_fa4._kernels.decode.splits import Split
 from jax_fa4._kernels.decode.storage import WORD_BYTES, Storage
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.barriers import Barrier
@@ -20,50 +20,50 @@ from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 @cute.jit
 def load_blocks(
-    share: Share,
+    split: Split,
     key_rows: KeyRows,
     array: tma.Rows,
     head: Value,
     pipeline: Pipeline,
     stages: SharedTile,
 ) -> None:
-    slots = pipeline.producer()
-    piece = share.first()
-    while piece.exists:
-        blocks = share.key_blocks(piece)
+    producer = pipeline.producer()
+    partial = split.first()
+    while partial.exists:
+        blocks = split.key_blocks(partial)
         first_key = blocks.start
         while blocks.includes(first_key):
-            rows = key_rows.box_starts(piece.unit, first_key, stages.rows)
-            stage = slots.wait()
+            rows = key_rows.box_starts(partial.tile, first_key, stages.rows)
+            stage = producer.wait()
             full = pipeline.full(stage)
             full.arrive_expecting(stages.size)
             key_rows.copy(array, stages[stage], rows, blocks.keys_to_load(first_key), head, full)
             first_key = blocks.after(first_key)
-        piece = share.after(piece)
+        partial = split.after(partial)
 
 
 @cute.jit
 def load_scales(
-    share: Share, key_rows: KeyRows, scales: tuple[Scales, Scales], head: Value, storage: Storage
+    split: Split, key_rows: KeyRows, scales: tuple[Scales, Scales], head: Value, storage: Storage
 ) -> None:
     """One head's scales are strided words, which TMA cannot gather."""
-    slots = storage.key_scales.producer()
-    piece = share.first()
-    while piece.exists:
-        blocks = share.key_blocks(piece)
+    producer = storage.scale_pipeline.producer()
+    partial = split.first()
+    while partial.exists:
+        blocks = split.key_blocks(partial)
         first_key = blocks.start
         while blocks.includes(first_key):
             sources = _scale_sources(key_rows, scales, head, blocks, first_key)
-            stage = slots.wait()
-            _copy_scales(storage, stage, sources, storage.key_scales.full(stage))
+            stage = producer.wait()
+            _copy_scales(storage, stage, sources, storage.scale_pipeline.full(stage))
             first_key = blocks.after(first_key)
-        piece = share.after(piece)
+        partial = split.after(partial)
     ptx.asm("cp.async.wait_all;")
 
 
 class _Source(NamedTuple):
     key: Value  # within the block
-    size: Value  # 0 past the unit's last key, which reads nothing and writes a zero
+    size: Value  # 0 past the tile's last key, which reads nothing and writes a zero
     addresses: list[Value]
 
 
@@ -86,6 +86,6 @@ def _scale_sources(
 def _copy_scales(storage: Storage, stage: Value, sources: list[_Source], full: Barrier) -> None:
     copy = f"cp.async.ca.shared.global [$0], [$1], {WORD_BYTES}, $2;"
     for key, size, addresses in sources:
-        for place, address in enumerate(addresses):
-            ptx.asm(copy, storage.scale_address(stage, key) + place * WORD_BYTES, address, size)
+        for which, address in enumerate(addresses):
+            ptx.asm(copy, storage.scale_address(stage, key) + which * WORD_BYTES, address, size)
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full.address)

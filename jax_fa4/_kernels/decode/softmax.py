@@ -1,11 +1,12 @@
 """The online softmax of transposed scores: a query is a column, and its keys span four warps.
 
-A true maximum per block would cost a reduction across the warpgroup for each column. Instead a
-column keeps its reference until some weight would outgrow float16, which one vote finds out; on
-ordinary data that happens in a piece's first block and hardly ever again.
+P is `2 ** (logit - reference)`, where a column's reference stands in for its running maximum. A
+true maximum would cost a reduction across the warpgroup for each column and block. Instead the
+reference stays until some P would outgrow float16, which one vote finds out. On ordinary data that
+happens in a partial's first block and hardly ever again.
 
-A per-token scale of V goes into the weight, and so into the reference: however small the scales
-are, the weights that matter stay in the middle of float16's range.
+A per-token scale of V is multiplied into P, so the reference allows for it too: however small the
+scales are, the entries of P that matter stay in the middle of float16's range.
 """
 
 from __future__ import annotations
@@ -23,29 +24,29 @@ from jax_fa4._kernels.decode.storage import THREADS, WARPS, WORD_BYTES
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-Grid = list[Fragment]  # a thread's part of a matrix, by row and then column
+ThreadMatrix = list[Fragment]  # a thread's part of a matrix, by row and then column
 
 _BARRIER = 1
-# A new reference gives the largest weight this exponent, so that with the threshold it stays below
-# 2^15, and a weight 2^21 times smaller still has all its bits in float16.
+# A new reference gives the largest P this exponent. With RESCALE_THRESHOLD on top it stays below
+# 2^15, and a P that is 2^21 times smaller still has all its bits in float16.
 _LARGEST_EXPONENT = 7.0
 # Keeps the float32 total finite where a key's scale is zero.
 _LEAST_SCALE_EXPONENT = -90.0
 
 
-def meet() -> None:
-    """A barrier of the attending warps."""
+def sync_consumer() -> None:
+    """A barrier of the consumer warpgroup."""
     ptx.sync_threads(_BARRIER, THREADS)
 
 
-def meet_and_vote(condition: Value) -> Boolean:
-    """Whether `condition` holds in any of their threads."""
+def any_in_consumer(condition: Value) -> Boolean:
+    """As `sync_consumer`, and tells whether `condition` holds in any of the threads."""
     text = f"barrier.red.or.aligned.pred $0, {_BARRIER}, {THREADS}, $1;"
     return ptx.asm(text, condition, results=[Boolean])[0]
 
 
 @dataclass(frozen=True)
-class Places:
+class ScoreLayout:
     """Which entries of the scores a thread holds."""
 
     warp: Value
@@ -53,18 +54,23 @@ class Places:
     columns: list[Value]
     column_lanes: int  # neighbouring lanes with different columns; the others repeat them
 
-    def reduce(self, values: Fragment, join: Callable, exchange: Value) -> Fragment:
-        """Joins each column's value over all threads. Between two calls there must be a `meet`."""
+    def reduce(self, values: Fragment, operation: Callable, scratch: Value) -> Fragment:
+        """Reduces each column's value over the warpgroup, through the shared memory at `scratch`.
+
+        Between two calls there must be a `sync_consumer`, as the second overwrites `scratch`.
+        """
         distance = self.column_lanes
         while distance < 32:
-            values = [join(x, cute.arch.shuffle_sync_bfly(x, distance)) for x in values]
+            values = [operation(x, cute.arch.shuffle_sync_bfly(x, distance)) for x in values]
             distance *= 2
-        rows = [exchange + column * (WARPS * WORD_BYTES) for column in self.columns]
+        rows = [scratch + column * (WARPS * WORD_BYTES) for column in self.columns]
         is_first = ptx.lane() < self.column_lanes
         for row, x in zip(rows, values, strict=True):
             ptx.asm("@$2 st.shared.f32 [$0], $1;", row + self.warp * WORD_BYTES, x, is_first)
-        meet()
-        return [functools.reduce(join, ptx.load("shared", row, Float32, WARPS)) for row in rows]
+        sync_consumer()
+        return [
+            functools.reduce(operation, ptx.load("shared", row, Float32, WARPS)) for row in rows
+        ]
 
 
 class ColumnSoftmax(NamedTuple):
@@ -77,8 +83,8 @@ class ColumnSoftmax(NamedTuple):
     def empty(cls, columns: int) -> ColumnSoftmax:
         return cls([Float32(LOWEST)] * columns, [Float32(0.0)] * columns)
 
-    def would_overflow(self, logits: Grid, exponents: Fragment) -> Boolean:
-        """Whether one of this thread's weights is too large. `exponents` are of V's scales."""
+    def would_overflow(self, logits: ThreadMatrix, exponents: Fragment) -> Boolean:
+        """Whether a P of this thread is too large. `exponents` are the log2 of V's scales."""
         excesses = [
             functools.reduce(ptx.maximum, map(operator.sub, row, self.references)) + exponent
             for row, exponent in zip(logits, exponents, strict=True)
@@ -86,23 +92,23 @@ class ColumnSoftmax(NamedTuple):
         return functools.reduce(ptx.maximum, excesses) > _LARGEST_EXPONENT + RESCALE_THRESHOLD
 
     def raised(
-        self, logits: Grid, exponents: Fragment, places: Places, exchange: Value
+        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, scratch: Value
     ) -> tuple[ColumnSoftmax, Fragment]:
-        """With references that suit `logits`, and the factors for what was summed so far."""
+        """With references that suit `logits`, and the factors that rescale O to them."""
         mine = [
             functools.reduce(ptx.maximum, map(operator.add, column, exponents))
             for column in zip(*logits, strict=True)
         ]
-        pairs = zip(self.references, places.reduce(mine, ptx.maximum, exchange), strict=True)
+        pairs = zip(self.references, layout.reduce(mine, ptx.maximum, scratch), strict=True)
         references = [ptx.maximum(old, largest - _LARGEST_EXPONENT) for old, largest in pairs]
         factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
         return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors
 
-    def absorb(self, logits: Grid) -> tuple[ColumnSoftmax, Grid]:
-        """Adds a block to the totals, and returns its weights."""
-        weights = [[ptx.exp2(x) for x in map(operator.sub, row, self.references)] for row in logits]
-        totals = [sum(new, old) for old, *new in zip(self.totals, *weights, strict=True)]
-        return self._replace(totals=totals), weights
+    def exponentiate(self, logits: ThreadMatrix) -> tuple[ColumnSoftmax, ThreadMatrix]:
+        """Adds a block to the totals, and returns its P."""
+        p = [[ptx.exp2(x) for x in map(operator.sub, row, self.references)] for row in logits]
+        totals = [sum(new, old) for old, *new in zip(self.totals, *p, strict=True)]
+        return self._replace(totals=totals), p
 
 
 def scale_exponent(scale: Value) -> Float32:

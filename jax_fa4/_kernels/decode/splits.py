@@ -1,4 +1,4 @@
-"""A worker's walk through its share of the line, piece by piece. `split` explains the terms."""
+"""A CTA's loop over the query tiles of its split. `split_kv` explains splits and their cost."""
 
 from __future__ import annotations
 
@@ -16,99 +16,101 @@ from jax_fa4._kernels.hardware.ptx import Value
 _WARP_SIZE = 32
 
 
-class Line(NamedTuple):
-    """The units, and where their key blocks lie on the line."""
+class SplitPlan(NamedTuple):
+    """The query tiles, and where each one's key blocks lie among those of all."""
 
     table: cute.Tensor
-    intervals: cute.Tensor  # [units, queries in a unit, 2]
-    stops: cute.Tensor  # [units]: the end of each one's stretch
-    shares: Int32
+    intervals: cute.Tensor  # [tiles, queries in a tile, 2]: each query's first key and end
+    cost_ends: cute.Tensor  # [tiles]: the running total of `split_kv.tile_cost`
+    splits: Int32
 
     @property
-    def units(self) -> Int32:
-        return self.stops.shape[0]
+    def tiles(self) -> Int32:
+        return self.cost_ends.shape[0]
 
     @property
-    def unit_queries(self) -> Int32:
+    def tile_queries(self) -> Int32:
         return self.intervals.shape[1]
 
-    def length(self) -> Int32:
-        return self.stops[self.units - 1]
+    def total_cost(self) -> Int32:
+        return self.cost_ends[self.tiles - 1]
 
-    def unit(self, index: Value) -> QueryTile:
+    def tile(self, index: Value) -> QueryTile:
         return read_tile("global.nc", ptx.address_of(self.table, index), QueryTile)
 
 
 class Partials(NamedTuple):
-    """What each piece leaves for the combine kernel, by the rows of `split_kv.spare_row` and head.
+    """The partial results, for the combine kernel. `split_kv.spare_row` explains their rows.
 
-    The maximum and the total stay apart: as one float32 lse, they would misweigh pieces with large
-    scores by more than float16's rounding.
+    The maximum and the total stay apart. Rounded into one float32 lse, they would put an error
+    larger than float16's rounding on a partial with large scores.
     """
 
     out: cute.Tensor  # [rows, heads, value dim]: the sum of 2 ** (logit - maximum) * value
     softmax: cute.Tensor  # [rows, heads, 2]: the maximum, and the sum of 2 ** (logit - maximum)
 
 
-class Piece(NamedTuple):
-    index: Value  # of its unit
-    unit: QueryTile
+class PartialRange(NamedTuple):
+    """The keys of one query tile that lie in one split, and so give one partial result."""
+
+    index: Value  # of the tile
+    tile: QueryTile
     start: Value  # its keys, counted from the start of the sequence
     end: Value
-    stop: Value  # where the unit ends on the line
+    cost_end: Value  # the tile's entry of `SplitPlan.cost_ends`
 
     @property
     def exists(self) -> Value:
         return self.start < self.end
 
     @property
-    def opens_unit(self) -> Value:
-        return self.start == self.unit.start
+    def is_first(self) -> Value:
+        return self.start == self.tile.start
 
 
 @dataclass(frozen=True)
-class Share:
-    """A worker's part of the line. Every role walks it alike, so their trip counts agree."""
+class Split:
+    """The positions `[begin, end)`. Every role loops with this, so their trip counts agree."""
 
-    line: Line
+    plan: SplitPlan
     index: Value
     begin: Value
     end: Value
     block_keys: int
 
     @classmethod
-    def of(cls, line: Line, index: Value, block_keys: int) -> Share:
-        line_length = line.length()
-        length = split_kv.share_length(line_length, line.shares)
-        end = ptx.clamp((index + 1) * length, 0, line_length)
-        return cls(line, index, index * length, end, block_keys)
+    def of(cls, plan: SplitPlan, index: Value, block_keys: int) -> Split:
+        total_cost = plan.total_cost()
+        split_cost = split_kv.split_cost(total_cost, plan.splits)
+        end = ptx.clamp((index + 1) * split_cost, 0, total_cost)
+        return cls(plan, index, index * split_cost, end, block_keys)
 
-    def key_blocks(self, piece: Piece) -> KeyBlocks:
-        return KeyBlocks(piece.unit, self.block_keys, piece.start, piece.end)
+    def key_blocks(self, partial: PartialRange) -> KeyBlocks:
+        return KeyBlocks(partial.tile, self.block_keys, partial.start, partial.end)
 
-    def first(self) -> Piece:
-        return self._piece_from(self.begin)
+    def first(self) -> PartialRange:
+        return self._partial_from(self.begin)
 
-    def after(self, piece: Piece) -> Piece:
-        return self._piece_from(piece.stop)
+    def after(self, partial: PartialRange) -> PartialRange:
+        return self._partial_from(partial.cost_end)
 
-    def _piece_from(self, place: Value) -> Piece:
-        index = _unit_at(self.line, place)
-        unit, stop = self.line.unit(index), self.line.stops[index]
-        blocks = split_kv.block_count(unit, self.block_keys)
-        first, last = (ptx.clamp(x - (stop - blocks), 0, blocks) for x in (place, self.end))
-        start, end = (unit.start + block * self.block_keys for block in (first, last))
-        return Piece(index, unit, start, end, stop)
+    def _partial_from(self, position: Value) -> PartialRange:
+        index = _tile_at(self.plan, position)
+        tile, cost_end = self.plan.tile(index), self.plan.cost_ends[index]
+        blocks = split_kv.block_count(tile, self.block_keys)
+        first, last = (ptx.clamp(x - (cost_end - blocks), 0, blocks) for x in (position, self.end))
+        start, end = (tile.start + block * self.block_keys for block in (first, last))
+        return PartialRange(index, tile, start, end, cost_end)
 
 
 @cute.jit
-def _unit_at(line: Line, place: Value) -> Int32:
-    """The first unit that stops after `place`, or the last. A warp tries 32 candidates at once."""
-    last = line.units - 1
-    found, candidates = Int32(0), line.units
+def _tile_at(plan: SplitPlan, position: Value) -> Int32:
+    """The first tile that ends after `position`, or the last. A 32-way search by one warp."""
+    last = plan.tiles - 1
+    found, candidates = Int32(0), plan.tiles
     while candidates > 1:
         candidates = split_kv.ceil_div(candidates, _WARP_SIZE)
         mine = ptx.clamp(found + (ptx.lane() + 1) * candidates - 1, 0, last)
-        passed = cute.arch.vote_ballot_sync(line.stops[mine] <= place)
+        passed = cute.arch.vote_ballot_sync(plan.cost_ends[mine] <= position)
         found += cute.arch.popc(passed) * candidates
     return ptx.clamp(found, 0, last)

@@ -1,15 +1,15 @@
-"""The matrix products of the Blackwell decode kernel. `decode.worker` is the rest.
+"""The MMAs of the Blackwell decode kernel. `decode.kernel` is the rest.
 
 A thread holds one key's scores and, for each 128 of the value dim, one row of O'. A 16-bit block is
-the left operand where it lies. An fp8 block is widened in registers and stored to tensor memory as
-the left operand, so shared memory, whose bandwidth would set the pace, never holds it in 16 bits.
+the A operand straight from shared memory. An fp8 block is widened in registers and becomes the A
+operand in tensor memory: shared memory's bandwidth would set the pace if it held the 16-bit copy.
 
-    tensor memory, from the worker's first column
-    left      the widened block: K, then V' in the same place
-    scores    S'
-    sums      O', one tile for each 128 rows
+    tensor memory, from the CTA's first column
+    widened   an fp8 block in 16 bits: K, then V' in the same columns
+    s         S'
+    o_tiles   O', one accumulator for each 128 rows
 
-The first warp issues the MMAs, and every warp waits for each product before it goes on.
+The first warp issues the MMAs, and every warp waits for each to finish before it goes on.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, cute
 
 from jax_fa4._kernels.decode import kernel
-from jax_fa4._kernels.decode.softmax import Grid, Places, meet
+from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix, sync_consumer
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
@@ -32,35 +32,35 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.hardware.tmem import LANES, TmemTile
 
-_TMEM_COLUMNS = tmem.COLUMNS // 2  # two workers share an SM
+_TMEM_COLUMNS = tmem.COLUMNS // 2  # two CTAs share an SM
 _CHUNK_BYTES = 16
 _STORE_COLUMNS = 32  # widened and stored at a time, which bounds the registers that this takes
 
-_Product = tuple[TmemTile, SharedTile | TmemTile, SharedTile]  # result, left, right
+_Mma = tuple[TmemTile, SharedTile | TmemTile, SharedTile]  # accumulator, A, B
 
 
 @dataclass(frozen=True)
-class BlackwellProducts:
-    """O' stays in tensor memory, so its `sums` hold nothing."""
+class BlackwellMmas:
+    """O' stays in tensor memory, so its `o` holds nothing."""
 
     storage: Storage
     warp: Value
-    left: TmemTile
-    score_tile: TmemTile
-    sum_tiles: list[TmemTile]
-    scored: PipelineState
-    summed: PipelineState
+    widened: TmemTile
+    s: TmemTile
+    o_tiles: list[TmemTile]
+    qk_consumer: PipelineState
+    pv_consumer: PipelineState
 
     @classmethod
-    def lay_out(cls, storage: Storage, warp: Value, start: Value) -> BlackwellProducts:
+    def lay_out(cls, storage: Storage, warp: Value, start: Value) -> BlackwellMmas:
         columns, parts = storage.q.rows, storage.v.columns // LANES
         widths = [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
         assert sum(widths) <= _TMEM_COLUMNS
-        left, scores, *sums = (
-            TmemTile(start + x.address, x.columns) for x in tmem.lay_out(*widths)
+        widened, s, *o = (TmemTile(start + x.address, x.columns) for x in tmem.lay_out(*widths))
+        states = (
+            PipelineState(x, 1, 0, Variable(Int32)) for x in (storage.qk_done, storage.pv_done)
         )
-        states = (PipelineState(x, 1, 0, Variable(Int32)) for x in (storage.scored, storage.summed))
-        return cls(storage, warp, left, scores, sums, *states)
+        return cls(storage, warp, widened, s, o, *states)
 
     @property
     def widening(self) -> Widening | None:
@@ -72,11 +72,11 @@ class BlackwellProducts:
         return 32 * self.warp + ptx.lane()
 
     @property
-    def places(self) -> Places:
-        return Places(self.warp, [self.row], list(range(self.storage.q.rows)), column_lanes=1)
+    def layout(self) -> ScoreLayout:
+        return ScoreLayout(self.warp, [self.row], list(range(self.storage.q.rows)), column_lanes=1)
 
     @property
-    def value_rows(self) -> list[Value]:
+    def o_rows(self) -> list[Value]:
         row, lane = self.row, ptx.lane()
         if self.widening:  # see `_widened_values`
             chunk = 2 * (lane & 3) + (self.warp & 1)
@@ -86,44 +86,44 @@ class BlackwellProducts:
     def order_query(self, words: Fragment) -> Fragment:
         return words
 
-    def scores(self, k: SharedTile) -> Grid:
+    def qk(self, k: SharedTile) -> ThreadMatrix:
         left: SharedTile | TmemTile = k
         if self.widening:
-            left = self.left.column_slice(0, k.columns // 2)
+            left = self.widened.column_slice(0, k.columns // 2)
             self._store(left, self._widened_keys(k, self.widening))
-            meet()
-        self._multiply([(self.score_tile, left, self.storage.q.T)], self.scored, accumulate=False)
-        return [self._load(self.score_tile)]
+            sync_consumer()
+        self._run([(self.s, left, self.storage.q.T)], self.qk_consumer, accumulate=False)
+        return [self._load(self.s)]
 
-    def zero_sums(self) -> Fragment:
-        for tile in self.sum_tiles:
+    def zero_o(self) -> Fragment:
+        for tile in self.o_tiles:
             self._store(tile, iter([Float32(0.0)] * tile.columns))
         return []
 
-    def rescale(self, sums: Fragment, factors: Fragment) -> Fragment:
-        for tile in self.sum_tiles:
+    def rescale_o(self, o: Fragment, factors: Fragment) -> Fragment:
+        for tile in self.o_tiles:
             self._store(tile, (x * by for x, by in zip(self._load(tile), factors, strict=True)))
-        return sums
+        return o
 
-    def add_values(self, sums: Fragment, v: SharedTile, weights: Grid) -> Fragment:
-        self._store_weights(weights[0])
-        products: list[_Product] = []
-        for part, result in enumerate(self.sum_tiles):
+    def pv(self, o: Fragment, v: SharedTile, p: ThreadMatrix) -> Fragment:
+        self._store_p(p[0])
+        mmas: list[_Mma] = []
+        for part, accumulator in enumerate(self.o_tiles):
             left: SharedTile | TmemTile = v.panel_slice(2 * part, 2).T
             if self.widening:
-                left = self.left.column_slice(0, v.rows // 2)[part]
+                left = self.widened.column_slice(0, v.rows // 2)[part]
                 self._store(left, self._widened_values(v.panel_slice(part, 1), self.widening))
-            products.append((result, left, self.storage.p.T))
+            mmas.append((accumulator, left, self.storage.p.T))
         ptx.fence_shared_for_async()
-        meet()
-        self._multiply(products, self.summed, accumulate=True)
-        return sums
+        sync_consumer()
+        self._run(mmas, self.pv_consumer, accumulate=True)
+        return o
 
-    def read(self, sums: Fragment) -> Grid:
-        return [self._load(tile) for tile in self.sum_tiles]
+    def read_o(self, o: Fragment) -> ThreadMatrix:
+        return [self._load(tile) for tile in self.o_tiles]
 
-    def _multiply(self, products: list[_Product], done: PipelineState, accumulate: bool) -> None:
-        _in_first_warp(self.warp, functools.partial(_start, products, done.first, accumulate))
+    def _run(self, mmas: list[_Mma], done: PipelineState, accumulate: bool) -> None:
+        _in_first_warp(self.warp, functools.partial(_issue, mmas, done.first, accumulate))
         done.wait()
         tmem.acquire()
 
@@ -138,16 +138,16 @@ class BlackwellProducts:
             part.of_warp(self.warp).store([next(row) for _ in range(part.columns)])
         tmem.finish_stores()
 
-    def _store_weights(self, weights: Fragment) -> None:
+    def _store_p(self, row: Fragment) -> None:
         p, key = self.storage.p, self.row
         text = (
             f"{{ .reg .b16 rounded; cvt.rn.{ptx.TYPE_NAMES[p.dtype]}.f32 rounded, $1;"
             " st.shared.b16 [$0], rounded; }"
         )
-        for column, weight in enumerate(weights):
+        for column, probability in enumerate(row):
             # Sliced so that eight addresses in registers serve all columns.
             chunk = p.row_slice(column & ~7, 8).chunk_address(column & 7, key >> 3)
-            ptx.asm(text, chunk + 2 * (key & 7), weight)
+            ptx.asm(text, chunk + 2 * (key & 7), probability)
 
     def _widened_keys(self, k: SharedTile, widening: Widening) -> Iterator[Value]:
         for chunk in range(k.columns // _CHUNK_BYTES):
@@ -157,8 +157,9 @@ class BlackwellProducts:
     def _widened_values(self, v: SharedTile, widening: Widening) -> Iterator[Value]:
         """One dim of all keys, where shared memory has all dims of one key.
 
-        Each matrix of a transposing load is here two keys by four chunks, in turn, so that every
-        lane gets two dims of the same two keys. Two warps load the same, and keep one dim each.
+        The eight rows of each matrix of a transposing `ldmatrix` alternate between two keys, over
+        four chunks, so that every lane gets two dims of the same two keys. Two warps load the same
+        bytes, and each keeps one of the dims.
         """
         lane, dim = ptx.lane(), self.warp >> 1
         key, chunk = 2 * (lane >> 3) + (lane & 1), (lane & 6) + (self.warp & 1)
@@ -169,10 +170,10 @@ class BlackwellProducts:
                 yield from widening.adjacent(four_keys)
 
 
-def _start(products: list[_Product], done: Barrier, accumulate: bool) -> None:
+def _issue(mmas: list[_Mma], done: Barrier, accumulate: bool) -> None:
     tmem.acquire()
-    for product in products:
-        tcgen05.multiply(*product, accumulate)
+    for mma in mmas:
+        tcgen05.multiply(*mma, accumulate)
     tcgen05.commit(done)
 
 
@@ -183,14 +184,14 @@ def _in_first_warp(warp: Value, action: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _open_products(storage: Storage, warp: Value) -> Iterator[BlackwellProducts]:
-    _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_answer, _TMEM_COLUMNS))
-    meet()
+def _open_mmas(storage: Storage, warp: Value) -> Iterator[BlackwellMmas]:
+    _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_holder, _TMEM_COLUMNS))
+    sync_consumer()
     tmem.acquire()
-    (start,) = ptx.load("shared", storage.tmem_answer, Int32)
-    yield BlackwellProducts.lay_out(storage, warp, start)
-    meet()
+    (start,) = ptx.load("shared", storage.tmem_holder, Int32)
+    yield BlackwellMmas.lay_out(storage, warp, start)
+    sync_consumer()
     _in_first_warp(warp, functools.partial(tmem.free, start, _TMEM_COLUMNS))
 
 
-launch = functools.partial(kernel.launch, _open_products)
+launch = functools.partial(kernel.launch, _open_mmas)

@@ -1,8 +1,8 @@
-"""The matrix products of the Hopper decode kernel. `decode.worker` is the rest.
+"""The MMAs of the Hopper decode kernel. `decode.kernel` is the rest.
 
-A 16-bit block is the left operand where it lies. An fp8 block goes through registers: 16-bit matrix
-loads fetch it, four codes to a word, and the widened words are the left operand. That leaves the
-head dim in another order, which Q and the output follow.
+A 16-bit block of K or V is the A operand straight from shared memory. An fp8 block goes through
+registers: `ldmatrix` fetches it as if it were 16-bit, four codes to a word, and the widened words
+are the A operand. That permutes the head dim, so Q and the output are permuted alike.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from jax_fa4._kernels.decode import kernel
-from jax_fa4._kernels.decode.softmax import Grid, Places, meet
+from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix, sync_consumer
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.fp8 import Widening
@@ -24,8 +24,8 @@ _CHUNK_BYTES = 16
 
 
 @dataclass(frozen=True)
-class HopperProducts:
-    """Its sums are a fragment for each 64 rows of O'."""
+class HopperMmas:
+    """Its `o` is an accumulator fragment for each 64 rows of O'."""
 
     storage: Storage
     warp: Value
@@ -36,12 +36,12 @@ class HopperProducts:
         return None if stored is wide else Widening(stored, wide, blackwell=False)
 
     @property
-    def places(self) -> Places:
+    def layout(self) -> ScoreLayout:
         columns = wgmma.thread_columns(self.storage.q.rows)
-        return Places(self.warp, wgmma.thread_rows(self.warp), columns, column_lanes=4)
+        return ScoreLayout(self.warp, wgmma.thread_rows(self.warp), columns, column_lanes=4)
 
     @property
-    def value_rows(self) -> list[Value]:
+    def o_rows(self) -> list[Value]:
         rows = wgmma.thread_rows(self.warp)
         if self.widening:  # the even bytes went to the upper row, and the odd ones to the lower
             even = 16 * self.warp + 2 * (ptx.lane() >> 2)
@@ -54,36 +54,36 @@ class HopperProducts:
         """Lane `t` of four loads codes `4t` to `4t + 3`, but supplies pairs `t` and `t + 4`."""
         return words[0::2] + words[1::2] if self.widening else words
 
-    def scores(self, k: SharedTile) -> Grid:
+    def qk(self, k: SharedTile) -> ThreadMatrix:
         left = self._widened_keys(k, self.widening) if self.widening else k
         return wgmma.split_rows(wgmma.multiply(left, self.storage.q.T).wait())
 
-    def zero_sums(self) -> list[Fragment]:
+    def zero_o(self) -> list[Fragment]:
         return [wgmma.zeros(self.storage.q.rows)] * (self.storage.v.columns // wgmma.ROWS)
 
-    def rescale(self, sums: list[Fragment], factors: Fragment) -> list[Fragment]:
+    def rescale_o(self, o: list[Fragment], factors: Fragment) -> list[Fragment]:
         by_entry = wgmma.join_rows([factors, factors])
-        return [[x * factor for x, factor in zip(part, by_entry, strict=True)] for part in sums]
+        return [[x * factor for x, factor in zip(part, by_entry, strict=True)] for part in o]
 
-    def add_values(self, sums: list[Fragment], v: SharedTile, weights: Grid) -> list[Fragment]:
-        p, widening = self.storage.p, self.widening
-        packed = ptx.pack(wgmma.join_rows(weights), p.dtype)
-        wgmma.store_transposed(p, packed + [0] * (p.rows // 4 - len(packed)), self.warp)
+    def pv(self, o: list[Fragment], v: SharedTile, p: ThreadMatrix) -> list[Fragment]:
+        shared_p, widening = self.storage.p, self.widening
+        packed = ptx.pack(wgmma.join_rows(p), shared_p.dtype)
+        wgmma.store_transposed(
+            shared_p, packed + [0] * (shared_p.rows // 4 - len(packed)), self.warp
+        )
         lefts: list[SharedTile | Fragment]
         if widening:
-            lefts = [self._widened_values(v, part, widening) for part in range(len(sums))]
+            lefts = [self._widened_values(v, part, widening) for part in range(len(o))]
         else:
-            lefts = [v.panel_slice(part, 1).T for part in range(len(sums))]
+            lefts = [v.panel_slice(part, 1).T for part in range(len(o))]
         ptx.fence_shared_for_async()
-        meet()
-        right = p.row_slice(0, self.storage.q.rows).T
-        running = [
-            wgmma.multiply(left, right, part) for left, part in zip(lefts, sums, strict=True)
-        ]
-        return [product.wait() for product in running]
+        sync_consumer()
+        right = shared_p.row_slice(0, self.storage.q.rows).T
+        issued = [wgmma.multiply(left, right, part) for left, part in zip(lefts, o, strict=True)]
+        return [mma.wait() for mma in issued]
 
-    def read(self, sums: list[Fragment]) -> Grid:
-        return [row for part in sums for row in wgmma.split_rows(part)]
+    def read_o(self, o: list[Fragment]) -> ThreadMatrix:
+        return [row for part in o for row in wgmma.split_rows(part)]
 
     def _widened_keys(self, k: SharedTile, widening: Widening) -> Fragment:
         lane = ptx.lane()
@@ -104,8 +104,8 @@ class HopperProducts:
 
 
 @contextmanager
-def _open_products(storage: Storage, warp: Value) -> Iterator[HopperProducts]:
-    yield HopperProducts(storage, warp)
+def _open_mmas(storage: Storage, warp: Value) -> Iterator[HopperMmas]:
+    yield HopperMmas(storage, warp)
 
 
-launch = functools.partial(kernel.launch, _open_products)
+launch = functools.partial(kernel.launch, _open_mmas)
