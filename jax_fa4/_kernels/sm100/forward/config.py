@@ -28,7 +28,7 @@ class ForwardConfig:
     tiles: int  # of queries, which share each block of keys
     fp8: bool
     scales_by_key: bool  # whether an fp8 cache's scales vary within a sequence
-    polynomial_period: int  # one pair of exponentials in so many avoids the special unit; 0: none
+    polynomial_period: int  # one pair of exponentials in so many avoids the MUFU; 0: none
     keys: int = 64  # in a block
     stages: int = 2  # of K, and of V
     output_stages: int = 1  # of one panel each
@@ -68,11 +68,11 @@ class ForwardConfig:
         key_width, value_width = tile_width(head_dim), tile_width(value_dim)
         # Tensor memory holds two outputs of 128 columns beside S and P.
         tiles = 2 if value_width <= 128 and key_width <= 192 else 1
-        # SM103's special unit is twice as fast as SM100's, and keeps up with the tensor cores.
+        # SM103's MUFU is twice as fast as SM100's, and keeps up with the tensor cores.
         period = 0 if arch == "sm_103a" else 8
         config = cls(key_width, value_width, tiles, fp8, scales_by_key, period)
-        # A softmax thread holds a row, and any scales by key; with fp8 it has fewer registers.
-        # A warp widens 32 keys.
+        # A softmax thread holds a row of S, and per-key scales if any, so those limit the block, as
+        # do the registers that fp8's fifth warpgroup takes. A warp widens 32 keys at a time.
         blocks = (64,) if scales_by_key else (96, 64) if fp8 else (128, 96, 80, 64)
         config = _first_that_fits(config, "keys", *blocks)
         config = _first_that_fits(config, "output_stages", 2, 1)

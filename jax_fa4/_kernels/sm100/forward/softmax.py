@@ -1,17 +1,31 @@
-"""Online softmax where one thread holds a whole row of scores."""
+"""The Blackwell forward's softmax warpgroups: a thread turns a whole row of S into a row of P."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Float32, Int32
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, const_expr
 
-from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD
-from jax_fa4._kernels.hardware import f32x2, ptx
+from jax_fa4._core.score_mod import Indices
+from jax_fa4._core.tiles import KeyBlocks
+from jax_fa4._kernels.common import score_hook
+from jax_fa4._kernels.common.forward_arguments import Arguments
+from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.common.score_hook import ScoreHook
+from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row
+from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
+from jax_fa4._kernels.sm100.forward.storage import SOFTMAX_WARPGROUP, Storage, thread_row
+from jax_fa4._kernels.sm100.packed_math import PackedMath
 
 _WORD_BITS = 32
+_PART_KEYS = 64  # of P, computed and stored at a time
 
 
 class RowSoftmax(NamedTuple):
@@ -22,8 +36,8 @@ class RowSoftmax(NamedTuple):
     def empty(cls) -> RowSoftmax:
         return cls(Float32(LOWEST), Float32(0.0))
 
-    def cover(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, Value]:
-        """Raises the maximum if these scores need that. The factor is for the output so far."""
+    def update_maximum(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, Value]:
+        """Raises the maximum if these scores need that. Also returns the factor that rescales O."""
         largest = f32x2.maximum(scores) * scale
         # A NaN becomes the maximum, and so reaches the result: the polynomial alone would drop it.
         stays = largest <= self.maximum + RESCALE_THRESHOLD
@@ -31,17 +45,19 @@ class RowSoftmax(NamedTuple):
         return RowSoftmax(ptx.where(stays, self.maximum, largest), self.total * factor), factor
 
 
-def weigh(scores: Fragment, scale: Value, maximum: Value, polynomial_period: int) -> Fragment:
-    """The P of scores whose base-2 logits are `scale` times as large."""
+def exponentiate(
+    scores: Fragment, scale: Value, maximum: Value, polynomial_period: int
+) -> Fragment:
+    """`2 ** (scores * scale - maximum)`. One pair in `polynomial_period` avoids the MUFU."""
     logits = f32x2.multiply_add(scores, scale, -maximum)
-    weights: Fragment = []
+    probabilities: Fragment = []
     for index in range(len(logits) // 2):
         pair = logits[2 * index : 2 * index + 2]
         if polynomial_period and index % polynomial_period == polynomial_period // 2:
-            weights += f32x2.exp2_by_polynomial(pair)
+            probabilities += f32x2.exp2_by_polynomial(pair)
         else:
-            weights += [ptx.exp2(x) for x in pair]
-    return weights
+            probabilities += [ptx.exp2(x) for x in pair]
+    return probabilities
 
 
 def scaled_by_key(row: Fragment, scales: Value) -> Fragment:
@@ -54,7 +70,8 @@ def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
     """`scores` with -inf outside the columns `[start, end)`, where `start <= end`."""
     result = []
     for first in range(0, len(scores), _WORD_BITS):
-        # With `& ~`, the assembler would fold this into every bit test, not unpack it once.
+        # A subtraction, because the assembler would fold `a & ~b` into each bit's test. This way it
+        # unpacks the word into predicates once.
         visible = _bits_from(start - first) - _bits_from(end - first)
         columns = enumerate(scores[first : first + _WORD_BITS])
         result += [ptx.where_bit(visible, bit, score, -math.inf) for bit, score in columns]
@@ -64,3 +81,166 @@ def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
 def _bits_from(bit: Value) -> Value:
     text = "{ .reg .s32 count; max.s32 count, $1, 0; shl.b32 $0, -1, count; }"  # 32 or more gives 0
     return ptx.asm(text, bit, results=[Int32], pure=True)[0]
+
+
+class RowContext(NamedTuple):
+    """What a softmax thread knows of its row for a whole work tile."""
+
+    start: Value  # the keys that it sees
+    end: Value
+    hook: ScoreHook
+    corner: Indices | None  # of the work tile's first query with key 0
+    separate_k_scale: Value | None  # a sequence's K scale, or 1 if `hook` has absorbed it
+
+
+@dataclass(frozen=True)
+class SoftmaxWarpgroup:
+    storage: Storage
+    arguments: Arguments
+    warp: Value
+
+    @property
+    def tile(self) -> Value:
+        return (self.warp >> 2) - SOFTMAX_WARPGROUP
+
+    @property
+    def row_in_work_tile(self) -> Value:
+        return self.tile * TILE_ROWS + thread_row(self.warp)
+
+    @cute.jit
+    def run(self) -> None:
+        config, work_tiles = self.storage.config, self.storage.scheduler.work_tiles()
+        by_key = config.scales_by_key
+        scale_consumer = self.storage.scale_pipeline.consumer()
+        parity, normaliser = Int32(0), Float32(1.0)
+        work = work_tiles.next()
+        while work.exists:
+            row, softmax = self.begin_row(work), RowSoftmax.empty()
+            blocks = self.storage.key_blocks(work)
+            for block in cutlass.range(blocks.count, unroll=1):
+                scale_stage = scale_consumer.wait() if const_expr(by_key) else None
+                first_key = blocks.first_key(block)
+                scores = self.masked_scores(blocks, row, first_key, scale_stage, parity)
+                softmax, factor = softmax.update_maximum(scores, row.hook.outer)
+                # Before the first P V, O is still the previous work tile's, and needs normalising.
+                self.send_factor(ptx.where(block == 0, normaliser, factor), softmax.maximum, parity)
+                total = self.send_p(scores, row.hook.outer, scale_stage)
+                softmax = softmax._replace(total=softmax.total + total)
+                parity ^= 1
+            normaliser = self.end_row(work, softmax)
+            work = work_tiles.next()
+        self.send_factor(normaliser, 0.0, parity)
+
+    def begin_row(self, work: WorkTile) -> RowContext:
+        address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_work_tile)
+        start, end = ptx.load("global.nc", address, Int32, 2)
+        hook, k_scale = self.arguments.hook, self.sequence_scale(self.arguments.k_scale, work)
+        corner = hook.corner(work.tile, work.head)
+        if k_scale is None:
+            return RowContext(start, end, hook, corner, None)
+        # The hook's scale is applied after the mask and the maximum, so it has to be positive.
+        is_positive = k_scale > 2.0**-64
+        hook = hook.times(ptx.where(is_positive, k_scale, 1.0))
+        return RowContext(start, end, hook, corner, ptx.where(is_positive, 1.0, k_scale))
+
+    def sink(self, work: WorkTile) -> Value | None:
+        return None if self.arguments.sinks is None else self.arguments.sinks[work.head]
+
+    def sequence_scale(self, scales: Scales | None, work: WorkTile) -> Value | None:
+        if scales is None or self.storage.config.scales_by_key:
+            return None
+        return scales.at(work.tile.key_row, work.head // self.arguments.group)
+
+    @cute.jit
+    def masked_scores(
+        self,
+        blocks: KeyBlocks,
+        row: RowContext,
+        first_key: Value,
+        scale_stage: Value,
+        parity: Value,
+    ) -> Fragment:
+        scores = [Float32(0.0)] * self.storage.config.keys
+        # Both branches wait for S. With the wait ahead of them, the assembler would replace the
+        # branch by predicates, and every block would pay for the masking.
+        if blocks.needs_mask(first_key):
+            scores = self.receive_scores(row, first_key, scale_stage, parity)
+            scores = masked(scores, row.start - first_key, row.end - first_key)
+        else:
+            scores = self.receive_scores(row, first_key, scale_stage, parity)
+        return scores
+
+    @cute.jit
+    def receive_scores(
+        self, row: RowContext, first_key: Value, scale_stage: Value | None, parity: Value
+    ) -> Fragment:
+        self.storage.s_pipeline.full(self.tile).wait(parity)
+        tmem.acquire()
+        scores = self.storage.s.of_warp(self.warp).load()
+        tmem.finish_loads()
+        self.storage.s_pipeline.empty(self.tile).arrive()
+        if const_expr(scale_stage is not None):
+            scores = scaled_by_key(scores, self.storage.scale_address(scale_stage, 0, 0))
+        if const_expr(row.separate_k_scale is not None):
+            if ~(row.separate_k_scale == 1.0):
+                scores = f32x2.multiply(scores, row.separate_k_scale)
+        return row.hook.apply(PackedMath(), scores, self.indices(row, first_key))
+
+    def indices(self, row: RowContext, first_key: Value) -> Indices | None:
+        if row.corner is None:
+            return None
+        keys = [first_key + key for key in range(self.storage.config.keys)]
+        return score_hook.spread(row.corner, self.row_in_work_tile, keys)
+
+    @property
+    def factor_address(self) -> Value:
+        return self.storage.factor_address(self.tile, thread_row(self.warp))
+
+    def send_factor(self, factor: Value, maximum: Value, parity: Value) -> None:
+        """Gives the correction its factor for O, and stores the maximum for `send_p`."""
+        # Once the previous P V is done, P is free. So is the factor's address, because that P V
+        # waited for the correction to read it.
+        self.storage.p_pipeline.empty(self.tile).wait(parity ^ 1)
+        ptx.store("shared", self.factor_address, [factor, maximum])
+        self.storage.factor_pipeline.full(self.tile).arrive()
+
+    def send_p(self, scores: Fragment, scale: Value, scale_stage: Value | None) -> Value:
+        """Stores P and returns its sum.
+
+        Each part reads the maximum back from shared memory with a volatile load, which pins its
+        exponentials there. Otherwise the assembler would move them all ahead of `send_factor`, and
+        run out of registers.
+        """
+        storage, p = self.storage, self.storage.p(self.tile).of_warp(self.warp)
+        row: Fragment = []
+        tmem.acquire()
+        for first in range(0, len(scores), _PART_KEYS):
+            maximum = ptx.load("volatile.shared", self.factor_address + 4, Float32)[0]
+            part = scores[first : first + _PART_KEYS]
+            probabilities = exponentiate(part, scale, maximum, storage.config.polynomial_period)
+            row += probabilities
+            if scale_stage is not None:
+                probabilities = scaled_by_key(
+                    probabilities, storage.scale_address(scale_stage, 1, first)
+                )
+            p.column_slice(first // 2, len(part) // 2).store(
+                ptx.pack(probabilities, storage.q.dtype)
+            )
+            tmem.finish_stores()
+        storage.p_pipeline.full(self.tile).arrive()
+        if scale_stage is not None:
+            storage.scale_pipeline.empty(scale_stage).arrive()
+        return f32x2.total(row)
+
+    @cute.jit
+    def end_row(self, work: WorkTile, softmax: RowSoftmax) -> Value:
+        """Writes the row's lse and returns its normaliser."""
+        arguments, row = self.arguments, self.row_in_work_tile
+        result = finish_row(softmax.maximum, softmax.total, self.sink(work), row < work.tile.rows)
+        factor, v_scale = result.normaliser, self.sequence_scale(arguments.v_scale, work)
+        if const_expr(v_scale is not None):
+            factor *= v_scale
+        if row < work.tile.slot_rows:
+            address = ptx.address_of(arguments.lse, work.tile.row + row, work.head)
+            ptx.store("global", address, [result.lse])
+        return ptx.where(result.has_keys, factor, 0.0)

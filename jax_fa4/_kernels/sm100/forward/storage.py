@@ -1,4 +1,4 @@
-"""Where the Blackwell forward keeps its tiles and barriers. `forward` says who uses which."""
+"""Where the Blackwell forward keeps its tiles and barriers. `kernel` says who uses which."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.forward.config import SCALE_STAGES, TILE_ROWS, ForwardConfig
 
 WARPS = 4  # in a warpgroup
-_S_COLUMNS, _P_COLUMNS = 128, 64  # set aside, even for a smaller block
+SOFTMAX_WARPGROUP = 2  # the first of them
+_S_COLUMNS, _P_COLUMNS = 128, 64  # of tensor memory, even for a smaller block
 
 
 def thread_row(warp: Value) -> Value:
@@ -32,7 +33,7 @@ class BlockStages:
 
     tile: SharedTile
     pipeline: Pipeline  # a full stage is ready for the tensor cores
-    loaded: Pipeline  # a full stage is as TMA left it: the same pipeline, unless there is widening to do
+    loaded: Pipeline  # a full stage is as TMA left it. Without widening, this is `pipeline`
     widening: Widening | None
 
     @classmethod
@@ -53,7 +54,10 @@ class BlockStages:
 
 @dataclass(frozen=True)
 class Storage:
-    """Where a pipeline has a stage for each tile of queries, each role counts the parity itself."""
+    """The pipelines of Q, S, P and the factors have one stage for each tile of queries.
+
+    Roles index those by tile and count the phase's parity themselves, without a `PipelineState`.
+    """
 
     config: ForwardConfig
     dtypes: tuple[type[Numeric], ...]  # of q, k and v
@@ -61,15 +65,15 @@ class Storage:
     k: BlockStages
     v: BlockStages
     out: SharedTile
-    row_factors: Value
+    row_factors: Value  # float32 [queries, 2]: the factor for O, and the running maximum
     key_scales: Value
-    starts: Value  # two words, which say where tensor memory and this storage start
-    queries: Pipeline
-    scales: Pipeline
-    scores: Pipeline
-    factors: Pipeline
-    weights: Pipeline
-    staged: Pipeline
+    base_addresses: Value  # two words, which say where tensor memory and this storage start
+    q_pipeline: Pipeline
+    scale_pipeline: Pipeline
+    s_pipeline: Pipeline
+    factor_pipeline: Pipeline
+    p_pipeline: Pipeline
+    out_pipeline: Pipeline
     scheduler: Scheduler
     tmem_start: Value = 0
 
@@ -96,21 +100,24 @@ class Storage:
             out=out,
             row_factors=memory.reserve(8 * config.queries),
             key_scales=memory.reserve(config.scale_bytes),
-            starts=memory.reserve(8),
-            queries=memory.pipeline(tiles, 1, 1),
-            scales=memory.pipeline(SCALE_STAGES, WARPS, tiles * WARPS),
-            scores=memory.pipeline(tiles, 1, WARPS),
-            factors=memory.pipeline(tiles, WARPS, WARPS),
-            weights=memory.pipeline(tiles, 2 * WARPS, 1),
-            staged=memory.pipeline(config.output_stages, WARPS, 1),
+            base_addresses=memory.reserve(8),
+            q_pipeline=memory.pipeline(tiles, 1, 1),
+            scale_pipeline=memory.pipeline(SCALE_STAGES, WARPS, tiles * WARPS),
+            s_pipeline=memory.pipeline(tiles, 1, WARPS),
+            factor_pipeline=memory.pipeline(tiles, WARPS, WARPS),
+            p_pipeline=memory.pipeline(tiles, 2 * WARPS, 1),
+            out_pipeline=memory.pipeline(config.output_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, QueryTile, WARPS * config.warpgroups - 1),
         )
 
     def for_role(self) -> Storage:
-        """The same, from registers of the calling role. One that all roles share tends to spill."""
-        base = cute.arch.make_warp_uniform(ptx.load("shared", self.starts + 4, Int32)[0])
+        """The same storage, at a base address that the calling role reloads from shared memory.
+
+        A base that all roles take from one register lives through them all, and tends to spill.
+        """
+        base = cute.arch.make_warp_uniform(ptx.load("shared", self.base_addresses + 4, Int32)[0])
         own = self.allocate(SharedMemory(base), self.config, *self.dtypes)
-        return replace(own, tmem_start=tmem.start_of(self.starts))
+        return replace(own, tmem_start=tmem.start_of(self.base_addresses))
 
     def key_blocks(self, work: WorkTile) -> KeyBlocks:
         return KeyBlocks.of(work.tile, self.config.keys)

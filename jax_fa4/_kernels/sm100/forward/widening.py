@@ -19,7 +19,7 @@ from jax_fa4._kernels.sm100.forward.storage import WARPS, BlockStages, Storage, 
 
 
 @dataclass(frozen=True)
-class Widener:
+class WideningWarpgroup:
     storage: Storage
     key_rows: KeyRows
     scales: tuple[Scales | None, Scales | None]
@@ -30,17 +30,17 @@ class Widener:
     def run(self) -> None:
         """Takes the blocks in the order in which they are loaded: K is one ahead of V."""
         storage, work_tiles = self.storage, self.storage.scheduler.work_tiles()
-        keys, values = storage.k.loaded.consumer(), storage.v.loaded.consumer()
-        scale_slots = storage.scales.producer()
+        k_consumer, v_consumer = storage.k.loaded.consumer(), storage.v.loaded.consumer()
+        scale_producer = storage.scale_pipeline.producer()
         work = work_tiles.next()
         while work.exists:
             blocks = storage.key_blocks(work).count
-            power = self.widen_keys(work, 0, keys, scale_slots)
+            power = self.widen_keys(work, 0, k_consumer, scale_producer)
             for block in cutlass.range(blocks, unroll=1):
                 next_power = power
                 if block + 1 < blocks:
-                    next_power = self.widen_keys(work, block + 1, keys, scale_slots)
-                self.widen(storage.v, values, power)
+                    next_power = self.widen_keys(work, block + 1, k_consumer, scale_producer)
+                self.widen(storage.v, v_consumer, power)
                 power = next_power
             work = work_tiles.next()
 
@@ -54,21 +54,24 @@ class Widener:
         return (self.warp & (WARPS - 1)) * 32 < self.storage.config.keys
 
     def widen_keys(
-        self, work: WorkTile, block: Value, keys: PipelineState, slots: PipelineState
+        self, work: WorkTile, block: Value, k_consumer: PipelineState, scale_producer: PipelineState
     ) -> Value | None:
-        """Also passes scales by key on to the softmax. Returns the part that V itself takes."""
+        """Widens a block of K, and sends any per-key scales to the softmax.
+
+        Returns the power of two that this thread's row of V is to be multiplied by, if any.
+        """
         storage = self.storage
         if not storage.config.scales_by_key:
-            self.widen(storage.k, keys, None)
+            self.widen(storage.k, k_consumer, None)
             return None
         blocks = storage.key_blocks(work)
         key = blocks.first_key(block) + thread_row(self.warp)
         place = self.key_rows.row_of(work.tile, key), work.head // self.group
         loaded = [scales.at(*place) for scales in self.scales if scales]
-        self.widen(storage.k, keys, None)  # while the scales are on their way
+        self.widen(storage.k, k_consumer, None)  # while the scales are on their way
         k_scale, v_scale = (ptx.where(blocks.is_loaded(key), scale, 0.0) for scale in loaded)
         split = SplitScale.of(v_scale, self.widening)
-        self.send_scales(slots, k_scale, split.for_weight)
+        self.send_scales(scale_producer, k_scale, split.for_weight)
         return split.for_value
 
     @cute.jit
@@ -80,9 +83,9 @@ class Widener:
         stages.pipeline.full(stage).arrive()
 
     @cute.jit
-    def send_scales(self, slots: PipelineState, k_scale: Value, v_scale: Value) -> None:
-        stage, key = slots.wait(), thread_row(self.warp)
+    def send_scales(self, scale_producer: PipelineState, k_scale: Value, v_scale: Value) -> None:
+        stage, key = scale_producer.wait(), thread_row(self.warp)
         if self.has_keys:
             ptx.store("shared", self.storage.scale_address(stage, 0, key), [k_scale])
             ptx.store("shared", self.storage.scale_address(stage, 1, key), [v_scale])
-        self.storage.scales.full(stage).arrive()
+        self.storage.scale_pipeline.full(stage).arrive()
