@@ -88,7 +88,9 @@ def main(_: Sequence[str]) -> int:
     for direction in ROLES:
         for causal in (False, True):
             version, code = peer_sass(direction, causal)
-            print(f"{direction}, {_mask_name(causal)}: one step, beside flash-attn-4 {version}\n")
+            print(
+                f"{direction}, {_mask_name(causal)}: one iteration, beside flash-attn-4 {version}\n"
+            )
             ours = work_by_role(our_sass(direction, causal), direction)
             worst = max(worst, compare(ours, work_by_role(code, direction)))
     print(f"The largest ratio is {worst:.3f}; the limit is {LIMIT}.")

@@ -1,6 +1,6 @@
-"""What each role does in one steady-state step, and the cycles that each unit needs for that.
+"""What each role does in one steady-state iteration, and the cycles that each unit needs for that.
 
-At head dim 128, a forward step is 256 queries by 128 keys, and a backward step 128 by 128.
+At head dim 128, a forward iteration is 256 queries by 128 keys, and a backward one 128 by 128.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ SHARED_BYTES = 128
 _MMA_FLOPS = 2 * 128 * 128 * 16
 _OPERAND_BYTES = 128 * 16 * 2
 _TILE_BYTES = 128 * 128 * 2
-# An instruction descriptor for 16-bit operands and float32 sums; the group holds N / 8 and M / 16.
+# An MMA's descriptor for 16-bit operands and a float32 accumulator. The group: N / 8 and M / 16.
 _DESCRIPTOR = re.compile(r"\b0x([48][0-9a-f]{2})[08]490\b")
 
 

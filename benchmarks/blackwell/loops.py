@@ -29,7 +29,7 @@ def count(instructions: Trip, *prefixes: str) -> int:
 def steady_trips(sass: str) -> list[Trip]:
     """One trip through each innermost loop, not counting the loops that spin on a barrier.
 
-    A trip takes the branches with the most products, copies and exponentials, then those with the
+    A trip takes the branches with the most MMAs, copies and exponentials, then those with the
     most signals to other warps, and then the fewest instructions. So every barrier is found ready,
     and no block is masked or rescaled.
     """
@@ -76,8 +76,8 @@ def _best_path(instructions: Trip, body: nx.DiGraph, head: int, tails: list[int]
     """Only loops without work or signals are left in `body`, so no cycle improves a path."""
 
     def cost(_: int, node: int, __: object) -> int:
-        step = [instructions[node]]
-        return 1 - count(step, *_WORK) * 10**8 - count(step, *_SIGNALS) * 10**4
+        visited = [instructions[node]]
+        return 1 - count(visited, *_WORK) * 10**8 - count(visited, *_SIGNALS) * 10**4
 
     costs, paths = nx.single_source_bellman_ford(body, head, weight=cost)
     return [instructions[node] for node in paths[min(tails, key=costs.__getitem__)]]

@@ -27,7 +27,7 @@ _WINDOW, _SHORT_WINDOW = 2**30, 256
 
 @dataclass(frozen=True)
 class Launch:
-    """One CTA that runs every work item."""
+    """One CTA that runs every work tile."""
 
     ptx: str
     record: object  # from the simulator
@@ -87,8 +87,8 @@ def _rewritten(ptx, parameters):
     for pattern, replacement in {
         # Three quarters of the instructions are arithmetic that reaches no address and no branch.
         r"(?m)^\s(?:(?:add|sub|mul|fma|neg|max|ex2|cvt)\S*\.f32\S*\s|mov\.b64\s.*\{).*": "",
-        # The only CTA claims items 0, 1, 2 and so on, and never has to wait for its turn.
-        rf"atom\.relaxed\.gpu\S* {register}, .*;": r"mov.b32 \1, %item; add.s32 %item, %item, 1;",
+        # The only CTA claims work tiles 0, 1, 2 and so on, and never waits at a semaphore.
+        rf"atom\.relaxed\.gpu\S* {register}, .*;": r"mov.b32 \1, %work; add.s32 %work, %work, 1;",
         rf"ld\.acquire\.gpu\S* {register}, .*;": r"mov.b32 \1, 1000000;",
         r"@leader red\.release\.gpu.*;": "",
         r"(tcgen05\.(ld|st)\.sync\.aligned\.32x32b)\.x(?:16|32)\.b32 (.*);": _sampled_columns,
@@ -110,7 +110,7 @@ def _rewritten(ptx, parameters):
 
     names = [f"kernel_param_{parameters + i}" for i in range(len(sizes))]
     declared = "".join(f", .param .align 64 .b8 {name}[{_DESCRIPTOR_BYTES}]" for name in names)
-    registers = "%item", "%row", "%start", "%zero"
+    registers = "%work", "%row", "%start", "%zero"
     prologue = "".join(f".reg .b32 {name}; mov.b32 {name}, 0;" for name in registers)
     for i, name in enumerate(names):
         pointer = f"%stand_in{i}"

@@ -1,4 +1,4 @@
-"""The Blackwell backward in the simulator: its sums in turns, its overlap, and padded THD."""
+"""The Blackwell backward in the simulator: its dQ semaphore, its overlap, and padded THD."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,7 @@ from jax_fa4._conformance.recipe import Recipe
 from tests.attention.backends import keywords, places
 
 # Up to four contributors to a dQ, key tiles that no query sees, and four heads to a dK and dV.
-MANY_TURNS = Recipe(
+MANY_CONTRIBUTORS = Recipe(
     "packed", queries=(260, 0, 30), keys=(500, 130, 400), slack=3, heads=(4, 1), ranges=(True, True)
 )
 SCHEDULES = [{"sm_count": 1}, {"sm_count": 2, "seed": 1}, {"sm_count": 16, "seed": 2}]
@@ -34,7 +34,7 @@ def simulate(call, backend="sm100", **settings):
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dim):
-    call = dataclasses.replace(MANY_TURNS, dims=(dim, dim), deterministic=True).call()
+    call = dataclasses.replace(MANY_CONTRIBUTORS, dims=(dim, dim), deterministic=True).call()
     first, *others = (simulate(call, **schedule)[0] for schedule in SCHEDULES)
     for results, name in itertools.product(others, ("dq", "dk", "dv")):
         assert results[name].tobytes() == first[name].tobytes(), name
@@ -42,23 +42,22 @@ def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dim):
 
 @pytest.mark.parametrize("backend", ["sm90", "sm100"])
 @pytest.mark.parametrize("heads_per_work_tile", [2, 4])
-def test_an_item_sums_any_share_of_a_group_of_heads(backend, heads_per_work_tile, monkeypatch):
-    """Left alone, the plan gives an item several heads only in batches too large to simulate."""
+def test_a_work_tile_sums_any_part_of_a_group_of_heads(backend, heads_per_work_tile, monkeypatch):
+    """Left alone, the plan gives a work tile several heads only in batches too big to simulate."""
     asked = []
     monkeypatch.setattr(
         backward_call, "_heads_per_work_tile", lambda *_: asked.append(True) or heads_per_work_tile
     )
-    call = dataclasses.replace(
-        MANY_TURNS, slack=10 + heads_per_work_tile
-    ).call()  # shapes of its own
+    slack = 10 + heads_per_work_tile  # shapes of its own
+    call = dataclasses.replace(MANY_CONTRIBUTORS, slack=slack).call()
     simulate(call, backend, sm_count=5, seed=1)
     assert asked
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_the_work_between_the_products_overlaps_them(dim):
-    steps = 5
-    recipe = Recipe("single", queries=(128 * steps,), keys=(128,), heads=(1, 1), dims=(dim, dim))
+def test_the_work_between_the_mmas_overlaps_them(dim):
+    blocks = 5
+    recipe = Recipe("single", queries=(128 * blocks,), keys=(128,), heads=(1, 1), dims=(dim, dim))
     trace = ["tcgen05.mma", "ex2", "sub.rn.f32x2", "tcgen05.ld"]
     _, report = simulate(recipe.call(), sm_count=1, trace=trace)
     backward = max(event.launch for event in report.events)
@@ -69,31 +68,31 @@ def test_the_work_between_the_products_overlaps_them(dim):
             x for x in report.events if (x.launch, x.warp) == place and x.opcode.startswith(opcode)
         ]
 
-    def by_step(found):
-        assert found and len(found) % steps == 0
-        return list(np.array(found).reshape(steps, -1))
+    def by_block(found):
+        assert found and len(found) % blocks == 0
+        return list(np.array(found).reshape(blocks, -1))
 
-    # No two consecutive products have the same accumulator.
-    names = iter(["S", *["dP", "dV", "S", "dK", "dQ"] * (steps - 1), "dP", "dV", "dK", "dQ"])
-    products = {}
+    # No two consecutive MMAs have the same accumulator.
+    names = iter(["S", *["dP", "dV", "S", "dK", "dQ"] * (blocks - 1), "dP", "dV", "dK", "dQ"])
+    mmas = {}
     for _, run in itertools.groupby(events("tcgen05.mma", 2), lambda event: event.column):
-        products.setdefault(next(names), []).append(list(run))
+        mmas.setdefault(next(names), []).append(list(run))
     assert next(names, None) is None
 
     def overlap(work, *wanted):
-        others = [event for name, step in wanted for event in products[name][step]]
+        others = [event for name, block in wanted for event in mmas[name][block]]
         return all(mine.may_overlap(other) for mine in work for other in others)
 
     t = 2
     for warp in range(8, 16):
-        p, ds = (by_step(events(opcode, warp))[t] for opcode in ("ex2", "sub"))
+        p, ds = (by_block(events(opcode, warp))[t] for opcode in ("ex2", "sub"))
         assert overlap(p, ("dK", t - 1), ("dQ", t - 1), ("dP", t))
         assert overlap(ds, ("dV", t), ("S", t + 1))
         assert not overlap(p, ("S", t)) and not overlap(p, ("dV", t))
         assert not overlap(ds, ("dP", t)) and not overlap(ds, ("dK", t))
     for warp in range(4, 8):
         loads = [x for x in events("tcgen05.ld", warp) if x.column < 128]
-        dq = by_step(loads)[t]
+        dq = by_block(loads)[t]
         assert overlap(dq, ("dP", t + 1), ("dV", t + 1))
         assert not overlap(dq, ("dQ", t)) and not overlap(dq, ("S", t + 2))
 

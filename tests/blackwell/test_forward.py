@@ -36,7 +36,7 @@ def check(*calls):
 
 def results_of(call):
     results = program(call, **SIMULATED)(call.arrays)
-    return {name: np.asarray(x).astype(np.float32) for name, x in results.items()}
+    return {name: np.asarray(x).astype(np.float32) for name, x in results.work_tiles()}
 
 
 @pytest.mark.verify
@@ -47,7 +47,7 @@ def test_sm103_which_has_no_polynomial(monkeypatch):
 
 @pytest.mark.parametrize("fields", [D128, BY_TOKEN], ids=["16-bit", "fp8"])
 def test_any_order_of_warps_and_any_number_of_sms_give_the_same_bits(fields):
-    """Items of no, one, two and several blocks follow each other, and some SMs get no item."""
+    """Work tiles of no, one, two and several blocks follow each other, and some SMs get none."""
     queries, keys = (300, 40, 0, 257, 20, 130, 33), (520, 0, 50, 1, 129, 0, 96)
     call = forward_call("packed", queries, keys, slack=2, **fields)
     check(call)
@@ -74,13 +74,13 @@ def test_the_output_is_rescaled_only_when_the_maximum_has_risen_by_8(rise, resca
     assert [x.warp for x in stores if x.column == first_column] == [6] * rescaled_blocks
 
 
-def test_a_softmax_overlaps_the_other_tiles_products_even_from_one_item_into_the_next():
-    blocks, items = 4, 2
-    call = forward_call("single", (256,), (128 * blocks,), **D128, heads=(items, 1))
+def test_a_softmax_overlaps_the_other_tiles_mmas_even_across_work_tiles():
+    blocks, work_tiles = 4, 2
+    call = forward_call("single", (256,), (128 * blocks,), **D128, heads=(work_tiles, 1))
     with session(sm_count=1, trace=["tcgen05.mma", "tcgen05.ld", "tcgen05.st", "ex2"]) as report:
         results_of(call)
 
-    def products(column):  # the first instruction of each
+    def mmas(column):  # the first instruction of each
         chosen = [x for x in report.events if x.opcode.startswith("tcgen05.mma")]
         return [x for x in chosen if x.column == column]
 
@@ -89,17 +89,17 @@ def test_a_softmax_overlaps_the_other_tiles_products_even_from_one_item_into_the
         pairs = itertools.pairwise(own)
         return [x for x, y in pairs if x.opcode.startswith("ex2") and ".st" in y.opcode]
 
-    scores, sums = products(0), [products(256), products(384)]
+    qk, pv = mmas(0), [mmas(256), mmas(384)]
     for tile, warp in enumerate((8, 12)):
         softmaxes, other = exponentials(warp), 1 - tile
-        assert len(softmaxes) // 2 == len(sums[tile]) == len(scores) // 2 == blocks * items
-        for step, half in itertools.product(range(1, blocks * items - 1), range(2)):
-            softmax = softmaxes[2 * step + half]
-            assert scores[2 * step + tile].happens_before(softmax)
-            assert softmax.happens_before(sums[tile][step])
-            assert softmax.may_overlap(scores[2 * step + tile + 1])
-            assert softmax.may_overlap(sums[other][step - other])
-            assert softmax.may_overlap(scores[2 * step + tile + 2])  # even its own next Q K'
+        assert len(softmaxes) // 2 == len(pv[tile]) == len(qk) // 2 == blocks * work_tiles
+        for iteration, half in itertools.product(range(1, blocks * work_tiles - 1), range(2)):
+            softmax = softmaxes[2 * iteration + half]
+            assert qk[2 * iteration + tile].happens_before(softmax)
+            assert softmax.happens_before(pv[tile][iteration])
+            assert softmax.may_overlap(qk[2 * iteration + tile + 1])
+            assert softmax.may_overlap(pv[other][iteration - other])
+            assert softmax.may_overlap(qk[2 * iteration + tile + 2])  # even its own next Q K'
 
 
 def test_the_polynomial_is_within_a_fifth_of_float16s_rounding_and_zero_for_masked_scores():
@@ -140,7 +140,7 @@ def test_scales_of_any_sign(form):
 
 
 @pytest.mark.parametrize(("size", "stored_size"), [(1e-5, 100), (1e4, 0.05)])
-def test_value_scales_that_would_take_the_weights_out_of_float16(size, stored_size):
+def test_value_scales_that_would_take_p_out_of_float16(size, stored_size):
     call = forward_call("dense", (40,), (700,), **BY_TOKEN)
     v = np.clip(call.arrays["v"].astype(np.float32), -4, 4) * stored_size
     check(call.with_arrays(v=v.astype(E4M3), v_scale=call.arrays["v_scale"] * np.float32(size)))
@@ -158,10 +158,8 @@ def test_every_finite_code(stored):
     attend = functools.partial(
         jax_fa4.attention, scale=1.0, window_size=(0, 0), return_lse=True, **SIMULATED
     )
-    out, lse = (
-        attend(0 * q, k, kv)[0],
-        attend(q, k, kv)[1],
-    )  # a score of 0 has a weight of exactly 1
+    # A score of 0 has a P of exactly 1.
+    out, lse = attend(0 * q, k, kv)[0], attend(q, k, kv)[1]
     np.testing.assert_array_equal(out.astype(np.float32), kv.astype(np.float32))
     np.testing.assert_allclose(lse.ravel(), codes.astype(np.float32), rtol=1e-6, atol=2e-4)
 

@@ -19,13 +19,13 @@ PADDED_THD = {
     "cu_seqlens_k": [0, 104, 248],
     "seqused_k": [100, 60],
 }
-# The shapes of q and of k and v, and the layout. Twice the steps take several times as long.
+# The shapes of q and of k and v, and the layout. Twice the blocks take several times as long.
 PROBLEMS = {
-    # Forward: two steps, the second rescaling. Backward: two items, which take turns at a dQ.
+    # Forward: two blocks, the second rescaling. Backward: two work tiles that sum into one dQ.
     "dense": ((1, 256, 1, 128), (1, 256, 1, 128), {}),
-    # Ragged tiles and two items in both passes, and a backward item of padding alone.
+    # Ragged tiles and two work tiles in both passes, and a backward work tile of padding alone.
     "padded THD": ((184, 1, 64), (248, 1, 64), PADDED_THD),
-    "one step": ((1, 128, 1, 64), (1, 128, 1, 64), {}),
+    "one block": ((1, 128, 1, 64), (1, 128, 1, 64), {}),
 }
 
 
@@ -53,11 +53,11 @@ def without_waits_for_stores(ptx):
     return ptx.replace("tcgen05.wait::st.sync.aligned;", "")
 
 
-def without_the_first_wait_of_the_products(ptx):
+def without_the_first_wait_of_the_mma_warp(ptx):
     """That is the wait for K, or for the Q that goes with it."""
     before, after = ptx.split("tcgen05.mma", 1)
     waits = list(re.finditer(r"RETRY: mbarrier[^;]*;[^;]*;", before[: before.rindex("elect.sync")]))
-    received = before.rindex("mbarrier.arrive")  # the work item
+    received = before.rindex("mbarrier.arrive")  # the work tile
     wait = next(x for x in waits if x.start() > received)
     return f"{before[: wait.start()]}{before[wait.end() :]}tcgen05.mma{after}"
 
@@ -67,10 +67,10 @@ def without_the_first_wait_of_the_products(ptx):
     ("plant", "verdict"),
     [
         (without_waits_for_stores, "invalid_lifecycle"),  # a store may outlive the allocation
-        (without_the_first_wait_of_the_products, "potential_race"),
+        (without_the_first_wait_of_the_mma_warp, "potential_race"),
     ],
 )
 def test_a_planted_fault_is_found(kernel, plant, verdict, tmp_path):
-    launch = launches("one step")[kernel]
+    launch = launches("one block")[kernel]
     report = checker.check(dataclasses.replace(launch, ptx=plant(launch.ptx)), tmp_path)
     assert report["result"] == verdict, report["diagnostics"][:3]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from jax_fa4._core.tiles import tile_width
 
-TILE = 128  # keys in a work item, and queries in a step
-# Per thread, in four warpgroups that start with 128 each. The drain keeps those.
+TILE = 128  # keys in a work tile, and queries in a block
+# Per thread, in four warpgroups that start with 128 each. The drain warpgroup keeps its 128.
 CONTROL_REGISTERS, ELEMENTWISE_REGISTERS = 48, 168
 
 
@@ -15,11 +15,11 @@ CONTROL_REGISTERS, ELEMENTWISE_REGISTERS = 48, 168
 class BackwardConfig:
     width: int  # of Q, K and V alike: K and V swap buffers
     query_stages: int
-    cotangent_stages: int
-    result_stages: int  # of 16 KB each
+    dout_stages: int
+    staging_stages: int  # of the buffer through which dQ, dK and dV leave, 16 KB each
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> BackwardConfig:
         if tile_width(max(head_dim, value_dim)) == 64:
-            return cls(64, query_stages=3, cotangent_stages=2, result_stages=4)
-        return cls(128, query_stages=2, cotangent_stages=1, result_stages=2)
+            return cls(64, query_stages=3, dout_stages=2, staging_stages=4)
+        return cls(128, query_stages=2, dout_stages=1, staging_stages=2)

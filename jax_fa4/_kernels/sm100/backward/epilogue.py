@@ -1,8 +1,9 @@
-"""How dQ, dK and dV leave the Blackwell backward: all three alike, summed in turns.
+"""How dQ, dK and dV leave the Blackwell backward. Each is summed over its contributors alike.
 
-A warpgroup drains an accumulator into a pipeline in shared memory, and a warp writes that out. A stage
-holds 32 columns of float32 for the sum in global memory, or 64 columns of the finished gradient.
-The warpgroup waits for the turn and the warp passes it on, so the two latencies overlap.
+The drain warpgroup moves an accumulator from tensor memory to a staging buffer in shared memory,
+and the writer warp copies that out. A stage holds 32 columns of float32, to be added in global
+memory, or, from the last contributor, 64 columns of the finished gradient. The warpgroup acquires
+the gradient's semaphore and the writer releases it, so the two latencies overlap.
 """
 
 from __future__ import annotations
@@ -26,63 +27,63 @@ from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.storage import Accumulators, Storage
 
-DV, DK = range(2)  # the stages of the pipeline `key_gradients`, and the blocks of `dkv_accum`
+DV, DK = range(2)  # the stages of `dkv_pipeline`, and the blocks of `dkv_accum`
 _PART_COLUMNS = 32
 _PARTS_IN_REGISTERS = 3
-_VECTOR_STRIDE = 16 * TILE  # a part lies as in registers: four floats of each thread in turn
+_VECTOR_STRIDE = 16 * TILE  # a part interleaves the threads, four floats from each at a time
 _PART_BYTES = 4 * _PART_COLUMNS * TILE
 
 
-class Share(NamedTuple):
-    """One contribution to a tile of a gradient."""
+class Contribution(NamedTuple):
+    """A work tile's part in one block of a gradient, and that block's addresses."""
 
-    turn: Contributor
-    sum: Int64
-    counter: Int64
+    contributor: Contributor
+    accum: Int64  # the float32 sum of the contributors so far
+    semaphore: Int64
 
     @classmethod
-    def of_step(cls, arguments: Arguments, block: QueryBlock) -> Share:
+    def to_dq(cls, arguments: Arguments, block: QueryBlock) -> Contribution:
         arrays = arguments.dq_accum, arguments.dq_semaphores
         return cls(block.contributor, *(ptx.address_of(x, block.index, block.head) for x in arrays))
 
     @classmethod
-    def of_item(cls, arguments: Arguments, work: WorkTile, which: Value) -> Share:
-        steps, arrays = arguments.blocks(TILE), (arguments.dkv_accum, arguments.dkv_semaphores)
-        place = work.index, steps.kv_head(work), which
-        return cls(steps.dkv_contributor(work), *(ptx.address_of(x, *place) for x in arrays))
+    def to_dkv(cls, arguments: Arguments, work: WorkTile, which: Value) -> Contribution:
+        blocks, arrays = arguments.blocks(TILE), (arguments.dkv_accum, arguments.dkv_semaphores)
+        place = work.index, blocks.kv_head(work), which
+        return cls(blocks.dkv_contributor(work), *(ptx.address_of(x, *place) for x in arrays))
 
 
 class Source(NamedTuple):
-    """An accumulator, and the stage of a pipeline that guards it."""
+    """An accumulator, and the pipeline that guards it."""
 
     tile: TmemTile
     pipeline: Pipeline
-    stages: PipelineState
+    consumer: PipelineState
 
 
 @dataclass(frozen=True)
-class Drain:
-    """The role of a warpgroup. A thread holds one row."""
+class DrainWarpgroup:
+    """Moves gradients from tensor memory to the staging buffer. A thread holds one row."""
 
     storage: Storage
     arguments: Arguments
     accumulators: Accumulators  # this warp's lanes
     row: Value
-    query_gradients: PipelineState
-    slots: PipelineState
-    scale: Value  # of the current item's dQ and dK
+    dq_consumer: PipelineState
+    staging_producer: PipelineState
+    scale: Value  # of the current work tile's dQ and dK
 
     @classmethod
     def start(
         cls, storage: Storage, arguments: Arguments, accumulators: Accumulators, row: Value
-    ) -> Drain:
-        states = storage.query_gradients.consumer(), storage.staged.producer()
+    ) -> DrainWarpgroup:
+        states = storage.dq_pipeline.consumer(), storage.staging_pipeline.producer()
         return cls(storage, arguments, accumulators, row, *states, arguments.scale)
 
     @cute.jit
     def run(self) -> None:
-        arguments, pipeline = self.arguments, self.storage.key_gradients
-        work_tiles, stages = self.storage.scheduler.work_tiles(), pipeline.consumer()
+        arguments, pipeline = self.arguments, self.storage.dkv_pipeline
+        work_tiles, dkv_consumer = self.storage.scheduler.work_tiles(), pipeline.consumer()
         work = work_tiles.next()
         while work.exists:
             rescaling = arguments.rescaling(work)
@@ -92,21 +93,25 @@ class Drain:
                 if work.tile.query_tiles == 0:
                     self.stage_zeros()
                 else:
-                    source = Source(self.accumulators.dv[which], pipeline, stages)
+                    source = Source(self.accumulators.dv[which], pipeline, dkv_consumer)
                     scale = ptx.where(which == DK, dk_scale, rescaling.dv or 1.0)
-                    share = Share.of_item(arguments, work, which)
-                    self.drain(source, share, scale, self.row < work.tile.rows)
+                    contribution = Contribution.to_dkv(arguments, work, which)
+                    self.drain(source, contribution, scale, self.row < work.tile.rows)
             work = work_tiles.next()
 
     def visit(self, block: QueryBlock) -> None:
-        source = Source(self.accumulators.dq, self.storage.query_gradients, self.query_gradients)
-        self.drain(source, Share.of_step(self.arguments, block), self.scale, None)
+        source = Source(self.accumulators.dq, self.storage.dq_pipeline, self.dq_consumer)
+        self.drain(source, Contribution.to_dq(self.arguments, block), self.scale, None)
 
     @cute.jit
-    def drain(self, source: Source, share: Share, scale: Value, is_real: Value | None) -> None:
-        semaphore.acquire(share.turn, share.counter, self.arguments.deterministic != 0)
-        if share.turn.is_last:
-            self.stage_gradient(source, share, scale, is_real)
+    def drain(
+        self, source: Source, contribution: Contribution, scale: Value, is_real: Value | None
+    ) -> None:
+        semaphore.acquire(
+            contribution.contributor, contribution.semaphore, self.arguments.deterministic != 0
+        )
+        if contribution.contributor.is_last:
+            self.stage_gradient(source, contribution, scale, is_real)
         else:
             self.stage_contribution(source)
 
@@ -114,7 +119,7 @@ class Drain:
         """Frees the accumulator as early as the registers allow, whatever the writer is doing."""
         first_part = source.tile.column_slice(0, _PART_COLUMNS)
         parts = [first_part[i] for i in range(source.tile.columns // _PART_COLUMNS)]
-        stage = source.stages.wait()
+        stage = source.consumer.wait()
         tmem.acquire()
         for part in parts[:-_PARTS_IN_REGISTERS]:
             self.stage_floats(part.load())
@@ -125,20 +130,20 @@ class Drain:
             self.stage_floats(values)
 
     def stage_gradient(
-        self, source: Source, share: Share, scale: Value, is_real: Value | None
+        self, source: Source, contribution: Contribution, scale: Value, is_real: Value | None
     ) -> None:
         """Adds what the others have summed. A row that is not real gets zeros, whatever it held."""
-        width = self.storage.results.columns
+        width = self.storage.staging.columns
         for first in range(0, source.tile.columns, width):
-            earlier = self.read_sum(share, first, width)
+            earlier = self.read_accum(contribution, first, width)
             if first == 0:
-                stage = source.stages.wait()
+                stage = source.consumer.wait()
                 tmem.acquire()
             words = []
             for column in range(0, width, _PART_COLUMNS):
                 values = source.tile.column_slice(first + column, _PART_COLUMNS).load()
                 values = f32x2.add(values, earlier[column : column + _PART_COLUMNS])
-                words += ptx.pack(f32x2.multiply(values, scale), self.storage.results.dtype)
+                words += ptx.pack(f32x2.multiply(values, scale), self.storage.staging.dtype)
             if first + width == source.tile.columns:
                 tmem.finish_loads()
                 source.pipeline.empty(stage).arrive()
@@ -147,42 +152,42 @@ class Drain:
             )
 
     @cute.jit
-    def read_sum(
-        self, share: Share, first: cutlass.Constexpr, columns: cutlass.Constexpr
+    def read_accum(
+        self, contribution: Contribution, first: cutlass.Constexpr, columns: cutlass.Constexpr
     ) -> Fragment:
         values = [Float32(0.0)] * columns
-        if ~share.turn.is_first:
-            mine = share.sum + 16 * self.row + first // 4 * _VECTOR_STRIDE
+        if ~contribution.contributor.is_first:
+            mine = contribution.accum + 16 * self.row + first // 4 * _VECTOR_STRIDE
             values = semaphore.load_vectors("global.cg", mine, _VECTOR_STRIDE, columns)
         return values
 
     def stage_zeros(self) -> None:
         for _ in range(self.storage.kv.panels):
-            self.stage_panel([Int32(0)] * (self.storage.results.columns // 2))
+            self.stage_panel([Int32(0)] * (self.storage.staging.columns // 2))
 
     def stage_floats(self, values: Fragment) -> None:
-        stage = self.slots.wait()
-        mine = self.storage.results[stage].address + 16 * self.row
+        stage = self.staging_producer.wait()
+        mine = self.storage.staging[stage].address + 16 * self.row
         semaphore.store_vectors("shared", mine, _VECTOR_STRIDE, values)
         ptx.fence_shared_for_async()
-        self.storage.staged.full(stage).arrive()
+        self.storage.staging_pipeline.full(stage).arrive()
 
     def stage_panel(self, words: Fragment) -> None:
-        stage = self.slots.wait()
+        stage = self.staging_producer.wait()
         for chunk in range(len(words) // 4):
-            address = self.storage.results[stage].chunk_address(self.row, chunk)
+            address = self.storage.staging[stage].chunk_address(self.row, chunk)
             ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])
         ptx.fence_shared_for_async()
-        self.storage.staged.full(stage).arrive()
+        self.storage.staging_pipeline.full(stage).arrive()
 
 
 @dataclass(frozen=True)
-class Writer:
-    """The role of a warp."""
+class GradientWriter:
+    """The warp that copies the staging buffer to global memory."""
 
     storage: Storage
     arguments: Arguments
-    stages: PipelineState
+    staging_consumer: PipelineState
 
     @cute.jit
     def run(self) -> None:
@@ -190,8 +195,8 @@ class Writer:
         work = work_tiles.next()
         while work.exists:
             self.arguments.blocks(TILE).walk(work, self)
-            self.write_key_gradient(work, DV, self.arguments.dv)
-            self.write_key_gradient(work, DK, self.arguments.dk)
+            self.write_dkv(work, DV, self.arguments.dv)
+            self.write_dkv(work, DK, self.arguments.dk)
             work = work_tiles.next()
         tma.finish_writes()
 
@@ -202,42 +207,41 @@ class Writer:
                 self.arguments.dq, block.queries.row, block.queries.rows, block.head
             )
         else:
-            self.contribute(Share.of_step(self.arguments, block))
+            self.contribute(Contribution.to_dq(self.arguments, block))
 
     @cute.jit
-    def write_key_gradient(
-        self, work: WorkTile, which: cutlass.Constexpr, array: cute.CopyAtom
-    ) -> None:
-        """Where no query sees the keys, every item stages zeros, and the last one's are written."""
-        share = Share.of_item(self.arguments, work, which)
+    def write_dkv(self, work: WorkTile, which: cutlass.Constexpr, array: cute.CopyAtom) -> None:
+        """If no query sees the keys, all contributors stage zeros, and the last writes them."""
+        contribution = Contribution.to_dkv(self.arguments, work, which)
         head = self.arguments.blocks(TILE).kv_head(work)
-        if share.turn.is_last | (work.tile.query_tiles == 0):
-            rows = ptx.where(share.turn.is_last, work.tile.slot_rows, 0)
+        if contribution.contributor.is_last | (work.tile.query_tiles == 0):
+            rows = ptx.where(contribution.contributor.is_last, work.tile.slot_rows, 0)
             self.write_gradient(array, work.tile.row, rows, head)
         else:
-            self.contribute(share)
+            self.contribute(contribution)
 
     def write_gradient(self, array: cute.CopyAtom, row: Value, rows: Value, head: Value) -> None:
-        results = self.storage.results
-        for column in range(0, self.storage.config.width, results.columns):
-            stage = self.stages.wait()
-            tma.Rows.of(array).store(results[stage], row, rows, head, column)
+        staging = self.storage.staging
+        for column in range(0, self.storage.config.width, staging.columns):
+            stage = self.staging_consumer.wait()
+            tma.Rows.of(array).store(staging[stage], row, rows, head, column)
             self.release(stage)
 
     @cute.jit
-    def contribute(self, share: Share) -> None:
-        self.stages.peek()  # the warpgroup has seen that it is this item's turn
+    def contribute(self, contribution: Contribution) -> None:
+        self.staging_consumer.peek()  # a full stage means that the semaphore is acquired
         semaphore.order_copies()
         for part in cutlass.range_constexpr(self.storage.config.width // _PART_COLUMNS):
-            stage = self.stages.wait()
-            copy = share.sum + part * _PART_BYTES, self.storage.results[stage].address, _PART_BYTES
-            if share.turn.is_first:
+            stage = self.staging_consumer.wait()
+            source = self.storage.staging[stage].address
+            copy = contribution.accum + part * _PART_BYTES, source, _PART_BYTES
+            if contribution.contributor.is_first:
                 tma.store_bytes(*copy)
             else:
                 tma.add_floats(*copy)
             self.release(stage)
-        semaphore.release_after_copies(share.counter)
+        semaphore.release_after_copies(contribution.semaphore)
 
     def release(self, stage: Value) -> None:
         tma.finish_reads()
-        self.storage.staged.empty(stage).arrive()
+        self.storage.staging_pipeline.empty(stage).arrive()

@@ -1,4 +1,4 @@
-"""Where the Blackwell backward keeps its tiles and barriers. `backward` says who uses which."""
+"""Where the Blackwell backward keeps its tiles and barriers. `kernel` says who uses which."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jax_fa4._kernels.sm100.backward.config import TILE, BackwardConfig
 
 WARPS = 4  # in a warpgroup
 ALL_WARPS = 4 * WARPS
-HALVES = 2  # of a step's queries, each with its elementwise warpgroup
+HALVES = 2  # of a block's queries, each with its elementwise warpgroup
 HALF = TILE // HALVES
 STATISTICS_BYTES = 8 * TILE
 _PANEL_COLUMNS = 64
@@ -28,19 +28,19 @@ _BOUNDS_BYTES = 2 * TILE
 _MASK_BYTES = _BOUNDS_BYTES + 16
 
 
-class Notes(NamedTuple):
-    """The addresses of what comes with a step's Q."""
+class BlockMetadata(NamedTuple):
+    """The addresses of what the loader puts in shared memory beside a block's Q."""
 
-    log_totals: Value  # followed by `deltas`, as in the statistics
+    lse_log2: Value  # followed by `deltas`, as in the statistics
     deltas: Value
-    bounds: Value  # as `backward_masks` writes them, if the step needs a mask
+    bounds: Value  # as `masks` writes them, if the block needs a mask
     needs_mask: Value
     corner: Value  # for the score hook
 
 
 @dataclass(frozen=True)
 class Accumulators:
-    """Tensor memory. dV and dK stay for an item, and two regions serve five tiles a step."""
+    """Tensor memory. dV and dK stay for a work tile. S shares with dQ, and dP with P and dS."""
 
     s: TmemTile
     dp: TmemTile
@@ -76,20 +76,20 @@ class Storage:
     q: SharedTile
     dout: SharedTile
     ds: SharedTile
-    results: SharedTile
+    staging: SharedTile
     statistics: Value
     masks: Value
-    tmem_answer: Value
-    keys_values: Pipeline
-    queries: Pipeline
-    cotangents: Pipeline
-    scores: Pipeline
-    weight_gradients: Pipeline
-    weights: Barrier
-    score_gradients: Barrier
-    query_gradients: Pipeline
-    key_gradients: Pipeline
-    staged: Pipeline
+    tmem_holder: Value  # receives tensor memory's address
+    kv_pipeline: Pipeline
+    q_pipeline: Pipeline
+    dout_pipeline: Pipeline
+    s_pipeline: Pipeline
+    dp_pipeline: Pipeline
+    p_ready: Barrier
+    ds_ready: Barrier
+    dq_pipeline: Pipeline
+    dkv_pipeline: Pipeline
+    staging_pipeline: Pipeline
     scheduler: Scheduler
     corners: Value
 
@@ -102,27 +102,29 @@ class Storage:
             config,
             kv=memory.tile(TILE, config.width, dtype, 2),
             q=memory.tile(TILE, config.width, dtype, config.query_stages),
-            dout=memory.tile(TILE, config.width, dtype, config.cotangent_stages),
+            dout=memory.tile(TILE, config.width, dtype, config.dout_stages),
             ds=memory.tile(TILE, TILE, dtype),
-            results=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.result_stages),
+            staging=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.staging_stages),
             statistics=memory.reserve(config.query_stages * STATISTICS_BYTES),
             masks=memory.reserve(config.query_stages * _MASK_BYTES),
-            tmem_answer=memory.reserve(4),
-            keys_values=memory.pipeline(2, 1, 1),
-            queries=memory.pipeline(config.query_stages, 1, 1 + elementwise),
-            cotangents=memory.pipeline(config.cotangent_stages, 1, 1),
-            scores=memory.pipeline(1, 1, elementwise),
-            weight_gradients=memory.pipeline(1, 1, 1),
-            weights=memory.barrier(elementwise),
-            score_gradients=memory.barrier(elementwise),
-            query_gradients=memory.pipeline(1, 1, WARPS),
-            key_gradients=memory.pipeline(2, 1, WARPS),
-            staged=memory.pipeline(config.result_stages, WARPS, 1),
+            tmem_holder=memory.reserve(4),
+            kv_pipeline=memory.pipeline(2, 1, 1),
+            q_pipeline=memory.pipeline(config.query_stages, 1, 1 + elementwise),
+            dout_pipeline=memory.pipeline(config.dout_stages, 1, 1),
+            s_pipeline=memory.pipeline(1, 1, elementwise),
+            dp_pipeline=memory.pipeline(1, 1, 1),
+            p_ready=memory.barrier(elementwise),
+            ds_ready=memory.barrier(elementwise),
+            dq_pipeline=memory.pipeline(1, 1, WARPS),
+            dkv_pipeline=memory.pipeline(2, 1, WARPS),
+            staging_pipeline=memory.pipeline(config.staging_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, KeyTile, ALL_WARPS - 1),
             corners=memory.reserve(config.query_stages * score_hook.CORNER_BYTES),
         )
 
-    def notes(self, stage: Value) -> Notes:
+    def metadata(self, stage: Value) -> BlockMetadata:
         first, bounds = self.statistics + stage * STATISTICS_BYTES, self.masks + stage * _MASK_BYTES
         corner = self.corners + stage * score_hook.CORNER_BYTES
-        return Notes(first, first + STATISTICS_BYTES // 2, bounds, bounds + _BOUNDS_BYTES, corner)
+        return BlockMetadata(
+            first, first + STATISTICS_BYTES // 2, bounds, bounds + _BOUNDS_BYTES, corner
+        )

@@ -1,0 +1,86 @@
+"""The Blackwell backward's load warp: TMA copies of K, V, Q and dO, and each block's metadata."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Int32
+
+from jax_fa4._kernels.common import score_hook
+from jax_fa4._kernels.common.backward_arguments import Arguments
+from jax_fa4._kernels.common.query_blocks import QueryBlock
+from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.hardware import ptx, tma
+from jax_fa4._kernels.hardware.pipeline import PipelineState
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.sm100.backward import masks
+from jax_fa4._kernels.sm100.backward.config import TILE
+from jax_fa4._kernels.sm100.backward.storage import STATISTICS_BYTES, Storage
+
+
+@cute.jit
+def run(storage: Storage, arguments: Arguments) -> None:
+    """A work tile needs K first and frees V first, so its K goes where the previous V was."""
+    work_tiles = storage.scheduler.work_tiles()
+    states = storage.q_pipeline.producer(), storage.dout_pipeline.producer()
+    parity = Int32(0)  # flips after each work tile that has blocks, and is the stage of K
+    work = work_tiles.next()
+    while work.exists:
+        if work.tile.query_tiles > 0:
+            loader = WorkTileLoader(storage, arguments, work, parity, *states)
+            loader.load_kv(arguments.k, parity)
+            arguments.blocks(TILE).walk(work, loader)
+            parity ^= 1
+        storage.scheduler.request()
+        work = work_tiles.next()
+
+
+@dataclass(frozen=True)
+class WorkTileLoader:
+    storage: Storage
+    arguments: Arguments
+    work: WorkTile
+    parity: Value
+    q_producer: PipelineState
+    dout_producer: PipelineState
+
+    @cute.jit
+    def visit(self, block: QueryBlock) -> None:
+        self.load_q(block)
+        self.load_dout(block)
+        if self.arguments.blocks(TILE).is_first(self.work, block):
+            self.load_kv(self.arguments.v, self.parity ^ 1)  # its stage is the last to come free
+
+    def load_kv(self, array: cute.CopyAtom, stage: Value) -> None:
+        storage, keys, full = self.storage, self.work.tile, self.storage.kv_pipeline.full(stage)
+        head = self.arguments.blocks(TILE).kv_head(self.work)
+        storage.kv_pipeline.empty(stage).wait(self.parity ^ 1)
+        full.arrive_expecting(storage.kv.size)
+        tma.Rows.of(array).load(storage.kv[stage], keys.row, keys.rows, head, full)
+
+    @cute.jit
+    def load_q(self, block: QueryBlock) -> None:
+        storage, arguments, queries = self.storage, self.arguments, block.queries
+        bounds = [Int32(0), Int32(0)]
+        if block.needs_mask:
+            intervals = ptx.address_of(arguments.intervals, block.index)
+            bounds = masks.read_bounds(intervals, self.work.tile.first_key)
+        stage = self.q_producer.wait()
+        metadata, full = storage.metadata(stage), storage.q_pipeline.full(stage)
+        masks.write_bounds(metadata.bounds, bounds)
+        ptx.elected(
+            "st.shared.b32 [$0], $1;", metadata.needs_mask, ptx.where(block.needs_mask, 1, 0)
+        )
+        corner = arguments.hook.corner(queries, block.head, block.first_key)
+        score_hook.send_corner(metadata.corner, corner)
+        full.arrive_expecting(storage.q.size + STATISTICS_BYTES)
+        tma.Rows.of(arguments.q).load(storage.q[stage], queries.row, queries.rows, block.head, full)
+        statistics = ptx.address_of(arguments.statistics, block.index, block.head)
+        tma.load_bytes(metadata.lse_log2, statistics, STATISTICS_BYTES, full)
+
+    def load_dout(self, block: QueryBlock) -> None:
+        stage, queries = self.dout_producer.wait(), block.queries
+        dout, full = self.storage.dout[stage], self.storage.dout_pipeline.full(stage)
+        full.arrive_expecting(dout.size)
+        tma.Rows.of(self.arguments.dout).load(dout, queries.row, queries.rows, block.head, full)
