@@ -1,11 +1,11 @@
 """FlashAttention-4 for JAX."""
 
-from jax_fa4._api import attention, check_metadata
+from jax_fa4._api.attention import attention, check_metadata
+from jax_fa4._api.dot_product import dot_product_attention
+from jax_fa4._api.merge import merge_attention
 from jax_fa4._backends.choice import default_backend
-from jax_fa4._dense.dot_product import dot_product_attention
-from jax_fa4._merge import merge_attention
-from jax_fa4._paged_cache import PagedKVCache
-from jax_fa4._quantize import quantize_kv
+from jax_fa4._kv_cache.paged import PagedKVCache
+from jax_fa4._kv_cache.quantize import quantize_kv
 from jax_fa4._runtime import export_checks
 
 __all__ = [

@@ -22,7 +22,8 @@ def gpu_marker(request):
     if request.node.get_closest_marker("gpu") is None:
         yield
         return
-    from jax_fa4._runtime import dirty_outputs, local_architecture
+    from jax_fa4._backends.choice import local_architecture
+    from jax_fa4._runtime import dirty_outputs
 
     if local_architecture() is None:
         pytest.skip("needs a Hopper or Blackwell GPU")

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jax_fa4
+from jax_fa4._api import dense_masks
 from jax_fa4._backends import choice
-from jax_fa4._dense import routing
 from tests.flax.helpers import slow
 
 B, T, S, N, K, H = 2, 12, 20, 6, 2, 8
@@ -149,7 +149,7 @@ def test_the_mask_picks_its_path_at_run_time(monkeypatch):
     def marker(q, *_):
         return jnp.full_like(q, 7), q[..., 0]
 
-    monkeypatch.setattr(routing, "blockwise_attention", marker)
+    monkeypatch.setattr(dense_masks, "plain_xla_attention", marker)
     q, k, v = inputs()
     attend = jax.jit(jax.vmap(lambda mask: jax_fa4.dot_product_attention(q, k, v, mask=mask)))
     masks = intervals(3, B, 1, T)

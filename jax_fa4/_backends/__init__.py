@@ -1,1 +1,1 @@
-"""The implementations of attention over a `Batch`: `xla`, `sm90` and `sm100`."""
+"""What runs a pass on one device. `registry` lists the backends, and `choice` picks one."""

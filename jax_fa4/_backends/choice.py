@@ -1,4 +1,4 @@
-"""Which backend runs a pass: the kernels for one `Target`, or plain XLA."""
+"""Which backend runs a pass, and for which `Target`. That is settled when a program is lowered."""
 
 from __future__ import annotations
 
@@ -10,74 +10,82 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends import kernels
-from jax_fa4._problem import Pass, Problem, Shapes, has_symbolic_shapes
-from jax_fa4._runtime import ARCHITECTURES, Target
+from jax_fa4._backends.registry import ARCHITECTURES, BACKENDS, KERNEL_NAMES, NAMES, backend_for
+from jax_fa4._core.lowering import when_lowered
+from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._core.variant import Target
+from jax_fa4._runtime import toolkit
 from jax_fa4._simulator.extension import check_processor
-
-BACKENDS = ("auto", "sm100", "sm90", "xla")
-_BACKEND_OF_ARCH = {"sm_90a": "sm90", "sm_100a": "sm100", "sm_103a": "sm100"}
-_SYMBOLIC = "the kernels take concrete shapes, not the symbolic ones of jax.export"
 
 
 def requested_backend(backend: Any, interpret: bool, keyword: str = "backend") -> str:
     """Checks the two arguments. The simulator has no device to ask, so "auto" is settled here."""
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(BACKENDS)}")
-    if not interpret or backend in ("sm100", "sm90"):
+    if not isinstance(backend, str) or backend not in NAMES:
+        raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(NAMES)}")
+    if not interpret or backend in KERNEL_NAMES:
         return backend
     if backend == "auto" and (arch := _arch_from_environment()):
-        return _BACKEND_OF_ARCH[arch]
+        return backend_for(arch).name
     raise ValueError(
         f"interpret=True simulates kernels, but {keyword}={backend!r} names none: "
-        f'pass {keyword}="sm100" or {keyword}="sm90"'
+        f"pass {_naming_kernels(keyword)}"
     )
 
 
 def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None:
-    """Raises where the problem names kernels that cannot run it."""
-    if problem.backend in ("auto", "xla"):
+    """Raises where the problem names a backend that cannot run it."""
+    if problem.backend == "auto":
         return
-    if reason := obstacle(problem.backend, direction, operands):
+    if reason := BACKENDS[problem.backend].obstacle(direction, operands):
         error = TypeError if operands["q"].dtype == jnp.float32 else ValueError
         named = f'{problem.backend_keyword}="{problem.backend}"'
         raise error(f'{named} cannot run this call: {reason}; "xla" can')
 
 
-def choose_target(
-    direction: Pass, problem: Problem, operands: Shapes, platform: str
-) -> Target | None:
-    """The kernels' target when lowering for `platform`, or None for the `xla` backend."""
-    if problem.backend == "xla":
-        return None
-    if problem.backend != "auto":
-        return _named_target(problem.backend, problem.interpret, platform, problem.backend_keyword)
-    if has_symbolic_shapes(operands):  # no architecture takes them, so none has to be known
-        if platform == "cuda" and (_arch_from_environment() or _local_arch()) in (
-            *ARCHITECTURES,
-            None,
-        ):
-            warn_of_fallback(_SYMBOLIC, problem.backend_keyword)
-        return None
-    arch = _automatic_arch(platform, problem.backend_keyword)
+def choose_target(direction: Pass, problem: Problem, operands: Shapes, platform: str) -> Target:
+    """What to lower this pass for on `platform`. `backend_for` its `arch` runs it."""
+    if problem.backend in KERNEL_NAMES:
+        return _named_target(problem, platform)
+    if problem.backend != "auto" or platform != "cuda":
+        return Target(platform)
+    arch = _architecture()
+    if arch is None and has_symbolic_shapes(operands):  # no kernels take those, so any will say so
+        arch = ARCHITECTURES[0]
     if arch is None:
-        return None
-    if reason := obstacle(_BACKEND_OF_ARCH[arch], direction, operands):
+        raise ValueError(
+            "lowering for cuda needs an architecture, and this machine has no GPU to ask: pass "
+            f"{_naming_kernels(problem.backend_keyword)}, or set JAX_FA4_ARCH to one of "
+            f"{', '.join(ARCHITECTURES)}"
+        )
+    if reason := backend_for(arch).obstacle(direction, operands):
         warn_of_fallback(reason, problem.backend_keyword)
-        return None
+        return Target(platform)
     return Target(arch)
 
 
-def default_backend() -> str:
-    """What "auto" picks on JAX's default device, for a call that the kernels support."""
-    platform = "cuda" if jax.default_backend() == "gpu" and _local_arch() else "cpu"
-    return _BACKEND_OF_ARCH.get(_automatic_arch(platform) or "", "xla")
+def check_when_lowered(direction: Pass, problem: Problem, operands: Operands) -> Operands:
+    """Has `choose_target` raise or warn in time.
+
+    On several devices the pass itself is lowered inside XLA's compiler, which would turn a clear
+    error into an internal one.
+    """
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+
+    def check(platform: str, _: object) -> None:
+        choose_target(direction, problem, shapes, platform)
+
+    return operands | {"q": when_lowered(operands["q"], check)}
 
 
-def warn_if_gpu_has_kernels(reason: str, platform: str, keyword: str) -> None:
-    """For a call that takes plain XLA whatever the device is, and so needs no architecture."""
-    if platform == "cuda" and (_arch_from_environment() or _local_arch()) in ARCHITECTURES:
-        warn_of_fallback(reason, keyword)
+def warn_when_lowered(array: jax.Array, reason: str, keyword: str) -> jax.Array:
+    """For a call that takes plain XLA on every device: it warns on a GPU that has kernels."""
+
+    def warn(platform: str, _: object) -> None:
+        if platform == "cuda" and _architecture() in ARCHITECTURES:
+            warn_of_fallback(reason, keyword)
+
+    return when_lowered(array, warn)
 
 
 @functools.cache
@@ -90,52 +98,43 @@ def warn_of_fallback(reason: str, keyword: str) -> None:
     )
 
 
-def obstacle(backend: str, direction: Pass, operands: Shapes) -> str | None:
-    """Why the kernels of `backend` cannot run this pass, or None if they can."""
-    if has_symbolic_shapes(operands):
-        return _SYMBOLIC
-    q, v = operands["q"], operands["v"]
-    return kernels.unsupported(
-        backend,
-        q_dtype=q.dtype,
-        kv_dtype=v.dtype,
-        head_dim=q.shape[-1],
-        value_dim=v.shape[-1],
-        backward=direction is Pass.BACKWARD,
-    )
+def default_backend() -> str:
+    """What "auto" picks on JAX's default device, for a call that the kernels support."""
+    on_gpu = jax.default_backend() == "gpu" and toolkit.gpu_architecture()
+    return backend_for(_architecture() if on_gpu else None).name
 
 
-def _automatic_arch(platform: str, keyword: str = "backend") -> str | None:
-    """The architecture that "auto" lowers for, if there are kernels for it."""
-    if platform != "cuda":
-        return None
-    arch = _arch_from_environment() or _local_arch()
-    if arch is None:
-        raise ValueError(
-            "lowering for cuda needs an architecture, and this machine has no GPU to ask: pass "
-            f'{keyword}="sm100" or "sm90", or set JAX_FA4_ARCH to one of '
-            f"{', '.join(ARCHITECTURES)}"
-        )
+def local_architecture() -> str | None:
+    """That of this machine's GPU, if there are kernels for it."""
+    arch = toolkit.gpu_architecture()
     return arch if arch in ARCHITECTURES else None
 
 
-def _named_target(backend: str, interpret: bool, platform: str, keyword: str) -> Target:
+def _named_target(problem: Problem, platform: str) -> Target:
+    named, interpret = f'{problem.backend_keyword}="{problem.backend}"', problem.interpret
     if interpret:
         check_processor()  # before a kernel is compiled in vain
     elif platform != "cuda":
         raise ValueError(
-            f'{keyword}="{backend}" needs an NVIDIA GPU, but this program is lowered for '
-            f'{platform}: pass interpret=True to simulate the kernels, or {keyword}="auto"'
+            f"{named} needs an NVIDIA GPU, but this program is lowered for {platform}: "
+            f'pass interpret=True to simulate the kernels, or {problem.backend_keyword}="auto"'
         )
-    preferred = _arch_from_environment()
-    arch = preferred or (None if interpret else _local_arch())
-    if arch is not None and _BACKEND_OF_ARCH.get(arch) == backend:
+    own = BACKENDS[problem.backend].architectures
+    arch = _arch_from_environment() if interpret else _architecture()
+    if arch is not None and arch in own:
         return Target(arch, interpret)
     if arch is None or interpret:
-        return Target(f"sm_{backend.removeprefix('sm')}a", interpret)
-    source = "JAX_FA4_ARCH is" if preferred else "this machine's GPU is"
-    wanted = " or ".join(name for name, owner in _BACKEND_OF_ARCH.items() if owner == backend)
-    raise ValueError(f'{keyword}="{backend}" runs on {wanted}, but {source} {arch}')
+        return Target(own[0], interpret)
+    source = "JAX_FA4_ARCH is" if _arch_from_environment() else "this machine's GPU is"
+    raise ValueError(f"{named} runs on {' or '.join(own)}, but {source} {arch}")
+
+
+def _naming_kernels(keyword: str) -> str:
+    return " or ".join(f'{keyword}="{name}"' for name in KERNEL_NAMES)
+
+
+def _architecture() -> str | None:
+    return _arch_from_environment() or toolkit.gpu_architecture()
 
 
 def _arch_from_environment() -> str | None:
@@ -143,11 +142,3 @@ def _arch_from_environment() -> str | None:
     if arch is not None and arch not in ARCHITECTURES:
         raise ValueError(f"JAX_FA4_ARCH is {arch!r}; it must be one of {', '.join(ARCHITECTURES)}")
     return arch
-
-
-def _local_arch() -> str | None:
-    try:
-        device = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:  # JAX has no CUDA backend here
-        return None
-    return f"sm_{device.compute_capability.replace('.', '')}a"

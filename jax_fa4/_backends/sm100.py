@@ -1,37 +1,56 @@
-"""Chooses the shape of the general Blackwell forward kernel and calls it."""
+"""The `sm100` backend: Blackwell's constants, and how it tiles."""
 
 from __future__ import annotations
 
 import functools
 import logging
 
-import jax
-
-from jax_fa4._backends.batch import Batch
-from jax_fa4._backends.forward_call import run_forward, scales_vary_by_key
+from jax_fa4._backends.kernel_backend import KernelBackend
+from jax_fa4._backends.launch import backward, decode
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.variant import Target
+from jax_fa4._kernels.sm100.backward.config import TILE, BackwardConfig
 from jax_fa4._kernels.sm100.forward.config import ForwardConfig
-from jax_fa4._runtime import Target, local_architecture
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.order import Tuning
+from jax_fa4._plan.tables import most_tiles
+from jax_fa4._runtime import toolkit
 
 
-def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
-    config = ForwardConfig.choose(
-        batch.q.shape[2],
-        batch.v.shape[2],
-        target.arch,
-        fp8=batch.k.dtype.itemsize == 1,
-        scales_by_key=scales_vary_by_key(batch),
+class Sm100(KernelBackend):
+    name = "sm100"
+    runs_on = "Blackwell"
+    architectures = ("sm_100a", "sm_103a")
+    widest_forward, widest_backward = 256, 128
+    # A B200's SMs. The rest is not measured: it suits an L2 of half the size, so it errs low.
+    tuning = Tuning(
+        sms=148,
+        forward_l2_bytes=14 << 20,
+        backward_l2_bytes=23 << 20,
+        deterministic_l2_bytes=27 << 20,
+        enough_work_tiles=1536,
     )
-    return run_forward("sm100.forward", config, batch, target)
+    decode_limits = decode.MmaLimits(rows=128, least_columns=16, most_columns=32)
 
+    def forward(self, batch: Batch, target: Target) -> Operands:
+        if not target.interpret and toolkit.gpu_architecture() == target.arch:
+            _log_first_use()
+        return super().forward(batch, target)
 
-def note_use(target: Target) -> None:
-    """Tells the owner of a Blackwell card, once, how far its kernels have been tested."""
-    if target.arch != "sm_90a" and not target.interpret and local_architecture() == target.arch:
-        _log_first_use()
+    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
+        dims, by_key = (batch.q.shape[2], batch.v.shape[2]), batch.scales_vary_by_key
+        return ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)
+
+    def backward_tiling(self, batch: Batch) -> backward.Tiling:
+        config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        (rows, heads, _), floats = batch.q.shape, TILE * config.width
+        dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
+        return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
 
 
 @functools.cache
 def _log_first_use() -> None:
+    """Tells the owner of a Blackwell card, once, how far its kernels have been tested."""
     logging.getLogger("jax_fa4").warning(
         "jax_fa4's Blackwell kernels are tested in a simulator and have not yet run on a B200. "
         "`python -m jax_fa4 check` and `python -m jax_fa4 bench` are all that it takes to test "

@@ -1,48 +1,52 @@
-"""Plans a batch for the general Hopper kernels and calls them."""
+"""The `sm90` backend: Hopper's constants, and how it tiles."""
 
 from __future__ import annotations
 
 import dataclasses
 
-import jax
-
-from jax_fa4._backends.backward_call import Tiling, run_backward
-from jax_fa4._backends.batch import Batch
-from jax_fa4._backends.forward_call import run_forward, scales_vary_by_key
+from jax_fa4._backends.kernel_backend import KernelBackend
+from jax_fa4._backends.launch import backward, decode
+from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.config import STRIP_QUERIES, BackwardConfig, ForwardConfig
-from jax_fa4._runtime import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.order import Tuning
 
-_LEAST_DIVISOR = 2.0**-64  # by a smaller scale, lse might leave float32's range
-
-
-def forward(batch: Batch, target: Target) -> tuple[jax.Array, jax.Array]:
-    config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-    if batch.k.dtype != batch.q.dtype:
-        config = config.for_fp8(scales_vary_by_key(batch))
-    return run_forward("sm90.forward", config, batch, target)
+_LEAST_DIVISOR = 2.0**-64  # lse over a smaller scale might leave float32's range
+_CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
 
 
-def backward(
-    batch: Batch,
-    out: jax.Array,
-    lse: jax.Array,
-    dout: jax.Array,
-    dlse: jax.Array | None,
-    target: Target,
-) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-    if batch.softcap is None and batch.k.dtype == batch.q.dtype and batch.scale >= _LEAST_DIVISOR:
-        config = dataclasses.replace(config, adds_statistics=True)
-    (rows, heads, _), (_, columns), warps = batch.q.shape, config.dq_block, 8
-    size = batch.queries.size
-    spare_rows = STRIP_QUERIES - 1 if size is None else -size % STRIP_QUERIES
-    strips = (rows + spare_rows * batch.queries.count) // STRIP_QUERIES
-    tiling = Tiling(
-        config.queries,
-        config.keys,
-        dq_accum=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
-        dkv_blocks=(warps, config.keys * (config.key_width + config.value_width) // warps),
+class Sm90(KernelBackend):
+    name = "sm90"
+    runs_on = "Hopper"
+    architectures = ("sm_90a",)
+    widest_forward = widest_backward = 256
+    tuning = Tuning(  # measured on an H200
+        sms=132,
+        forward_l2_bytes=14 << 20,
+        backward_l2_bytes=23 << 20,
+        deterministic_l2_bytes=27 << 20,
+        enough_work_tiles=1536,
     )
-    return run_backward(
-        "sm90.backward", config, tiling, batch, out, lse, dout, dlse, target, spare_rows=spare_rows
-    )
+    decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64)
+
+    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
+        config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        return config.for_fp8(batch.scales_vary_by_key) if batch.is_fp8 else config
+
+    def backward_tiling(self, batch: Batch) -> backward.Tiling:
+        config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        # The MMA can subtract lse only if a positive factor is all that lies between it and P.
+        if batch.score_mod is None and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
+            config = dataclasses.replace(config, adds_statistics=True)
+        (rows, heads, _), (_, columns), size = batch.q.shape, config.dq_block, batch.queries.size
+        spare_rows = STRIP_QUERIES - 1 if size is None else -size % STRIP_QUERIES
+        strips = (rows + spare_rows * batch.queries.count) // STRIP_QUERIES
+        dkv_floats = config.keys * (config.key_width + config.value_width)
+        return backward.Tiling(
+            config,
+            config.queries,
+            config.keys,
+            dq_accum=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
+            dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
+            scalars={"spare_rows": spare_rows},
+        )

@@ -9,13 +9,14 @@ import time
 import jax
 from absl import flags
 
-from jax_fa4._backends.choice import BACKENDS, default_backend, requested_backend
+from jax_fa4._backends.choice import default_backend, requested_backend
+from jax_fa4._backends.registry import NAMES
 from jax_fa4._cli import UsageError, precompile
 from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases, supported_calls
 from jax_fa4._runtime import dirty_outputs
 
 FLAGS = flags.FlagValues()
-flags.DEFINE_enum("backend", "auto", BACKENDS, "As in `attention`.", flag_values=FLAGS)
+flags.DEFINE_enum("backend", "auto", NAMES, "As in `attention`.", flag_values=FLAGS)
 flags.DEFINE_bool("interpret", False, "Run the kernels in the CPU simulator.", flag_values=FLAGS)
 flags.DEFINE_enum_class(
     "tier",

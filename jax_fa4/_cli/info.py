@@ -11,6 +11,7 @@ import jax
 from absl import flags
 
 from jax_fa4._backends.choice import default_backend
+from jax_fa4._backends.registry import BACKENDS, KERNEL_NAMES
 from jax_fa4._runtime import cache, toolkit
 
 FLAGS = flags.FlagValues()
@@ -34,6 +35,7 @@ def run() -> int:
     facts = {
         **describe_machine(),
         "backend": _automatic_backend(),
+        **{f"{name} takes": backend.takes for name, backend in BACKENDS.items()},
         "JAX_FA4_ARCH": os.environ.get("JAX_FA4_ARCH", "not set"),
         "runtime library": str(toolkit.runtime_library() or f"missing; {toolkit.INSTALL_HINT}"),
         "kernel cache": f"{directory} ({len(list(directory.glob('*.zip')))} kernels)",
@@ -63,4 +65,5 @@ def _automatic_backend() -> str:
         return backend
     if toolkit.driver_version() and jax.default_backend() == "cpu":
         return f"xla (there is a CUDA driver, but JAX runs on the CPU; {toolkit.INSTALL_HINT})"
-    return "xla (the kernels need a Hopper or Blackwell GPU)"
+    gpus = " or ".join(BACKENDS[name].runs_on for name in reversed(KERNEL_NAMES))
+    return f"xla (the kernels need a {gpus} GPU)"

@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 
+from jax_fa4._backends.choice import local_architecture
+from jax_fa4._backends.registry import ARCHITECTURES
 from jax_fa4._cli import UsageError
-from jax_fa4._runtime import ARCHITECTURES, cache, local_architecture
+from jax_fa4._runtime import cache
 
 FLAG_HELP = (
     "Run nothing: put the kernels for JAX_FA4_ARCH in the cache, and print their files. "

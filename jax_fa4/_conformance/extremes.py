@@ -49,7 +49,7 @@ def _many_keys(dim: int) -> list[Call]:
 def _small_probabilities() -> list[Call]:
     """A sink takes nearly all the weight, so P is subnormal in float16 where dV is not."""
     call = _call("single", [_MANY], [200], dtype=jnp.float16, softcap=30.0, sinks=True)
-    return [_times(call.with_arrays(sinks=np.float32([16])), dout=2000, v=100)]
+    return [_times(call.with_arrays(sinks=np.array([16], np.float32)), dout=2000, v=100)]
 
 
 def _beside_large_values(layout: Layout) -> list[Call]:
@@ -57,7 +57,7 @@ def _beside_large_values(layout: Layout) -> list[Call]:
     call = _call(layout, [40, 40], [300, 40], slack=3, heads=(4, 2), dtype=jnp.float16)
     call = fill_padding(_times(call, dout=2e-3), 60_000)
     for name, value in {"dout": 60_000, "v": 60_000, "k": np.nan}.items():  # NaN is not judged
-        second_sequence = np.s_[-46:] if layout == "packed" else np.s_[1]
+        second_sequence = slice(-46 if layout == "packed" else 1, None)
         call.arrays[name][second_sequence] = value
     return [call]
 
@@ -87,8 +87,8 @@ def _softcaps(queries: int, *softcaps: float, **fields: Any) -> list[Call]:
 def _sinks(queries: int, **fields: Any) -> list[Call]:
     """The second sequence has no keys, so its lse is the sink's alone."""
     call = _call("dense", [queries] * 2, [70, 0], heads=(2, 1), sinks=True, **fields)
-    pairs = (_FLOAT32.min, -np.inf), (-1e30, 1e30), (_FLOAT32.max, 0)
-    return [call.with_arrays(sinks=np.float32(pair)) for pair in pairs]
+    pairs = (_FLOAT32.min, -np.inf), (-1e30, 1e30), (_FLOAT32.max, 0.0)
+    return [call.with_arrays(sinks=np.array(pair, np.float32)) for pair in pairs]
 
 
 def _scale_that_rounds_to_zero() -> list[Call]:

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._api import attention
-from jax_fa4._backends.choice import obstacle
+from jax_fa4._api.attention import attention
+from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._conformance.case import Call, Case, Named, Program, differentiable_names
 from jax_fa4._conformance.judge import Verdict, judge
-from jax_fa4._problem import Pass
+from jax_fa4._core.problem import Pass
 
 
 def program(call: Call, backend: str, interpret: bool = False) -> Any:
@@ -29,8 +29,8 @@ def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
     calls, skipped = [], None
     for call in case.calls():
         reason = None
-        if "dq" in call.result_names and backend in ("sm90", "sm100"):
-            reason = obstacle(backend, Pass.BACKWARD, call.arrays)
+        if "dq" in call.result_names and backend in BACKENDS:
+            reason = BACKENDS[backend].obstacle(Pass.BACKWARD, call.arrays)
         calls.append(call.without_gradients() if reason else call)
         skipped = skipped or reason
     return calls, skipped and f"only the forward pass ran, as {skipped}"

@@ -6,8 +6,10 @@ The function is written against `Math`, so that one text serves JAX arrays and a
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
+
+import jax
 
 Values = Any  # a JAX array, or a list of a thread's registers
 
@@ -58,11 +60,13 @@ class ScoreFunction(abc.ABC):
         """
 
 
-class ScoreMod(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScoreMod:
     """Replaces each scaled score `s` with `unit * function(s / unit)`.
 
     The kernels fold `unit` into scales that they apply anyway, and a new one compiles nothing.
     """
 
-    function: ScoreFunction
+    function: ScoreFunction = field(metadata={"static": True})
     unit: float = 1.0  # from 2^-64 to 2^64

@@ -17,7 +17,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 if TYPE_CHECKING:
-    from jax_fa4._runtime.variant import Variant
+    from jax_fa4._core.variant import Variant
 
 DSL_VERSION = ".".join(cutlass.__version__.split(".")[:2])
 CUDA_MAJOR: int = cutlass.CUDA_VERSION.major

@@ -9,7 +9,7 @@ from jax_fa4._core.score_mod import Indices, Math, ScoreFunction, ScoreMod, Valu
 _LEAST_CAP, _NO_CAP = 2.0**-64, 2.0**64
 
 
-def softcap(cap: float) -> ScoreMod | None:
+def capped_at(cap: float) -> ScoreMod | None:
     """`cap * tanh(score / cap)`, for a positive `cap`."""
     return None if cap >= _NO_CAP else ScoreMod(Tanh(), unit=max(cap, _LEAST_CAP))
 

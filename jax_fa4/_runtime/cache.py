@@ -17,8 +17,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jax_fa4._core.variant import Variant
 from jax_fa4._runtime import sources, toolkit
-from jax_fa4._runtime.variant import Variant
 
 logger = logging.getLogger("jax_fa4")
 
@@ -62,7 +62,7 @@ def symbol_for(variant: Variant) -> str:
     """A C identifier that hashes everything that shapes the code, but for the CUDA version."""
     facts = (
         variant.describe(),
-        _source_digest(variant.kernel),
+        *map(_source_digest, sources.roots(variant)),
         toolkit.DSL_VERSION,
         platform.machine(),
         *(os.environ.get(name, "") for name in _CODEGEN_VARIABLES),
@@ -114,7 +114,7 @@ def _compile_once(variant: Variant, directory: Path, symbol: str) -> CompiledKer
         if kernel := _loaded.get((directory, symbol)) or _find(directory, symbol):
             return kernel
         kernel = _loaded[directory, symbol] = _compile(variant, symbol)
-        if sources.edited_since_import(variant.kernel):
+        if any(map(sources.edited_since_import, sources.roots(variant))):
             logger.warning("Not keeping %s: its source changed under this process", variant.name)
         else:
             _store(kernel, directory)

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fa4._core.variant import ArrayType, Target, Variant
 from jax_fa4._runtime import handler
 from jax_fa4._runtime.cache import load_kernel
-from jax_fa4._runtime.variant import ArrayType, Target, Variant
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _INT32 = np.iinfo(np.int32)

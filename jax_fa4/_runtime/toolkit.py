@@ -1,4 +1,4 @@
-"""Finds the CuTe DSL's runtime library and the CUDA driver without importing the DSL."""
+"""Finds the CuTe DSL's runtime library, the CUDA driver and the GPU without importing the DSL."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
+
+import jax
 
 DSL_VERSION = "4.9"  # the minor version that pyproject.toml pins
 CUDA_MAJORS = (13, 12)
@@ -22,6 +24,15 @@ def driver_version() -> tuple[int, int] | None:
     except OSError:
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def gpu_architecture() -> str | None:
+    """That of this process's first NVIDIA GPU, such as "sm_90a", whether or not it has kernels."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:  # JAX has no CUDA backend here
+        return None
+    return f"sm_{device.compute_capability.replace('.', '')}a"
 
 
 def usable_cuda_majors() -> tuple[int, ...]:

@@ -12,10 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice
-from jax_fa4._problem import FP8_DTYPES, Operands, Pass, Problem
-from jax_fa4._promotion import default_promotion
+from jax_fa4._core.jax_flags import default_promotion
+from jax_fa4._core.operands import FP8_DTYPES, TABLE, Operands
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._sharding.mesh_types import reshard, vary_like
 from jax_fa4._transforms import batching
-from jax_fa4._transforms.mesh_types import reshard, vary_like
 
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +60,7 @@ def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
             "attention with page_table is forward-only: to differentiate, pass dense or packed "
             "keys, or wrap its inputs in jax.lax.stop_gradient"
         )
-    quantized = sorted(wanted & {"k", "v", "k_scale", "v_scale"})
+    quantized = sorted(name for name in wanted if "key" in TABLE[name].roles)
     if quantized and operands["k"].dtype in FP8_DTYPES:
         raise TypeError(
             f"attention has no gradient for {', '.join(quantized)} when K and V are "
@@ -72,8 +73,7 @@ def _backward_rule(
     problem: Problem, saved: Operands, cotangents: tuple[Any, Any]
 ) -> tuple[dict[str, jax.Array | None]]:
     dout, dlse = cotangents
-    # The sinks are already in lse, which is all that the backward pass needs of them.
-    operands = {name: x for name, x in saved.items() if name != "sinks"}
+    operands = {name: x for name, x in saved.items() if Pass.BACKWARD in TABLE[name].passes}
     operands["lse"] = jax.lax.bitcast_convert_type(saved["lse"], jnp.float32)
     operands["dout"] = jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout
     if not isinstance(dlse, SymbolicZero):

@@ -13,19 +13,10 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice, dispatch
-from jax_fa4._entry_point import unchecked_values
-from jax_fa4._problem import (
-    MAX_ROWS,
-    Operands,
-    Pass,
-    Problem,
-    Shapes,
-    is_symbolic,
-    lane_shape,
-    result_types,
-)
-from jax_fa4._transforms.lowering import register_lowering
-from jax_fa4._transforms.mesh_types import without_mesh
+from jax_fa4._core.lowering import register_lowering, run_eagerly
+from jax_fa4._core.operands import Operands, Shapes, mapped_shape, result_types
+from jax_fa4._core.problem import MAX_ROWS, Pass, Problem, is_symbolic
+from jax_fa4._sharding.mesh_types import without_mesh
 
 
 def bind(direction: Pass, problem: Problem, operands: Operands) -> Operands:
@@ -49,14 +40,14 @@ def _abstract_eval(
 
 
 def _check_size(operands: Shapes) -> None:
-    lanes, q, k = lane_shape(operands), operands["q"], operands["k"]
-    rows = {"q": math.prod((*lanes, q.shape[-3]))}
+    mapped, q, k = mapped_shape(operands), operands["q"], operands["k"]
+    rows = {"q": math.prod((*mapped, q.shape[-3]))}
     if "page_table" in operands:
-        *sequences, pages = operands["page_table"].shape[len(lanes) :]
-        slots = math.prod(lanes) * math.prod(count + 1 for count in sequences)
+        *sequences, pages = operands["page_table"].shape[len(mapped) :]
+        slots = math.prod(mapped) * math.prod(count + 1 for count in sequences)
         rows |= {"k": math.prod(k.shape[:-2]), "page_table": slots * pages * k.shape[-3]}
     else:
-        rows["k"] = math.prod((*lanes, *k.shape[len(lanes) : -2]))
+        rows["k"] = math.prod((*mapped, *k.shape[len(mapped) : -2]))
     for name, count in rows.items():
         if not is_symbolic(count) and count >= MAX_ROWS:
             raise ValueError(
@@ -78,7 +69,7 @@ def _lower(
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         operands = dict(zip(names, arrays, strict=True))
-        return list(dispatch.run_pass(direction, problem, operands, target, platform).values())
+        return list(dispatch.run_pass(direction, problem, operands, target).values())
 
     # Backends are single-device code, and need not know of the mesh around them.
     local = [jax.core.ShapedArray(x.shape, x.dtype) for x in shapes.values()]
@@ -90,13 +81,7 @@ def _define(direction: Pass) -> Primitive:
     primitive = Primitive(f"jax_fa4_{direction.value}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(functools.partial(_abstract_eval, direction))
-
-    @primitive.def_impl
-    def run_eagerly(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
-        # On finding NaN in a jit, JAX runs its operations eagerly, which would come back here.
-        with jax.disable_jit(False), unchecked_values():
-            return jax.jit(functools.partial(primitive.bind, **params))(*arrays)
-
+    primitive.def_impl(functools.partial(run_eagerly, primitive))
     register_lowering(primitive, functools.partial(_lower, direction))
     return primitive
 

@@ -18,11 +18,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_fa4._explicit_axes import sharded_like
-from jax_fa4._problem import FP8_DTYPES
-from jax_fa4._quantize import quantize_kv
-from jax_fa4._transforms.mesh_types import reshard
-from jax_fa4._write_rows import write_rows
+from jax_fa4._core.operands import FP8_DTYPES
+from jax_fa4._kv_cache.quantize import quantize_kv
+from jax_fa4._kv_cache.write_rows import write_rows
+from jax_fa4._sharding.mesh_types import reshard, sharded_like
 
 Cache = dict[str, jax.Array]
 

@@ -12,10 +12,10 @@ from flax import linen
 from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 
-from jax_fa4._dense.blockwise import Dropout
-from jax_fa4._dense.dot_product import top_left_window
-from jax_fa4._dense.routing import dense_attention
-from jax_fa4._entry_point import entry_point
+from jax_fa4._api.dense_masks import dense_attention
+from jax_fa4._api.dot_product import top_left_window
+from jax_fa4._api.plain_xla import Dropout
+from jax_fa4._core.jax_flags import entry_point
 
 if TYPE_CHECKING:
     from flax import nnx

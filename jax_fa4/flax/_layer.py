@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from jax_fa4._api import describe_call
-from jax_fa4._dense.routing import dense_attention
-from jax_fa4._dense.weights import attention_weights
-from jax_fa4._entry_point import entry_point
-from jax_fa4._options import static_flag
+from jax_fa4._api.attention import describe_call
+from jax_fa4._api.dense_masks import dense_attention
+from jax_fa4._api.options import static_flag
+from jax_fa4._api.probabilities import attention_probabilities
+from jax_fa4._core.jax_flags import entry_point
 from jax_fa4.flax import _decode_cache, _function
 from jax_fa4.flax._decode_cache import Cache
 
@@ -118,7 +118,7 @@ def _attend(
         **options,
     )
     if static_flag("sow_weights", sow_weights):
-        weights = attention_weights(q, k, v, **dense, **options)
+        weights = attention_probabilities(q, k, v, **dense, **options)
         keeps_float32 = getattr(layer, "force_fp32_for_softmax", False)  # nnx's layer has none
         weights = weights.astype(jnp.float32 if keeps_float32 else q.dtype)
         _function.sow(layer, weights.reshape(*batch, *weights.shape[1:]))

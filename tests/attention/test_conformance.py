@@ -5,7 +5,7 @@ One case on one backend: pytest "tests/attention/test_conformance.py::test_case[
 
 import pytest
 
-from jax_fa4._backends import xla
+from jax_fa4._backends.xla import walk
 from jax_fa4._conformance import CASES, Case, Tier, run_case, run_cases
 from tests.attention.backends import keywords
 
@@ -38,7 +38,7 @@ DENSE_CASES = ["dense-d64-f16-softcap-sinks", "dense-d128-fp8-per-head", "nan-in
 @pytest.mark.parametrize("name", DENSE_CASES)
 def test_xla_as_it_runs_on_an_accelerator(name, monkeypatch):
     """There the sequences of a dense batch advance together."""
-    monkeypatch.setattr(xla, "_CPU", xla._ACCELERATOR._replace(block=64))
+    monkeypatch.setattr(walk, "_CPU", walk._ACCELERATOR._replace(block=64))
     # A `through` of its own gives each call a new program, which no other test has lowered.
     calls = [call.but(through=lambda program, x: program(x)) for call in CASES[name].calls()]
     faults = run_case(Case(name, Tier.QUICK, lambda: calls), "xla").faults

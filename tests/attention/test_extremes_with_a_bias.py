@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jax_fa4._api.dense_masks import dense_attention
 from jax_fa4._conformance import CASES, Verdict
 from jax_fa4._conformance.case import differentiable_names
 from jax_fa4._conformance.judge import judge
-from jax_fa4._dense.routing import dense_attention
 
 
 def results_with_a_bias_of_zero(call):

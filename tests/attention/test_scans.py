@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fa4._backends.scans import run_bounds, running_max
+from jax_fa4._plan.scans import run_bounds, running_max
 
 pytestmark = pytest.mark.broadcasts
 

@@ -15,13 +15,15 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fa4
-from jax_fa4._backends import dispatch, plan
-from jax_fa4._backends.flatten import flatten
+from jax_fa4._backends import dispatch
 from jax_fa4._conformance import Verdict, program
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
-from jax_fa4._problem import Pass, Problem, result_types
-from jax_fa4._transforms.shards import Division, run_shard
+from jax_fa4._core.operands import result_types
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._plan import tables
+from jax_fa4._plan.flatten import flatten
+from jax_fa4._sharding.shards import Division, run_shard
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 E4M3 = jnp.float8_e4m3fn
@@ -341,7 +343,7 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
         counts = []
 
         def run(direction, problem, local):
-            intervals = plan.plan_forward(flatten(problem, local), 128).intervals
+            intervals = tables.plan_forward(flatten(problem, local), 128).intervals
             counts.append(jnp.sum(-(-intervals[..., 1].max(1) // 128)))
             return {x: jnp.zeros(t.shape) for x, t in result_types(direction, local).items()}
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jax_fa4
-from jax_fa4._backends import choice, xla
+from jax_fa4._backends import choice
+from jax_fa4._backends.xla import walk
 
 SIZES = {"b": 3, "s": 150, "t": 140, "p": 9, "m": 3}
 OTHER_SIZES = {"b": 1, "s": 1, "t": 5, "p": 1, "m": 1}
@@ -97,7 +98,7 @@ def test_sizes_of_one():
 
 @verify
 def test_the_walk_of_an_accelerator(monkeypatch):
-    monkeypatch.setattr(xla, "_CPU", xla._ACCELERATOR)
+    monkeypatch.setattr(walk, "_CPU", walk._ACCELERATOR)
     assert_exports(with_gradients(jax_fa4.attention, causal=True), LAYOUTS["segments"])
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import jax_fa4
 from jax_fa4 import _simulator
-from jax_fa4._backends import backward_call
 from jax_fa4._conformance import Verdict, program
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe

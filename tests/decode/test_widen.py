@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._runtime import Target, local_architecture, run_kernel
+from jax_fa4._backends.choice import local_architecture
+from jax_fa4._runtime import Target, run_kernel
 
 KERNEL = pathlib.Path(__file__).parent / "kernels" / "widen_words.py"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_fa4 import PagedKVCache, attention
-from jax_fa4._write_rows import write_rows
+from jax_fa4._kv_cache.write_rows import write_rows
 from jax_fa4.flax import _decode_cache
 
 DTYPES = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2]

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._backends.documents import split_at_documents
-from jax_fa4._backends.flatten import flatten
-from jax_fa4._problem import Problem
+from jax_fa4._core.problem import Problem
+from jax_fa4._plan.documents import split_at_documents
+from jax_fa4._plan.flatten import flatten
 
 pytestmark = pytest.mark.broadcasts
 

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._backends import plan
-from jax_fa4._backends.batch import Batch, Slots
-from jax_fa4._backends.documents import split_at_documents
-from jax_fa4._backends.flatten import flatten
-from jax_fa4._problem import Problem
+from jax_fa4._core.problem import Problem
+from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._plan.documents import split_at_documents
+from jax_fa4._plan.flatten import flatten
 
 pytestmark = pytest.mark.broadcasts
 
@@ -39,10 +38,10 @@ def test_both_forms_give_the_same_tables(size, monkeypatch):
             batch = Batch(
                 x, x, x, Slots(*queries, size), Slots(*keys, size), 1.0, (99, 99), *ranges
             )
-            return plan.plan_backward.__wrapped__(batch, 4, 3, 1)  # or `jit` would keep one form
+            return tables.plan_backward.__wrapped__(batch, 4, 3, 1)  # or `jit` would keep one form
 
         asked = []
-        monkeypatch.setattr(plan, "_all_pairs_win", lambda *x: asked.append(x) or all_pairs)
+        monkeypatch.setattr(tables, "_all_pairs_win", lambda *x: asked.append(x) or all_pairs)
         results = [tables(*random_metadata(seed, size is not None)) for seed in range(200)]
         assert asked
         return jax.device_get(results)
@@ -65,7 +64,7 @@ def row_of_documents(tokens):
 def traced_plan(layout, tokens):
     def tables(operands):
         batch = split_at_documents(flatten(Problem(1.0, window=(None, 0)), operands))
-        return plan.plan_backward(batch, 64, 128, 1)
+        return tables.plan_backward(batch, 64, 128, 1)
 
     rows, metadata = layout(tokens)
     operands = dict.fromkeys("qkv", jax.ShapeDtypeStruct((*rows, 1, 64), jnp.bfloat16))

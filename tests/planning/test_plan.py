@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4._backends import plan
-from jax_fa4._backends.batch import Batch, Slots
 from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule, dq_contributor
+from jax_fa4._plan import tables
+from jax_fa4._plan.batch import Batch, Slots
 
 pytestmark = pytest.mark.broadcasts
 
@@ -37,7 +37,9 @@ def dense_mask(queries, keys, ranges):
 def tables(queries, keys, ranges, size):
     x = jnp.zeros((ROWS, 2, 8), jnp.bfloat16)
     batch = Batch(x, x, x, Slots(*queries, size), Slots(*keys, size), 1.0, WINDOW, *ranges)
-    return plan.plan_forward(batch, QUERY_ROWS), plan.plan_backward(batch, QUERY_ROWS, KEY_ROWS, 1)
+    return tables.plan_forward(batch, QUERY_ROWS), tables.plan_backward(
+        batch, QUERY_ROWS, KEY_ROWS, 1
+    )
 
 
 def read(table, kind):
@@ -114,6 +116,6 @@ def test_a_long_document_at_the_end_of_a_row_does_not_start_last():
     x = jnp.zeros((rows, 32, 8), jnp.bfloat16)
     slots = Slots(jnp.array([0, rows]), jnp.array([rows]), rows)
     batch = Batch(x, x, x, slots, slots, 1.0, (rows, rows), jnp.array(starts), jnp.array(ends))
-    tiles = read(plan.plan_backward(batch, QUERY_ROWS, KEY_ROWS, 1).keys, KeyTile)
+    tiles = read(tables.plan_backward(batch, QUERY_ROWS, KEY_ROWS, 1).keys, KeyTile)
     assert sorted(tile.query_tiles for tile in tiles) == [2] * 24 + [16] * 8
     assert [tile.query_tiles for tile in tiles[-8:]] == [2] * 8

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 
+from jax_fa4._core.variant import ArrayType
 from jax_fa4._kernels import compiler
 from jax_fa4._runtime import Target, Variant, cache, run_kernel, sources, toolkit
-from jax_fa4._runtime.variant import ArrayType
 from tests.disassembly import compiled_kernels
 from tests.runtime.axpy_call import KERNEL, axpy, finish, start_python
 

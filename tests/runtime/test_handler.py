@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fa4._runtime import export_checks, local_architecture, toolkit
+from jax_fa4._backends.choice import local_architecture
+from jax_fa4._runtime import export_checks, toolkit
 from tests.disassembly import compiled_kernels
 from tests.runtime.axpy_call import RUN_ERRORS, axpy, finish, start_python
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fa4._core.variant import ArrayType, Variant
 from jax_fa4._runtime.cache import load_kernel
-from jax_fa4._runtime.variant import ArrayType, Variant
 from jax_fa4._simulator import simulate
 
 TEMPLATE = """.version 9.0

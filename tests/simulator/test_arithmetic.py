@@ -5,7 +5,8 @@ import functools
 import numpy as np
 import pytest
 
-from jax_fa4._runtime import Target, local_architecture
+from jax_fa4._backends.choice import local_architecture
+from jax_fa4._runtime import Target
 from tests.simulator.scalar_cases import APPROXIMATE, EXACT, SM100_ONLY, f, operands, run_snippets
 
 PLACES = ["simulator", pytest.param("gpu", marks=pytest.mark.gpu)]

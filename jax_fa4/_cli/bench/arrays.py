@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fa4._cli.bench.workloads import Workload
-from jax_fa4._quantize import dequantize
+from jax_fa4._kv_cache.quantize import dequantize
 
 Inputs = dict[str, jax.Array]
 

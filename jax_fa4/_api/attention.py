@@ -1,0 +1,203 @@
+"""The entry points: `attention` and `check_metadata`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_fa4._api import metadata, options
+from jax_fa4._api.arguments import Arrays, check_arrays, is_array_keyword, to_jax, to_operands
+from jax_fa4._backends import choice
+from jax_fa4._core.jax_flags import entry_point
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._transforms import autodiff
+
+Indices = ArrayLike | Sequence[Any]
+
+
+class _Keywords(TypedDict, total=False):
+    """`attention`'s keywords, for the overloads that tell a type checker what it returns."""
+
+    scale: float | None
+    causal: bool
+    window_size: tuple[int | None, int | None] | None
+    segment_ids: Indices | None
+    key_ranges: tuple[Indices | None, Indices | None] | None
+    cu_seqlens_q: Indices | None
+    cu_seqlens_k: Indices | None
+    seqused_q: Indices | None
+    seqused_k: Indices | None
+    page_table: Indices | None
+    k_scale: ArrayLike | None
+    v_scale: ArrayLike | None
+    softcap: float | None
+    sinks: ArrayLike | None
+    deterministic: bool
+    backend: str
+    interpret: bool
+    balance_shards: bool
+
+
+_Tensor = jax.Array | np.ndarray
+
+
+@overload
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[False] = ..., **_: Unpack[_Keywords]
+) -> jax.Array: ...
+@overload
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[True], **_: Unpack[_Keywords]
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: bool, **_: Unpack[_Keywords]
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@entry_point
+def attention(
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int | None, int | None] | None = None,
+    segment_ids: Indices | None = None,
+    key_ranges: tuple[Indices | None, Indices | None] | None = None,
+    cu_seqlens_q: Indices | None = None,
+    cu_seqlens_k: Indices | None = None,
+    seqused_q: Indices | None = None,
+    seqused_k: Indices | None = None,
+    page_table: Indices | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str = "auto",
+    interpret: bool = False,
+    balance_shards: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Computes `softmax(scale * q @ k.T) @ v` for each head, in memory linear in tokens.
+
+    Query `i` of a sequence with `nq` real queries and `nk` real keys has its diagonal at key
+    `i + nk - nq`. All masks given apply together. Padding, and a row that sees no key, gives
+    `out = 0`, `lse = -inf` and no gradient; what padding holds, NaN included, changes nothing.
+    Every array may be traced, and new values never recompile.
+
+    Args:
+      q: `[B, Sq, H, D]`, or `[Tq, H, D]` for one sequence or packed ones. bfloat16, float16, or
+        float32 (`xla` backend only).
+      k: `[B, Sk, Hk, D]`, `[Tk, Hk, D]` or, with `page_table`, `[pages, page_size, Hk, D]`.
+        `H` is a multiple of `Hk`. It has q's dtype, or float8_e4m3fn or float8_e5m2.
+      v: like `k`, with a head dim `Dv` of its own.
+      scale: multiplies the scores; `D ** -0.5` by default.
+      causal: hides the keys after the diagonal.
+      window_size: `(left, right)` keys seen around the diagonal, inclusive. None or -1 is open.
+      segment_ids: `q.shape[:-2]`. A query sees its own run of equal ids; a negative id, nothing.
+      key_ranges: `(start, end)`, each None or `q.shape[:-2]`. A query sees keys `[start, end)`,
+        counted from the start of its sequence.
+      cu_seqlens_q: `[B + 1]`, the row where each packed sequence's slot starts, and the last end.
+      cu_seqlens_k: the same for packed keys.
+      seqused_q: `[B]`, the real queries at the start of each slot or batch row.
+      seqused_k: the same for keys.
+      page_table: `[B, max_pages]`, each sequence's pages in order. Needs `seqused_k`. Forward only.
+      k_scale: for fp8, real value = stored value * scale. A scalar, `[Hk]`, or an array of the
+        rank of `k.shape[:-1]` that broadcasts to it.
+      v_scale: the same for `v`.
+      softcap: replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
+      sinks: `[H]`, one more logit for each head, which has no value.
+      deterministic: makes gradients repeat bit for bit, as forward results always do.
+      return_lse: also return the log-sum-exp of each row's scores.
+      backend: "auto", "sm100", "sm90" or "xla". A named backend never falls back.
+      interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
+      balance_shards: where q is sharded along its tokens, gives every shard the same share of
+        causal work. Results stay in the caller's order.
+
+    Returns:
+      `out`, of shape `q.shape[:-1] + (Dv,)` and q's dtype; with `return_lse`, also `lse`, float32
+      of shape `q.shape[:-1]`. Both are differentiable with respect to q, k, v and sinks.
+
+    Raises:
+      ValueError: for a wrong shape, or a wrong value that is not traced.
+      TypeError: for a wrong dtype.
+    """
+    problem, arrays = describe_call(
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        window_size=window_size,
+        segment_ids=segment_ids,
+        key_ranges=key_ranges,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        page_table=page_table,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        softcap=softcap,
+        sinks=sinks,
+        deterministic=deterministic,
+        backend=backend,
+        interpret=interpret,
+        balance_shards=balance_shards,
+    )
+    return_lse = options.static_flag("return_lse", return_lse)
+    out, lse = _attend(problem, to_jax(arrays))
+    return (out, lse) if return_lse else out
+
+
+@entry_point
+def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None:
+    """Checks the values of the index arrays of `attention(q, k, v, **arguments)`.
+
+    `attention` clamps traced offsets, lengths and page ids, which keeps bad ones harmless but
+    hides them. This reports them, and positive segment ids that come back within a sequence.
+
+    Concrete arrays raise a `ValueError`. Traced arrays need `jax.experimental.checkify.checkify`
+    around the function, and the report is then in its error value.
+    """
+    options.static_flag("return_lse", arguments.pop("return_lse", False))
+    metadata.check_all_values(describe_call(q, k, v, **arguments)[1])
+
+
+def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
+    """`attention` for the other entry points, with the keywords of `describe_call`."""
+    problem, arrays = describe_call(q, k, v, **keywords)
+    return _attend(problem, to_jax(arrays))
+
+
+def describe_call(
+    q: Any, k: Any, v: Any, *, backend_keyword: str = "backend", **keywords: Any
+) -> tuple[Problem, Arrays]:
+    """Checks `attention`'s arguments, and splits them into static options and arrays."""
+    if unknown := keywords.keys() - _Keywords.__annotations__.keys():
+        raise TypeError(f"attention has no argument {', '.join(sorted(unknown))}")
+    optional = {name: keywords.pop(name) for name in list(keywords) if is_array_keyword(name)}
+    arrays = check_arrays(q, k, v, **optional)
+    problem = options.describe_problem(arrays["q"].shape[-1], **keywords)
+    problem = dataclasses.replace(problem, backend_keyword=backend_keyword)
+    choice.require_support(Pass.FORWARD, problem, arrays)
+    metadata.check_concrete_values(arrays)
+    return problem, arrays
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend(problem: Problem, arrays: Operands) -> tuple[jax.Array, jax.Array]:
+    operands = to_operands(problem, arrays)
+    if (sign := np.sign(np.float32(problem.scale))) <= 0:
+        # Backends take a row's largest score before scaling it, so q carries the sign, exactly.
+        operands["q"] *= int(sign)
+        problem = dataclasses.replace(problem, scale=-problem.scale if sign else 1.0)
+    return autodiff.attend(problem, operands)

@@ -1,0 +1,77 @@
+"""What the backends with kernels share: what they take, and which of their kernels runs a batch."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import ClassVar
+
+from jax_fa4._backends.backend import Backend
+from jax_fa4._backends.launch import backward, decode, forward, mixed
+from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
+from jax_fa4._core.problem import Pass
+from jax_fa4._core.variant import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.documents import split_at_documents
+from jax_fa4._plan.order import Tuning
+
+_TMA_STRIDE_BYTES = 16
+
+
+class KernelBackend(Backend):
+    """Its kernels are `forward`, `backward` and `decode` in the folder of `_kernels` of its name."""
+
+    widest_forward: ClassVar[int]  # head dim
+    widest_backward: ClassVar[int]
+    tuning: ClassVar[Tuning]
+    decode_limits: ClassVar[decode.MmaLimits]
+
+    @abc.abstractmethod
+    def forward_config(self, batch: Batch, target: Target) -> forward.Config: ...
+
+    @abc.abstractmethod
+    def backward_tiling(self, batch: Batch) -> backward.Tiling: ...
+
+    @property
+    def takes(self) -> str:
+        dims = f"head dims that are multiples of 8 (16 with fp8) up to {self.widest_forward}"
+        if self.widest_backward != self.widest_forward:
+            dims += f", and up to {self.widest_backward} in the backward pass"
+        return f"16-bit q; {dims}"
+
+    def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
+        q, v = operands["q"], operands["v"]
+        if has_symbolic_shapes(operands):
+            return "the kernels take concrete shapes, not the symbolic ones of jax.export"
+        if q.dtype.itemsize != 2:
+            return f"the kernels take bfloat16 and float16 queries, not {q.dtype.name}"
+        multiple = _TMA_STRIDE_BYTES // v.dtype.itemsize
+        for name, dim in (("q and k", q.shape[-1]), ("v", v.shape[-1])):
+            if dim % multiple or dim > self.widest_forward:
+                return (
+                    f"the head dim of {name} is {dim}; with {v.dtype.name} K/V the kernels take "
+                    f"multiples of {multiple} up to {self.widest_forward}"
+                )
+            if direction is Pass.BACKWARD and dim > self.widest_backward:
+                return (
+                    f"the head dim of {name} is {dim}; the {self.name} backward takes up to "
+                    f"{self.widest_backward}"
+                )
+        return None
+
+    def forward(self, batch: Batch, target: Target) -> Operands:
+        decoding = functools.partial(decode.run, f"{self.name}.decode", self.decode_limits, target)
+        if decode.applies(batch, self.decode_limits):
+            return decoding(batch)
+        config = self.forward_config(batch, target)
+        general = functools.partial(
+            forward.run, f"{self.name}.forward", config, self.tuning, target
+        )
+        if mixed.applies(batch):
+            return mixed.run(batch, general, decoding)
+        return general(split_at_documents(batch))
+
+    def backward(self, batch: Batch, target: Target) -> Operands:
+        batch = split_at_documents(batch)
+        tiling = self.backward_tiling(batch)
+        return backward.run(f"{self.name}.backward", tiling, self.tuning, target, batch)

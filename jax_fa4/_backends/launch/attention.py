@@ -1,0 +1,68 @@
+"""What every attention kernel is launched with, whichever pass and architecture it is for."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.variant import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._runtime import run_kernel
+
+
+def run_attention_kernel(
+    kernel: str,
+    target: Target,
+    batch: Batch,
+    *,
+    options: Mapping[str, Hashable],
+    inputs: Mapping[str, jax.Array | None],
+    scalars: Mapping[str, int],
+    **results: Any,
+) -> Operands:
+    """`run_kernel`, with the batch's operands by their names, and what the score hook needs."""
+    function, unit = None, {}
+    if batch.score_mod is not None:
+        function, unit = batch.score_mod.function, {"score_unit": float(batch.score_mod.unit)}
+    return run_kernel(
+        kernel,
+        target,
+        options={**options, "score_function": function},
+        inputs={**batch.operands, **inputs, "origins": _origins(batch)},
+        scalars={**scalars, "scale": float(batch.scale), **unit},
+        **results,
+    )
+
+
+def forward_inputs(batch: Batch) -> dict[str, jax.Array | None]:
+    """The page table and an fp8 cache's scales: always both, which saves three variants."""
+    ones = jnp.ones((1, 1), jnp.float32) if batch.is_fp8 else None
+    scales = {name: batch.operands.get(name, ones) for name in ("k_scale", "v_scale")}
+    return {"page_table": batch.page_table, **scales}
+
+
+def forward_outputs(batch: Batch) -> dict[str, jax.ShapeDtypeStruct]:
+    rows = batch.q.shape[:2]
+    return {
+        "out": jax.ShapeDtypeStruct((*rows, batch.v.shape[2]), batch.q.dtype),
+        "lse": jax.ShapeDtypeStruct(rows, jnp.float32),
+    }
+
+
+def box_rows(batch: Batch, block_keys: int) -> int:
+    """The rows of k or v that one TMA copy brings. Few values, as each is a compiled variant."""
+    if batch.page_size is None:
+        return block_keys
+    return 64 if batch.page_size % 64 == 0 and block_keys % 64 == 0 else 16
+
+
+def _origins(batch: Batch) -> jax.Array | None:
+    """The kernels know a query by its row in q, and not by its place in its slot."""
+    if batch.origins is None:
+        return None
+    query = batch.origins.query - batch.queries.offsets[:-1]
+    return jnp.stack(batch.origins._replace(query=query), axis=1)

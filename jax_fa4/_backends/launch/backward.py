@@ -1,0 +1,138 @@
+"""Plans a batch for a backward kernel, and calls the preprocessing kernel and then that one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._backends.launch import float16_range
+from jax_fa4._backends.launch.attention import run_attention_kernel
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.variant import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.order import Tuning
+from jax_fa4._plan.tables import QueryPlan, plan_backward
+from jax_fa4._runtime import run_kernel
+
+_UNUSED = (1, 1, 1, 1)
+_USED_UP = ("out", "lse", "dlse", "k_scale", "v_scale")  # before the main kernel
+
+
+class Tiling(NamedTuple):
+    """A backward kernel's tiles, and the float32 accumulators of their gradients."""
+
+    config: Hashable
+    queries: int
+    keys: int
+    dq_accum: tuple[int, int, int, int]  # its whole shape
+    dkv_blocks: tuple[int, int]  # of one tile and head: blocks with a semaphore each, their floats
+    scalars: dict[str, int]  # that only this architecture's kernel takes
+
+
+def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
+    heads_per_work_tile = _heads_per_work_tile(batch, tiling.keys, tuning)
+    plan = plan_backward(batch, tuning, tiling.queries, tiling.keys, heads_per_work_tile)
+    # A block with one contributor goes straight to its result, and needs no accumulator.
+    dq_accum = dkv_accum = _UNUSED
+    if (batch.keys.size or batch.k.shape[0]) > tiling.keys:
+        dq_accum = tiling.dq_accum
+    if heads_per_work_tile < batch.group:
+        dkv_accum = (len(plan.keys), batch.k.shape[1], *tiling.dkv_blocks)
+
+    k, v, kv_factors = _widened(batch)
+    prepared = _preprocess(batch, plan.queries, dkv_accum[:3], target)
+    statistics, ds_scales = prepared.pop("statistics"), None
+    if "dout_squares" in prepared:
+        sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
+        ds_scales = float16_range.ds_scales(batch, v, plan, tiling.keys, *sizes)
+    operands = {name: x for name, x in batch.operands.items() if name not in _USED_UP}
+    return run_attention_kernel(
+        kernel,
+        target,
+        dataclasses.replace(batch, operands=operands | {"k": k, "v": v}),
+        options={"config": tiling.config},
+        inputs={
+            "kv_factors": kv_factors,
+            "ds_scales": ds_scales,
+            "statistics": statistics,
+            "key_table": plan.keys,
+            "query_table": plan.queries.table,
+            "intervals": plan.queries.intervals,
+        },
+        outputs={
+            "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
+            "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
+            "dq_accum": jax.ShapeDtypeStruct(dq_accum, jnp.float32),
+            "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
+        },
+        updated=prepared,
+        scalars={
+            "heads_per_work_tile": heads_per_work_tile,
+            "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
+            "deterministic": int(batch.deterministic),
+            **tiling.scalars,
+        },
+    )
+
+
+def _preprocess(
+    batch: Batch, plan: QueryPlan, dkv_semaphores: tuple[int, ...], target: Target
+) -> Operands:
+    """A call of its own, so that XLA can free `out` and `lse` before the gradients exist."""
+    (tiles, tile_rows, _), heads = plan.intervals.shape, batch.q.shape[1]
+    squares = jax.ShapeDtypeStruct((tiles, heads, tile_rows), jnp.float32)
+    return run_kernel(
+        "backward_preprocess",
+        target,
+        options={"tile_rows": tile_rows, "value_width": tile_width(batch.v.shape[2])},
+        inputs={
+            **{name: batch.operands.get(name) for name in ("out", "lse", "dout", "dlse")},
+            "query_table": plan.table,
+            "intervals": plan.intervals,
+        },
+        outputs={
+            "statistics": jax.ShapeDtypeStruct((tiles, heads, 2, tile_rows), jnp.float32),
+            "dout_squares": squares if batch.q.dtype == jnp.float16 else None,
+            "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
+            "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
+            "dq_semaphores": jax.ShapeDtypeStruct((tiles, heads), jnp.int32),
+            "dkv_semaphores": jax.ShapeDtypeStruct(dkv_semaphores, jnp.int32),
+        },
+    )
+
+
+def _heads_per_work_tile(batch: Batch, tile_keys: int, tuning: Tuning) -> int:
+    """The most query heads whose dK and dV one work tile can sum, leaving enough work tiles."""
+    tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
+    divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)
+    return max(n for n in divisors if n == 1 or tile_heads // n >= tuning.enough_work_tiles)
+
+
+def _widened(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """K and V in 16 bits, and for an fp8 cache the factor that each of their rows still lacks.
+
+    The power of two in a scale goes into the values, exactly, and brings them into float16's range.
+    The kernel applies the rest in float32.
+    """
+    if not batch.is_fp8:
+        return batch.k, batch.v, None
+    rows, kv_heads, _ = batch.k.shape
+    arrays, factors = [], []
+    for name in "kv":
+        scale = batch.operands.get(f"{name}_scale", jnp.ones((1, 1), jnp.float32))
+        per_row = jnp.broadcast_to(
+            jnp.repeat(scale, rows // scale.shape[0], axis=0), (rows, kv_heads)
+        )
+        factor, exponent = jnp.frexp(per_row)
+        # The kernels may divide by a factor, so a scale of 0 goes into the values whole.
+        power = jnp.where(factor == 0, 0, jnp.ldexp(jnp.float32(1), exponent))
+        factor = jnp.where(factor == 0, 1, factor)
+        stored = batch.operands[name].astype(jnp.float32)
+        arrays.append((stored * power[..., None]).astype(batch.q.dtype))
+        factors.append(factor)
+    return arrays[0], arrays[1], jnp.stack(factors, axis=-1)

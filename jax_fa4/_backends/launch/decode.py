@@ -1,0 +1,113 @@
+"""Attention of a few queries on a long cache: shapes the decode kernel and plans its work."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._backends.launch import attention
+from jax_fa4._core import split_kv
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.split_kv import DecodeConfig, ceil_div
+from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.variant import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.scans import running_total
+from jax_fa4._plan.tables import plan_decode
+
+MAX_QUERIES = 16
+
+_WIDE_COLUMNS = 32  # the most, beside a head dim above 128
+_INDEX_LIMIT = 2**30  # `split_kv`'s running cost, and rows of the output, are 32-bit
+
+
+class MmaLimits(NamedTuple):
+    """Those of an architecture's decode kernel."""
+
+    rows: int  # M of an MMA: the keys in a block, and what the value dim rounds up to
+    least_columns: int
+    most_columns: int  # that the registers hold
+
+
+class _CtaShape(NamedTuple):
+    """What a CTA takes in one pass over the keys. Queries times heads fit the scores' columns."""
+
+    queries: int
+    heads: int
+
+
+def applies(batch: Batch, limits: MmaLimits) -> bool:
+    """Whether `batch` is a decode step. `run` is right on others too, but not fast."""
+    (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
+    if _queries_per_sequence(batch) > MAX_QUERIES:
+        return False
+    # Packed self-attention may have few rows per slot only because most of its slots are spare.
+    if batch.queries.size is None and batch.page_table is None and key_rows <= query_rows:
+        return False
+    config, shape = _choose_shape(batch, limits)
+    tiles = query_rows // shape.queries + batch.queries.count
+    longest = split_kv.tile_cost(ceil_div(batch.keys.size or key_rows, config.keys))
+    return tiles * max(longest, shape.queries * heads) < _INDEX_LIMIT
+
+
+def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operands:
+    config, shape = _choose_shape(batch, limits)
+    key_alignment = config.box_rows if batch.page_size else 1
+    query_plan, tiles = plan_decode(batch, shape.queries, key_alignment)
+    costs = split_kv.tile_cost(split_kv.block_count(tiles, config.keys))
+    (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
+    max_splits = max(1, split_kv.MAX_CTAS // (kv_heads * ceil_div(batch.group, shape.heads)))
+    partial_rows = split_kv.spare_row(rows, max_splits, shape.queries)
+    results = attention.run_attention_kernel(
+        kernel,
+        target,
+        batch,
+        options={"config": config},
+        inputs={
+            **attention.forward_inputs(batch),
+            **query_plan._asdict(),
+            "cost_ends": running_total(costs),
+        },
+        outputs={
+            **attention.forward_outputs(batch),
+            "partial_out": jax.ShapeDtypeStruct((partial_rows, heads, value_dim), jnp.float32),
+            "partial_softmax": jax.ShapeDtypeStruct((partial_rows, heads, 2), jnp.float32),
+        },
+        scalars={
+            "cta_heads": shape.heads,
+            "max_splits": max_splits,
+            "page_size": batch.page_size or 0,
+        },
+    )
+    return {name: results[name] for name in ("out", "lse")}
+
+
+def _queries_per_sequence(batch: Batch) -> int:
+    """Exact where queries are dense. Where they are packed, only the mean is known."""
+    return batch.queries.size or ceil_div(batch.q.shape[0], batch.queries.count)
+
+
+def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaShape]:
+    key_width = tile_width(batch.k.shape[2])
+    value_width = ceil_div(batch.v.shape[2], limits.rows) * limits.rows
+    most_columns = limits.most_columns if max(key_width, value_width) <= 128 else _WIDE_COLUMNS
+    # What does not fit is divided by heads: those CTAs run side by side, and share K and V in L2.
+    queries = min(_queries_per_sequence(batch), MAX_QUERIES)
+    heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
+    columns = max(limits.least_columns, 1 << (heads * queries - 1).bit_length())
+    # A block of so few bytes takes longer to attend to than to load, and needs few registers.
+    is_light = key_width + value_width <= 128 and columns <= 16 and batch.is_fp8
+    config = DecodeConfig(
+        keys=limits.rows,
+        columns=columns,
+        key_width=key_width,
+        value_width=value_width,
+        box_rows=attention.box_rows(batch, limits.rows),
+        ctas_per_sm=3 if is_light else 2,
+        token_scales=batch.scales_vary_by_key,
+    )
+    if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
+        queries = config.columns // heads
+    return config, _CtaShape(queries, heads)

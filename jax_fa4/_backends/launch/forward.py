@@ -1,0 +1,40 @@
+"""Plans a batch for a general forward kernel, and calls it."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import jax.numpy as jnp
+
+from jax_fa4._backends.launch import attention
+from jax_fa4._core.operands import Operands
+from jax_fa4._core.variant import Target
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.order import Tuning
+from jax_fa4._plan.tables import plan_forward
+
+
+class Config(Protocol):
+    @property
+    def queries(self) -> int:
+        """In a tile."""
+
+    @property
+    def keys(self) -> int:
+        """In a block."""
+
+
+def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batch) -> Operands:
+    box_rows = attention.box_rows(batch, config.keys)
+    plan = plan_forward(batch, tuning, config.queries, box_rows if batch.page_size else 1)
+    results = attention.run_attention_kernel(
+        kernel,
+        target,
+        batch,
+        options={"config": config, "box_rows": box_rows},
+        inputs={**attention.forward_inputs(batch), **plan._asdict()},
+        outputs=attention.forward_outputs(batch),
+        updated={"counter": jnp.zeros(1, jnp.int32)},
+        scalars={"page_size": batch.page_size or 0},
+    )
+    return {name: results[name] for name in ("out", "lse")}

@@ -1,0 +1,103 @@
+"""The `xla` backend's forward and backward pass, as walks over a batch's tiles and blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_fa4._backends.xla.block import BackwardRows, Block, BlockAttention, Softmax
+from jax_fa4._backends.xla.walk import Span, Style, Tile, Walk
+from jax_fa4._core.operands import Operands, row_of
+from jax_fa4._plan.batch import Batch, Slots
+
+# A CPU wants scores that stay in its cache. An accelerator pays for each trip through a loop.
+_CPU = Style(block=128, lockstep=False, converts_whole_arrays=True)
+_ACCELERATOR = Style(block=512, lockstep=True, converts_whole_arrays=False)
+
+
+def run(body: Callable[[Walk], Operands], batch: Batch, on_cpu: bool) -> Operands:
+    """`body` is `forward` or `backward`."""
+    return _run(body, _CPU if on_cpu else _ACCELERATOR, batch)
+
+
+@jax.jit(static_argnames=("body", "style"))
+def _run(body: Callable[[Walk], Operands], style: Style, batch: Batch) -> Operands:
+    is_dense = batch.queries.size and batch.keys.size and batch.page_table is None
+    if not (style.lockstep and is_dense):
+        return body(Walk(batch, style))
+
+    def by_sequence(array: jax.Array) -> jax.Array:
+        if array.shape[0] == 1:  # all share it
+            return jnp.broadcast_to(array, (batch.queries.count, *array.shape))
+        return array.reshape(batch.queries.count, -1, *array.shape[1:])
+
+    def one_sequence(fields: dict[str, Any], used: list[jax.Array]) -> Operands:
+        sizes = (fields["operands"][side].shape[0] for side in "qk")
+        queries, keys = (
+            Slots(jnp.array([0, size], jnp.int32), count, size)
+            for size, count in zip(sizes, used, strict=True)
+        )
+        return body(Walk(dataclasses.replace(batch, queries=queries, keys=keys, **fields), style))
+
+    fields = {x: getattr(batch, x) for x in ("operands", "key_start", "key_end", "origins")}
+    split = jax.tree.map(by_sequence, (fields, [batch.queries.used, batch.keys.used]))
+    return jax.tree.map(lambda array: lax.collapse(array, 0, 2), jax.vmap(one_sequence)(*split))
+
+
+def forward(walk: Walk) -> Operands:
+    batch, attention = walk.batch, _attention_of(walk.batch)
+    rows, value_dim, sinks = batch.q.shape[:2], batch.v.shape[-1], batch.operands.get("sinks")
+
+    def attend(tile: Tile, results: Operands) -> Operands:
+        q = walk.read_tile(tile, batch.q)
+        own_sinks = None if sinks is None else walk.read_tile(tile, jnp.broadcast_to(sinks, rows))
+        softmax = walk.over_blocks(
+            tile,
+            lambda _, block, softmax: attention.forward(q, block, softmax),
+            Softmax.before_any_key(q, value_dim, own_sinks),
+        )
+        pairs = zip(("out", "lse"), softmax.results(), strict=True)
+        return {name: walk.write_tile(tile, results[name], x) for name, x in pairs}
+
+    start = {"out": _padding("out", (*rows, value_dim)), "lse": _padding("lse", rows)}
+    results = walk.over_tiles(attend, start)
+    return results | {"out": results["out"].astype(batch.q.dtype)}
+
+
+def backward(walk: Walk) -> Operands:
+    batch, attention, saved = walk.batch, _attention_of(walk.batch), walk.batch.operands
+
+    def add_block(rows: BackwardRows, span: Span, block: Block, sums: Operands) -> Operands:
+        """Here "dq" is the tile's, while "dk" and "dv" are the whole batch's."""
+        parts = dict(zip(("dq", "dk", "dv"), attention.backward(rows, block), strict=True))
+        return {
+            name: total + parts[name] if name == "dq" else span.add_to(total, parts[name])
+            for name, total in sums.items()
+        }
+
+    def differentiate(tile: Tile, gradients: Operands) -> Operands:
+        # A row with no key adds nothing, whatever its cotangent holds.
+        tile = tile._replace(span=tile.span._replace(wanted=tile.key_end > 0))
+        q, out, lse, dout = (walk.read_tile(tile, saved[x]) for x in ("q", "out", "lse", "dout"))
+        dlse = walk.read_tile(tile, saved["dlse"]) if "dlse" in saved else 0
+        rows = BackwardRows(q, dout, lse, delta=jnp.sum(dout * out, -1) - dlse)
+        start = gradients | {"dq": jnp.zeros_like(q)}
+        done = walk.over_blocks(tile, functools.partial(add_block, rows), start)
+        return done | {"dq": walk.write_tile(tile, gradients["dq"], done["dq"])}
+
+    zeros = {f"d{x}": _padding(x, saved[x].shape) for x in ("q" if batch.is_fp8 else "qkv")}
+    return jax.tree.map(lambda x: x.astype(batch.q.dtype), walk.over_tiles(differentiate, zeros))
+
+
+def _attention_of(batch: Batch) -> BlockAttention:
+    return BlockAttention(batch.scale, batch.score_mod, batch.k.dtype)
+
+
+def _padding(name: str, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.full(shape, row_of(name).padding, jnp.float32)

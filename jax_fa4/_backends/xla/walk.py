@@ -1,0 +1,173 @@
+"""The loops of the `xla` backend's passes.
+
+They walk tiles of one sequence's queries, all heads at once, and within a tile only the blocks of
+keys that some row sees. Trip counts are run-time values, so masked blocks cost nothing. On an
+accelerator a dense batch's sequences go in lockstep, over the blocks that any of them sees.
+
+Tiles and blocks are slices of the flat arrays, and may cover rows of a neighbouring sequence or of
+padding. Those rows are zeroed when read and left alone when written, so no NaN crosses over.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jax_fa4._backends.xla.block import Block
+from jax_fa4._core.score_mod import Indices
+from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._plan.scans import count_up_to
+
+State = TypeVar("State")
+
+
+class Style(NamedTuple):
+    block: int  # the rows in a tile, and the keys in a block
+    lockstep: bool  # whether all the sequences of a dense batch go through the loops together
+    converts_whole_arrays: bool  # whether XLA does that to slice bfloat16 or fp8
+
+
+class Span(NamedTuple):
+    """Consecutive rows of a flat array, not all of which are wanted."""
+
+    first: jax.Array
+    wanted: jax.Array  # bool [rows]
+
+    def read(self, array: jax.Array) -> jax.Array:
+        return self.keep_wanted(self._slice(array).astype(jnp.float32))
+
+    def add_to(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        return self.write(array, self._slice(array) + rows)
+
+    def write(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        rows = self.keep_wanted(rows, self._slice(array))
+        return lax.dynamic_update_slice_in_dim(array, rows, self.first, 0)
+
+    def keep_wanted(self, rows: jax.Array, otherwise: jax.Array | float = 0.0) -> jax.Array:
+        return jnp.where(jnp.expand_dims(self.wanted, range(1, rows.ndim)), rows, otherwise)
+
+    def _slice(self, array: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(array, self.first, self.wanted.shape[0])
+
+
+class Tile(NamedTuple):
+    sequence: jax.Array
+    span: Span
+    key_start: jax.Array  # [rows]
+    key_end: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    batch: Batch  # in lockstep it is one sequence, under `vmap`
+    style: Style
+
+    def over_tiles(self, body: Callable[[Tile, State], State], state: State) -> State:
+        batch, queries = self.batch, self.batch.queries
+        height = self._block_size(queries, batch.q.shape[0])
+        tile_counts = _widest((queries.used + height - 1) // height)
+        tile_ends = jnp.cumsum(tile_counts)
+
+        def iteration(index: jax.Array, state: State) -> State:
+            sequence = count_up_to(tile_ends, index)
+            position = (index - tile_ends[sequence] + tile_counts[sequence]) * height
+            span = _span(queries, sequence, position, height, batch.q.shape[0])
+            start, end = batch.key_intervals(span.first + _iota(height), sequence)
+            return body(Tile(sequence, span, start * span.wanted, end * span.wanted), state)
+
+        return lax.fori_loop(jnp.int32(0), tile_ends[-1].astype(jnp.int32), iteration, state)
+
+    def over_blocks(
+        self, tile: Tile, body: Callable[[Span, Block, State], State], state: State
+    ) -> State:
+        """`body` gets each block's rows of k, unless the cache is paged, and the block."""
+        width = self._block_size(self.batch.keys, self.batch.k.shape[0])
+        end = _widest(tile.key_end.max())
+        start = -_widest(-jnp.where(tile.key_end > 0, tile.key_start, end).min())
+
+        def iteration(index: jax.Array, state: State) -> State:
+            return body(*self._block(tile, start + index * width, width), state)
+
+        return lax.fori_loop(jnp.int32(0), (end - start + width - 1) // width, iteration, state)
+
+    def read_tile(self, tile: Tile, array: jax.Array) -> jax.Array:
+        """The tile's rows of `[Tq, H, ...]`, as `[Hk, group, rows, ...]`."""
+        rows = jnp.moveaxis(tile.span.read(array), 0, 1)
+        return rows.reshape(-1, self.batch.group, *rows.shape[1:])
+
+    def write_tile(self, tile: Tile, array: jax.Array, rows: jax.Array) -> jax.Array:
+        return tile.span.write(array, jnp.moveaxis(lax.collapse(rows, 0, 2), 0, 1))
+
+    def _block_size(self, slots: Slots, rows: int) -> int:
+        return jax.core.min_dim(self.style.block, jax.core.min_dim(slots.size or rows, rows))
+
+    def _block(self, tile: Tile, position: jax.Array, width: int) -> tuple[Span, Block]:
+        batch = self.batch
+        if self.style.converts_whole_arrays:
+            # Tied to the position, the conversion stays in the loop, and fuses with the reading of one block.
+            k, v, position = lax.optimization_barrier((batch.k, batch.v, position))
+            batch = dataclasses.replace(batch, operands=batch.operands | {"k": k, "v": v})
+        if batch.page_table is None or batch.page_size is None:
+            span = _span(batch.keys, tile.sequence, position, width, batch.k.shape[0])
+            rows = span.first + _iota(width)
+            positions = rows - batch.keys.offsets[tile.sequence]
+            k, v = span.read(batch.k), span.read(batch.v)
+        else:
+            positions = position + _iota(width)
+            span = Span(position, positions < batch.keys.used[tile.sequence])
+            pages = _take(batch.page_table[tile.sequence], positions // batch.page_size)
+            rows = pages * batch.page_size + positions % batch.page_size
+            k, v = (
+                span.keep_wanted(_take(x, rows).astype(jnp.float32)) for x in (batch.k, batch.v)
+            )
+        k, v = self._scaled(k, "k_scale", rows, span), self._scaled(v, "v_scale", rows, span)
+        visible = (tile.key_start[:, None] <= positions) & (positions < tile.key_end[:, None])
+        indices = self._indices(tile, positions)
+        return span, Block(k.swapaxes(0, 1), v.swapaxes(0, 1), visible & span.wanted, indices)
+
+    def _indices(self, tile: Tile, keys: jax.Array) -> Indices | None:
+        batch = self.batch
+        if batch.origins is None:
+            return None
+        heads = _iota(batch.q.shape[1]).reshape(-1, batch.group, 1, 1)
+        rows = tile.span.first + _iota(tile.span.wanted.shape[0])[:, None]
+        offsets = 0, heads, rows - batch.queries.offsets[tile.sequence], keys
+        pairs = zip(batch.origins, offsets, strict=True)
+        return Indices(*(origin[tile.sequence] + offset for origin, offset in pairs))
+
+    def _scaled(self, stored: jax.Array, name: str, rows: jax.Array, span: Span) -> jax.Array:
+        if (scale := self.batch.operands.get(name)) is None:
+            return stored
+        factors = _take(scale, rows // (self.batch.k.shape[0] // scale.shape[0]))
+        return stored * span.keep_wanted(factors)[..., None]
+
+
+@custom_vmap
+def _widest(bound: jax.Array) -> jax.Array:
+    """A loop's bound, which sequences in lockstep must share. `pmax` takes no symbolic batch."""
+    return bound
+
+
+_widest.def_vmap(lambda size, mapped, bound: (bound.max(0) if mapped[0] else bound, False))
+
+
+def _span(slots: Slots, sequence: jax.Array, position: jax.Array, size: int, total: int) -> Span:
+    """`size` rows of a sequence from `position` on, moved back if they would leave the array."""
+    slot_start = slots.offsets[sequence]
+    first = jnp.minimum(slot_start + position, total - size)
+    positions = first - slot_start + _iota(size)
+    return Span(first, (position <= positions) & (positions < slots.used[sequence]))
+
+
+def _iota(size: int) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(array, rows, axis=0, mode="clip")

@@ -1,0 +1,127 @@
+"""The operand table: a row for each array that a pass takes or returns.
+
+Checking, autodiff, `vmap`, sharding, flattening and the launches all read it. So a new operand
+needs its argument in the API, a row here, and the kernel code that uses it.
+
+Every operand starts with the same number of *mapped* axes, over which the problem simply repeats. A
+dense batch is one, and each `vmap` adds one in front. An operand that all their elements share has
+size 1 there. They stay separate axes until the lowering, so that each can be sharded on its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._core.problem import Pass, is_symbolic
+
+FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+
+# A call's arrays by their names in the table. An absent argument has no entry.
+Operands = dict[str, jax.Array]
+# Operands, or anything with their shapes and dtypes.
+Shapes = Mapping[str, Any]
+# What an axis runs along. A mapped axis has its number, and one that is never divided has None.
+Role = int | Literal["row", "key", "head", "kv_head"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A row of the table."""
+
+    # Those after the mapped axes; any further ones are None. Before "key" come a cache's
+    # sequences or pages, if the keys have them.
+    roles: tuple[Role, ...]
+    # What it is cast to. "ids" keep their integer dtype, since only their equality matters.
+    dtype: Literal["own", "float32", "int32", "ids"] = "own"
+    passes: tuple[Pass, ...] = (Pass.FORWARD, Pass.BACKWARD)  # that read it
+    differentiable: bool = False  # its gradient, "d" and its name, shares this row
+    padding: float = 0.0  # what a result holds there
+    # Metadata says where sequences lie and what they see. Flattening turns it into the layout of a
+    # `Batch`. Every other operand is flattened by its roles, and reaches the kernels by its name.
+    is_metadata: bool = False
+    is_argument: bool = True  # if not, the library makes it
+
+    @property
+    def is_per_head(self) -> bool:
+        """Whether all of a call's sequences and tokens share it."""
+        return not self.is_metadata and not {"row", "key"} & set(self.roles)
+
+
+def _metadata(*roles: Role, **fields: Any) -> Operand:
+    return Operand(roles, **{"dtype": "int32", "is_metadata": True, **fields})
+
+
+_BACKWARD = (Pass.BACKWARD,)
+TABLE = {
+    "q": Operand(("row", "head"), differentiable=True),
+    "k": Operand(("key", "kv_head"), differentiable=True),
+    "v": Operand(("key", "kv_head"), differentiable=True),
+    "k_scale": Operand(("key", "kv_head"), "float32"),
+    "v_scale": Operand(("key", "kv_head"), "float32"),
+    # The backward pass finds all that it needs of the sinks in lse.
+    "sinks": Operand(("head",), "float32", passes=(Pass.FORWARD,), differentiable=True),
+    "out": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+    "lse": Operand(("row", "head"), passes=_BACKWARD, padding=-math.inf, is_argument=False),
+    "dout": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+    "dlse": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+    "cu_seqlens_q": _metadata(),
+    "cu_seqlens_k": _metadata(),
+    "seqused_q": _metadata(),
+    "seqused_k": _metadata(),
+    "page_table": _metadata(),
+    "key_start": _metadata("row"),  # this and the next are `key_ranges`
+    "key_end": _metadata("row"),
+    "segment_ids": _metadata("key", dtype="ids"),  # a row's segment may start at any key
+    # Where this device's arrays lie in the user's: each dense row's number, and a shard's origin.
+    "batch_index": _metadata(is_argument=False),
+    "first_head": _metadata(is_argument=False),
+    "first_row": _metadata(is_argument=False),
+}
+
+
+def row_of(name: str) -> Operand:
+    """For an operand, or for its gradient."""
+    return TABLE.get(name) or TABLE[name.removeprefix("d")]
+
+
+def has_symbolic_shapes(operands: Shapes) -> bool:
+    return any(is_symbolic(*array.shape) for array in operands.values())
+
+
+def mapped_shape(operands: Shapes) -> tuple[int, ...]:
+    count = operands["q"].ndim - 3
+    return jnp.broadcast_shapes(*(x.shape[:count] for x in operands.values()))
+
+
+def result_types(direction: Pass, operands: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a pass returns. Every result has all the mapped elements."""
+    mapped = mapped_shape(operands)
+    if direction is Pass.FORWARD:
+        rows = (*mapped, *operands["q"].shape[-3:-1])
+        return {
+            "out": jax.ShapeDtypeStruct((*rows, operands["v"].shape[-1]), operands["q"].dtype),
+            "lse": jax.ShapeDtypeStruct(rows, jnp.float32),
+        }
+    primals = {name: operands[name] for name in TABLE if name in operands}
+    return {
+        f"d{name}": jax.ShapeDtypeStruct((*mapped, *x.shape[len(mapped) :]), x.dtype)
+        for name, x in primals.items()
+        if TABLE[name].differentiable and x.dtype not in FP8_DTYPES
+    }
+
+
+def axis_roles(name: str, shapes: Shapes) -> tuple[Role, ...]:
+    """The role of each axis of `shapes[name]`, which is an operand or a result."""
+    roles = row_of(name).roles
+    if "key" in roles:
+        blocks = (None,) * (shapes["k"].ndim - shapes["q"].ndim)  # a cache's sequences, or pages
+        is_paged = "page_table" in shapes  # a page's rows are no stretch of any sequence's keys
+        roles = (*blocks, *(None if is_paged and role == "key" else role for role in roles))
+    roles = (*range(shapes["q"].ndim - 3), *roles)
+    return roles + (None,) * (shapes[name].ndim - len(roles))

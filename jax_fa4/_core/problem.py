@@ -1,0 +1,44 @@
+"""The static part of a call. Its arrays are the operands, which `operands` describes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+
+from jax_fa4._core.score_mod import ScoreMod
+
+# Rows and window sides stay below this, so that a position plus a window side fits an int32.
+MAX_ROWS = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Everything about a call that is not an array."""
+
+    scale: float
+    window: tuple[int | None, int | None] = (None, None)  # causal is a right side of 0
+    score_mod: ScoreMod | None = None
+    deterministic: bool = False
+    balance_shards: bool = False
+    backend: str = "auto"
+    interpret: bool = False
+    backend_keyword: str = "backend"  # the caller's name for `backend`, for messages
+    # Where q holds one device's shard of the rows, from the operand "first_row" on: all the rows.
+    unsharded_rows: int | None = None
+
+    @property
+    def reads_indices(self) -> bool:
+        return self.score_mod is not None and self.score_mod.function.reads_indices
+
+
+class Pass(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any of these is a dimension that `jax.export` leaves open."""
+    return any(map(jax.export.is_symbolic_dim, sizes))

@@ -1,0 +1,1 @@
+"""Caches of keys and values: paged, quantised, and saved to a file."""

@@ -1,0 +1,196 @@
+"""Turns the operands of any layout into a `Batch`, and clamps their metadata on the way.
+
+Unless mapped elements share them, q, k and v are only reshaped, which costs nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fa4._core.operands import TABLE, Operands, mapped_shape
+from jax_fa4._core.problem import Problem, is_symbolic
+from jax_fa4._core.score_mod import Indices
+from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._plan.row_shard import narrow_to_shard
+from jax_fa4._plan.scans import run_bounds, running_max
+
+_LENGTHS = {"cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"}
+
+
+def flatten(problem: Problem, operands: Operands) -> Batch:
+    """The batch of every mapped element's sequences, in order. There must be queries and keys.
+
+    Packed queries give each element one more slot than the caller has: an empty one in front, for
+    the rows before the first offset. The rows after the last offset are padding of the last slot.
+    """
+    paged, queries = "page_table" in operands, query_slots(problem, operands)
+    segments = _segment_ranges(operands, queries) if "segment_ids" in operands else None
+    batch = Batch(
+        operands={x: _flat(x, operands) for x in operands if not TABLE[x].is_metadata},
+        queries=queries,
+        keys=_key_slots(operands),
+        scale=problem.scale,
+        window=problem.window,
+        key_start=segments and segments[0],
+        key_end=segments and segments[1],
+        documents=None if operands.keys() & _LENGTHS else segments,
+        page_table=_page_table(operands) if paged else None,
+        page_size=operands["k"].shape[-3] if paged else None,
+        score_mod=problem.score_mod,
+        origins=_origins(operands, queries) if problem.reads_indices else None,
+        deterministic=problem.deterministic,
+    )
+    if problem.unsharded_rows is not None:
+        elements, first_row = math.prod(mapped_shape(operands)), operands["first_row"].reshape(())
+        batch = narrow_to_shard(batch, elements, problem.unsharded_rows, first_row)
+    return _within_key_ranges(batch, operands)
+
+
+def query_slots(problem: Problem, operands: Operands) -> Slots:
+    """Of all the rows, also where q holds only a shard of them."""
+    mapped, rows = mapped_shape(operands), problem.unsharded_rows or operands["q"].shape[-3]
+    if "cu_seqlens_q" in operands:
+        return _packed_slots(operands["cu_seqlens_q"], operands.get("seqused_q"), mapped, rows)
+    return _dense_slots(operands.get("seqused_q"), mapped, rows)
+
+
+def _flat(name: str, operands: Operands) -> jax.Array:
+    """The operand in the form that `Batch` describes."""
+    array, mapped, roles = operands[name], mapped_shape(operands), TABLE[name].roles
+    if "key" in roles:
+        return _flat_keys(name, operands)
+    if "row" not in roles:
+        array = jnp.expand_dims(array, len(mapped))
+        if math.prod(array.shape[: len(mapped)]) != 1:
+            rows = operands["q"].shape[-3]
+            array = jnp.broadcast_to(array, (*mapped, rows, *array.shape[len(mapped) + 1 :]))
+    else:
+        array = jnp.broadcast_to(array, (*mapped, *array.shape[len(mapped) :]))
+    return jax.lax.collapse(array, 0, len(mapped) + 1)
+
+
+def _flat_keys(name: str, operands: Operands) -> jax.Array:
+    """With a row for each key or, if that says as much, for each sequence or page, or for all."""
+    array, k = operands[name], operands["k"]
+    # Elements that share a pool of pages must not each get a copy of it.
+    mapped = _pool_shape(operands) if "page_table" in operands else mapped_shape(operands)
+    *blocks, rows = (*mapped, *k.shape[len(mapped) : -2])
+    given, rest = array.shape[: k.ndim - 2], array.shape[k.ndim - 2 :]
+    if name in ("k", "v") or math.prod(given) != 1:
+        per_key = given[-1] != 1 or "cu_seqlens_k" in operands
+        array = jnp.broadcast_to(array, (*blocks, rows if per_key else 1, *rest))
+    return jax.lax.collapse(array, 0, k.ndim - 2)
+
+
+def _by_element(array: jax.Array, mapped: tuple[int, ...]) -> jax.Array:
+    """`[*mapped, ...]`, where a shared axis has size 1, as `[all elements, ...]`."""
+    rest = array.shape[len(mapped) :]
+    return jnp.broadcast_to(array, (*mapped, *rest)).reshape(math.prod(mapped), *rest)
+
+
+def _numpy_for(*sizes: int) -> ModuleType:
+    """NumPy, whose tables are constants that take no kernel, unless `jax.export` must size them."""
+    return jnp if is_symbolic(*sizes) else np
+
+
+def _dense_slots(used: jax.Array | None, shape: tuple[int, ...], size: int) -> Slots:
+    count = math.prod(shape)
+    xp = _numpy_for(count, size)
+    offsets = jnp.asarray(xp.arange(count + 1, dtype=np.int32) * size)
+    if used is None:
+        return Slots(offsets, jnp.asarray(xp.full(count, size, np.int32)), size)
+    return Slots(offsets, jnp.clip(_by_element(used, shape), 0, size), size)
+
+
+def _packed_slots(
+    offsets: jax.Array, used: jax.Array | None, mapped: tuple[int, ...], rows: int
+) -> Slots:
+    offsets = _by_element(running_max(jnp.clip(offsets, 0, rows)), mapped)
+    room = jnp.diff(offsets)
+    used = room if used is None else jnp.clip(_by_element(used, mapped), 0, room)
+    first_rows = jnp.arange(math.prod(mapped), dtype=jnp.int32)[:, None] * rows
+    starts = _after_gap(offsets[:, :-1]) + first_rows
+    end = jnp.int32(math.prod(mapped) * rows)
+    return Slots(jnp.append(starts, end), _after_gap(used).ravel(), None)
+
+
+def _after_gap(array: jax.Array) -> jax.Array:
+    """`[elements, slots, ...]` with zeros in front for each element's empty slot."""
+    return jnp.pad(array, [(0, 0), (1, 0)] + [(0, 0)] * (array.ndim - 2))
+
+
+def _key_slots(operands: Operands) -> Slots:
+    mapped, used, size = mapped_shape(operands), operands.get("seqused_k"), operands["k"].shape[-3]
+    if "cu_seqlens_k" in operands:
+        return _packed_slots(operands["cu_seqlens_k"], used, mapped, size)
+    if "page_table" in operands:
+        size *= operands["page_table"].shape[-1]
+    if "cu_seqlens_q" not in operands:
+        return _dense_slots(used, mapped, size)
+
+    # A cache beside packed queries needs a partner for their empty slot.
+    sequences = operands["cu_seqlens_q"].shape[-1] - 1
+    slots = _dense_slots(used, (*mapped, sequences), size)
+    used = _after_gap(slots.used.reshape(-1, sequences)).ravel()
+    if "page_table" in operands:
+        return _dense_slots(used, used.shape, size)
+    xp = _numpy_for(slots.count, size)
+    element, slot = xp.divmod(xp.arange(used.size + 1), sequences + 1)
+    offsets = (element * sequences + xp.maximum(slot - 1, 0)) * size
+    return Slots(jnp.asarray(offsets.astype(np.int32)), used, None)
+
+
+def _pool_shape(operands: Operands) -> tuple[int, ...]:
+    """The mapped axes of the operands that lie in a pool of pages."""
+    count = operands["q"].ndim - 3
+    pool = (x for name, x in operands.items() if "key" in TABLE[name].roles)
+    return jnp.broadcast_shapes(*(x.shape[:count] for x in pool))
+
+
+def _page_table(operands: Operands) -> jax.Array:
+    table, pools, pages = operands["page_table"], _pool_shape(operands), operands["k"].shape[-4]
+    first_pages = _numpy_for(*pools, pages).arange(math.prod(pools), dtype=np.int32) * pages
+    first_pages = first_pages.reshape(pools + (1,) * (table.ndim - len(pools)))
+    table = _by_element(jnp.clip(table, 0, pages - 1) + first_pages, mapped_shape(operands))
+    if "cu_seqlens_q" in operands:
+        table = _after_gap(table)
+    return table.reshape(-1, table.shape[-1])
+
+
+def _origins(operands: Operands, queries: Slots) -> Indices:
+    mapped, zeros = mapped_shape(operands), jnp.zeros(queries.count, jnp.int32)
+    batch = zeros
+    if "batch_index" in operands:
+        batch = _by_element(operands["batch_index"], mapped)
+    elif "cu_seqlens_q" in operands:  # the caller's slots come after the empty one
+        batch = jnp.arange(queries.count, dtype=jnp.int32) % operands["cu_seqlens_q"].shape[-1] - 1
+    head = zeros + operands["first_head"].ravel() if "first_head" in operands else zeros
+    return Indices(batch, head, query=zeros, key=zeros)
+
+
+def _within_key_ranges(batch: Batch, operands: Operands) -> Batch:
+    for name, tighter in ("key_start", jnp.maximum), ("key_end", jnp.minimum):
+        if name in operands:
+            given, known = _flat(name, operands), getattr(batch, name)
+            bound: dict[str, Any] = {name: given if known is None else tighter(given, known)}
+            batch = dataclasses.replace(batch, **bound)
+    return batch
+
+
+def _segment_ranges(operands: Operands, queries: Slots) -> tuple[jax.Array, jax.Array]:
+    """The keys in each row's segment, counted from the start of the row's sequence."""
+    ids = _by_element(operands["segment_ids"], mapped_shape(operands))
+    start, end = run_bounds(ids)
+    start, end = start.ravel(), jnp.where(ids < 0, 0, end).ravel()
+    if queries.size is not None:
+        return start, end
+    rows = jnp.arange(ids.size, dtype=jnp.int32)
+    sequence_start = queries.offsets[queries.slot_of(rows)] % ids.shape[1]
+    return start - sequence_start, end - sequence_start

@@ -1,0 +1,130 @@
+"""The order in which a persistent kernel's CTAs claim their work tiles.
+
+The aims are that the SMs finish together, and that the tiles running at one time find their
+operands in L2. Steps that compare all pairs have a second form, which gives the same result.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fa4._core.tiles import KeyTile, Schedule
+from jax_fa4._plan import scans
+from jax_fa4._plan.batch import Slots
+from jax_fa4._plan.scans import count_up_to, running_max
+
+_NEVER = 2**31 - 1
+_TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike in every order
+_LONGEST_TICKS = 2**29
+
+
+class Tuning(NamedTuple):
+    """An architecture's constants for the order of work. The device is not yet known when planning."""
+
+    sms: int
+    # The bytes that a typical running tile reads, summed over the heads that run side by side. With
+    # more, L2 misses. With less, the backward's tiles follow each other so closely that they wait
+    # at the dQ semaphores, the more so in a deterministic order.
+    forward_l2_bytes: int
+    backward_l2_bytes: int
+    deterministic_l2_bytes: int
+    # With this many in the backward, a KV head's query heads are not divided further. An even finish
+    # takes several for each SM, but a division sends dK and dV through global memory.
+    enough_work_tiles: int
+
+
+def longest_first(
+    slots: Slots, table_rows: int, tile_rows: int
+) -> tuple[jax.Array, jax.Array, Schedule, jax.Array]:
+    """Each tile's sequence, index in it and schedule, and each sequence's first tile.
+
+    Short sequences last make for an even finish.
+    """
+    counts = (jnp.diff(slots.offsets) + tile_rows - 1) // tile_rows
+    tile = jnp.arange(table_rows, dtype=jnp.int32)
+    by_pairs = scans.all_pairs_win(tile.size + slots.count, slots.count)
+    first_tiles, sequence = (_order_by_pairs if by_pairs else _order_by_sort)(slots, counts, tile)
+    # A row that no sequence holds lands past the end of sequence 0, where it has no rows.
+    index = tile - first_tiles[sequence]
+    tiles = jnp.where(index < counts[sequence], counts[sequence], 0)
+    schedule = Schedule(first_tiles[sequence], tiles, 1, 0)
+    return sequence, jnp.minimum(index, counts[sequence]), schedule, first_tiles
+
+
+def _order_by_pairs(
+    slots: Slots, counts: jax.Array, tile: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The first of each sequence's `counts` tiles, and the sequence that holds each `tile` or 0."""
+    slot = jnp.arange(slots.count, dtype=jnp.int32)
+    mine, theirs = slots.used[:, None], slots.used[None]
+    goes_before = (theirs > mine) | ((theirs == mine) & (slot[None] < slot[:, None]))
+    first_tiles = jnp.where(goes_before, counts, 0).sum(axis=1, dtype=jnp.int32)
+    holds = (first_tiles <= tile[:, None]) & (tile[:, None] < first_tiles + counts)
+    return first_tiles, jnp.where(holds, slot, 0).max(axis=1)
+
+
+def _order_by_sort(slots: Slots, counts: jax.Array, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `_order_by_pairs`."""
+    order = jnp.argsort(-slots.used, stable=True)
+    ends = jnp.cumsum(counts[order], dtype=jnp.int32)
+    first_tiles = jnp.zeros_like(counts).at[order].set(ends, unique_indices=True) - counts
+    place = count_up_to(ends, tile)
+    return first_tiles, jnp.take(order, place, mode="fill", fill_value=0)
+
+
+def ending_on_light_tiles(keys: KeyTile, schedule: Schedule, sms: int) -> KeyTile:
+    """The tiles of a dense batch, with each row's rotated for an even finish.
+
+    Under key ranges heavy tiles lie anywhere in a row, and one that starts last would keep a few
+    SMs busy after the others are done. A sort would not do: a contributor to a dQ may only wait
+    for those claimed before it, and must know its rank. A rotation keeps both simple.
+    """
+    work = keys.query_tiles.reshape(schedule.sequences, schedule.tiles).astype(jnp.float32)
+    time_per_tile = work.mean(axis=1, keepdims=True) * schedule.section_heads / sms
+    ticks = _TICKS * work / jnp.where(time_per_tile > 0, time_per_tile, 1)
+    durations = jnp.minimum(ticks, _LONGEST_TICKS).astype(jnp.int32)
+    overhang = (
+        _overhang_by_pairs if scans.all_pairs_win(work.size, schedule.tiles) else _overhang_by_scans
+    )
+    lead = overhang(durations).argmin(axis=1).astype(jnp.int32)
+    tile = jnp.arange(schedule.tiles, dtype=jnp.int32)
+    first_tiles = jnp.arange(schedule.sequences, dtype=jnp.int32)[:, None] * schedule.tiles
+    order = (first_tiles + (lead[:, None] + tile) % schedule.tiles).ravel()
+    return KeyTile(*(field[order] for field in keys))._replace(lead=lead.repeat(schedule.tiles))
+
+
+def _overhang_by_pairs(durations: jax.Array) -> jax.Array:
+    """By row and lead, the ticks from the last tile's start until all tiles are done."""
+    tile = jnp.arange(durations.shape[1], dtype=jnp.int32)
+    tiles_after = (tile[:, None] - 1 - tile) % tile.size  # by lead and tile
+    return (durations[:, None] - tiles_after * _TICKS).max(axis=2)
+
+
+def _overhang_by_scans(durations: jax.Array) -> jax.Array:
+    """As `_overhang_by_pairs`: the tiles from the lead on start a whole round earlier."""
+    tiles = durations.shape[1]
+    starts = jnp.arange(tiles, dtype=jnp.int32)[None] * _TICKS
+    ends = starts + durations
+    before = jnp.pad(running_max(ends)[:, :-1], ((0, 0), (1, 0)), constant_values=-_NEVER)
+    onward = running_max(ends[:, ::-1])[:, ::-1] - tiles * _TICKS
+    return jnp.maximum(before, onward) - (starts - _TICKS)
+
+
+def heads_within(row_budget: int, reaches: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """How many heads can run side by side, where each tile reads `reaches` rows.
+
+    `lengths` are those of the tiles' sequences, or None where all must get one answer.
+    """
+    work = reaches.astype(jnp.float32)  # a tile counts for as long as it runs
+    if lengths is None:
+        typical = (work * work).sum() / jnp.maximum(work.sum(), 1)
+    else:
+        typical = lengths * ((work * work).sum() / jnp.maximum((work * lengths).sum(), 1))
+    return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
+
+
+def with_sections(schedule: Schedule, section_heads: jax.Array, heads: int) -> Schedule:
+    return schedule._replace(section_heads=jnp.minimum(section_heads, schedule.sequences * heads))

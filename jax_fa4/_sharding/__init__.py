@@ -1,0 +1,1 @@
+"""Divides a pass among the devices of a mesh."""

@@ -1,0 +1,189 @@
+"""Runs a pass on every device's own shard, whatever kind of mesh axes there are.
+
+Explicit axes are in the operands' types, so `shard_map` divides along them at once. Auto axes are
+known only to XLA's partitioner, which asks us through `custom_partitioning`. Manual axes are
+divided already. Without all this, XLA would gather the operands and repeat the work everywhere.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jax_fa4._core.lowering import when_lowered
+from jax_fa4._core.operands import (
+    Operands,
+    Role,
+    Shapes,
+    axis_roles,
+    has_symbolic_shapes,
+    result_types,
+)
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._sharding.mesh_types import MeshAxes, reshard, vary_like, without_mesh
+from jax_fa4._sharding.shards import Division, RunPass, axes_by_role, divisible_sizes, run_shard
+
+# What mesh axes of these names usually shard, for when there is no better way to know.
+_USUAL_ROLES = {
+    **dict.fromkeys(("batch", "data", "dp", "fsdp", "replica"), "mapped"),
+    **dict.fromkeys(("heads", "model", "mp", "tensor", "tp"), "head"),
+    **dict.fromkeys(("context", "cp", "seq", "sequence", "sp"), "row"),
+}
+
+
+def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands) -> Operands:
+    """`run` is the pass on one device."""
+    mesh = _mesh_of(operands)
+    if not mesh.manual_axes and not mesh.explicit_axes:
+        return _over_auto_axes(run, direction, problem, operands)
+    if has_symbolic_shapes(operands):  # JAX 0.10 crashes where a `shard_map` reads their values
+        raise ValueError(
+            f"attention on the mesh {dict(mesh.shape)} needs concrete shapes, but q has shape "
+            f"{operands['q'].shape}: export it for one device, or once for each shape"
+        )
+    if not mesh.auto_axes and not mesh.explicit_axes:
+        return run(direction, problem, operands)
+
+    types = {name: jax.typeof(array) for name, array in operands.items()}
+    given = {name: axes_by_role(name, types) for name in "qkv"}
+    if mesh.manual_axes:
+        given["q"] = _with_auto_axes_placed(mesh, given["q"], types)
+    division = Division.following(direction, operands, given, mesh.shape)
+    if mesh.manual_axes or not mesh.auto_axes:
+        return _over_known_axes(mesh, division, run, direction, problem, operands)
+    results = result_types(direction, operands)
+    # With both kinds, the partitioner sees all axes, and we only state the results' types.
+    return jax.sharding.auto_axes(
+        functools.partial(_over_auto_axes, run, direction, problem),
+        out_sharding=_shardings(mesh, division, results),
+    )(operands)
+
+
+def _mesh_of(operands: Operands) -> AbstractMesh:
+    """The current mesh or, where none is set, that of the operands."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in operands.values()]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _shardings(
+    mesh: Mesh | AbstractMesh, division: Division, names: Iterable[str]
+) -> dict[str, NamedSharding]:
+    return {name: NamedSharding(mesh, division.spec(name)) for name in names}
+
+
+def _over_known_axes(
+    mesh: AbstractMesh,
+    division: Division,
+    run: RunPass,
+    direction: Pass,
+    problem: Problem,
+    operands: Operands,
+) -> Operands:
+    specs = {name: division.spec(name) for name in operands}
+    placed = {name: reshard(x, NamedSharding(mesh, specs[name])) for name, x in operands.items()}
+    results = jax.shard_map(
+        functools.partial(run_shard, division, run, direction, problem),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs={name: division.spec(name) for name in result_types(direction, operands)},
+        check_vma=False,
+    )(placed)
+    # Unchecked, the results may forget which of the caller's Manual axes they vary over.
+    return vary_like(results, operands.values())
+
+
+def _with_auto_axes_placed(
+    mesh: AbstractMesh, axes: dict[Role, MeshAxes], operands: Shapes
+) -> dict[Role, MeshAxes]:
+    """Adds each Auto axis to the first role, from its likeliest on, that it divides evenly.
+
+    Inside a `shard_map` over only some axes, XLA's partitioner cannot call back to say how the
+    others shard q. A wrong guess costs an exchange of shards, but is correct and repeats no work.
+    """
+    sizes, axes = divisible_sizes(operands), dict(axes)
+    for axis in mesh.auto_axes:
+        usual = _USUAL_ROLES.get(axis, "head" if axis == mesh.axis_names[-1] else "mapped")
+        for role in sorted(sizes, key=lambda role: role != usual):
+            if sizes[role] % math.prod(mesh.shape[x] for x in (*axes[role], axis)) == 0:
+                axes[role] += (axis,)
+                break
+    return axes
+
+
+def _over_auto_axes(
+    run: RunPass, direction: Pass, problem: Problem, operands: Operands
+) -> Operands:
+    operands = operands | {"q": when_lowered(operands["q"], _refuse_export_over_devices)}
+    if has_symbolic_shapes(operands):  # so this is an export, and for one device
+        return run(direction, problem, operands)
+
+    @custom_partitioning
+    def partitioned(operands: Operands) -> Operands:
+        return run(direction, problem, operands)
+
+    partition = functools.partial(_partition, run, direction, problem)
+    partitioned.def_partition(
+        partition,
+        sharding_rule=_sharding_rule(direction, operands),
+        infer_sharding_from_operands=lambda *call: partition(*call)[2],  # for GSPMD, not Shardy
+    )
+    return partitioned(operands)
+
+
+def _refuse_export_over_devices(platform: str, module: mlir.ModuleContext) -> None:
+    """XLA's partitioner divides the pass by calling back into this process."""
+    devices = getattr(module.axis_context, "num_devices", 1)
+    if module.lowering_parameters.for_export and devices > 1:
+        raise ValueError(
+            f"attention cannot be exported for {devices} devices on Auto mesh axes: "
+            "use Explicit axes (jax.make_mesh's default), or call it inside jax.shard_map"
+        )
+
+
+def _partition(
+    run: RunPass,
+    direction: Pass,
+    problem: Problem,
+    mesh: Mesh,
+    arguments: tuple[Shapes],
+    results: Shapes,
+) -> tuple[Mesh, Callable[[Operands], Operands], Any, Any]:
+    """States the shardings that we require; XLA moves whatever has another."""
+    (operands,) = arguments
+    given = {name: axes_by_role(name, operands) for name in "qkv"}
+    division = Division.following(direction, operands, given, mesh.shape)
+
+    def local(operands: Operands) -> Operands:
+        with without_mesh():
+            return run_shard(division, run, direction, problem, operands)
+
+    return mesh, local, _shardings(mesh, division, results), (_shardings(mesh, division, operands),)
+
+
+def _sharding_rule(direction: Pass, operands: Operands) -> SdyShardingRule:
+    """Lets shardings spread between axes of one role and size.
+
+    Query heads are not written as (KV heads x group): Shardy cannot split such a product among
+    more shards than there are KV heads.
+    """
+    kin: dict[Role, Role] = {"key": "row", "kv_head": "head"}
+
+    def factors(name: str, array: Any) -> tuple[str, ...]:
+        roles = axis_roles(name, {**operands, name: array})
+        return tuple(
+            f"{name}_{axis}" if role is None else f"role_{kin.get(role, role)}_{size}"
+            for axis, (role, size) in enumerate(zip(roles, array.shape, strict=True))
+        )
+
+    def mappings(arrays: Shapes) -> tuple[ArrayMapping, ...]:
+        return tuple(ArrayMapping(*factors(name, arrays[name])) for name in sorted(arrays))
+
+    return SdyShardingRule(mappings(operands), mappings(result_types(direction, operands)))
