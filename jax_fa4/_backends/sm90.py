@@ -7,7 +7,8 @@ import dataclasses
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
 from jax_fa4._core.variant import Target
-from jax_fa4._kernels.sm90.config import STRIP_QUERIES, BackwardConfig, ForwardConfig
+from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, BackwardConfig
+from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
 
@@ -39,14 +40,14 @@ class Sm90(KernelBackend):
         if batch.score_mod is None and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
             config = dataclasses.replace(config, adds_statistics=True)
         (rows, heads, _), (_, columns), size = batch.q.shape, config.dq_block, batch.queries.size
-        spare_rows = STRIP_QUERIES - 1 if size is None else -size % STRIP_QUERIES
-        strips = (rows + spare_rows * batch.queries.count) // STRIP_QUERIES
+        spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP
+        row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
         dkv_floats = config.keys * (config.key_width + config.value_width)
         return backward.Tiling(
             config,
             config.queries,
             config.keys,
-            dq_accum=(heads, config.key_width // columns, strips, STRIP_QUERIES * columns),
+            dq_accum=(heads, config.key_width // columns, row_groups, DQ_ROW_GROUP * columns),
             dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
             scalars={"spare_rows": spare_rows},
         )

@@ -1,9 +1,9 @@
 """The small kernel before either backward: row statistics, zeroed counters, and dQ's zeros.
 
 A CTA takes one query tile and head. `statistics[tile, head]` is two vectors as long as the tile:
-lse in base 2, then `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0, which make its
-P and dS zero whatever its padding held. The main kernel writes dQ for the real rows of tiles that
-see some key, and this one zeroes the rest.
+lse in base 2, then delta, which is `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0,
+which make its P and dS zero whatever its padding held. The main kernel writes dQ for the real rows
+of tiles that see some key, and this one zeroes the rest.
 """
 
 from __future__ import annotations
@@ -60,47 +60,48 @@ def launch(
 
 @cute.kernel
 def backward_preprocess(arrays: Arrays, tile_rows: Constexpr, value_width: Constexpr) -> None:
-    thread, blocks = cute.arch.thread_idx()[0], cute.arch.grid_dim()[0]
-    block = blocks - 1 - cute.arch.block_idx()[0]  # ends on what the main kernel reads first
+    thread, ctas = cute.arch.thread_idx()[0], cute.arch.grid_dim()[0]
+    # In reverse, so that the rows that the main kernel reads first are the last to enter L2.
+    cta = ctas - 1 - cute.arch.block_idx()[0]
     heads = arrays.statistics.shape[1]
-    index, head = block // heads, block % heads
+    index, head = cta // heads, cta % heads
     tile = read_tile("global.nc", ptx.address_of(arrays.query_table, index), QueryTile)
 
     rows = _rows_of(thread, tile_rows)
     loaded = _load_rows(arrays, tile, head, rows, value_width)
     dtype = arrays.out.element_type
-    deltas = [_row_product(out, dout, dtype) for out, dout in loaded]
+    deltas = [_row_dot(out, dout, dtype) for out, dout in loaded]
     if const_expr(dtype is Float16):
-        squares = [_row_product(dout, dout, dtype) for _, dout in loaded]
-    # All of a row's lanes have its sum, so each lane finishes one of the thread's rows.
-    turn = thread % _ROW_LANES
-    if turn < len(rows):
-        row, delta = thread // _ROW_LANES + turn * _ROWS_AT_ONCE, _pick(deltas, turn)
-        log_total = Float32(math.inf)
-        if arrays.intervals[index, row, 1] > 0:
-            log_total = arrays.lse[tile.row + row, head] * LOG2_E
+        squares = [_row_dot(dout, dout, dtype) for _, dout in loaded]
+    # Eight lanes work on the same rows, and each has all their sums. The nth writes the nth row.
+    row_lane = thread % _ROW_LANES
+    if row_lane < len(rows):
+        row, delta = thread // _ROW_LANES + row_lane * _ROWS_AT_ONCE, _pick(deltas, row_lane)
+        lse_log2 = Float32(math.inf)
+        if arrays.intervals[index, row, 1] > 0:  # the end of the row's keys
+            lse_log2 = arrays.lse[tile.row + row, head] * LOG2_E
             if const_expr(dtype is Float16):
-                log_total -= P_EXPONENT
+                lse_log2 -= P_EXPONENT
             if const_expr(arrays.dlse is not None):
                 delta -= arrays.dlse[tile.row + row, head]
         else:
             delta = Float32(0.0)
-        arrays.statistics[index, head, 0, row] = log_total
+        arrays.statistics[index, head, 0, row] = lse_log2
         arrays.statistics[index, head, 1, row] = delta
         if const_expr(dtype is Float16):
-            arrays.dout_squares[index, head, row] = _pick(squares, turn)
+            arrays.dout_squares[index, head, row] = _pick(squares, row_lane)
 
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
     for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, _ROWS_AT_ONCE):
-        for column in range(8 * turn, arrays.dq.shape[2], 8 * _ROW_LANES):
+        for column in range(8 * row_lane, arrays.dq.shape[2], 8 * _ROW_LANES):
             ptx.store(
                 "global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4
             )
 
     for counters in arrays.counters:
         size = cute.size(counters)
-        share = (size + blocks - 1) // blocks
-        for word in range(block * share + thread, min(block * share + share, size), _THREADS):
+        per_cta = (size + ctas - 1) // ctas
+        for word in range(cta * per_cta + thread, min(cta * per_cta + per_cta, size), _THREADS):
             ptx.store("global", ptx.address_of(counters) + 4 * Int64(word), [0])
 
 
@@ -127,7 +128,7 @@ def _load_rows(
     return [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]
 
 
-def _row_product(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:
+def _row_dot(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:
     """The dot product of two rows, in each of the lanes that hold them."""
     total = Float32(0.0)
     for x, y in zip(ptx.unpack(left, dtype), ptx.unpack(right, dtype), strict=True):

@@ -1,8 +1,9 @@
-"""Hopper's asynchronous matrix product, and the register fragments that it works on.
+"""Hopper's asynchronous MMA, and the register fragments that it works on.
 
 A warpgroup holds a 64-row matrix, 16 rows a warp. With `g, t = divmod(lane, 4)`, entry `i` of a
-thread's fragment is at row `g + 8 * (i // 2 % 2)` of its warp and column `8 * (i // 4) + 2 * t + i
-% 2`. Packed to 16 bits, a fragment is the left operand of the next product as it stands.
+thread's fragment is at row `g + 8 * (i // 2 % 2)` of its warp, and at column
+`8 * (i // 4) + 2 * t + i % 2`. Packed to 16 bits, an accumulator's fragment is the left (A) operand
+of another MMA as it stands.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES, SWIZZLE_BYT
 ROWS = 64
 WARPS = 4
 THREADS = 128
-DEPTH = 16  # of one instruction
+MMA_K = 16  # the K extent of one instruction
 _DESCRIPTOR_HIGH_WORD = 1 << 30 | SWIZZLE_BYTES >> 4  # 128-byte swizzle; stride between 8 rows
 
 
 class Pending(NamedTuple):
-    """A product that the tensor cores are still working on."""
+    """An MMA that the tensor cores are still working on."""
 
     registers: Fragment
 
     def wait(self, later: int = 0) -> Fragment:
-        """The result. The `later` products started after this one may run on."""
+        """The accumulator. The `later` MMAs issued after this one may still be running."""
         return ptx.asm(f"wgmma.wait_group.sync.aligned {later};", updated=self.registers)
 
 
@@ -37,7 +38,7 @@ def zeros(columns: int) -> Fragment:
 
 
 def fence(accumulators: Fragment, left: Fragment | None = None) -> Fragment:
-    """Goes between writing these registers and a product that uses them."""
+    """Goes between writing these registers and an MMA that uses them."""
     return ptx.asm("wgmma.fence.sync.aligned;", *(left or []), updated=accumulators)
 
 
@@ -49,23 +50,24 @@ def multiply(
     *,
     sign: int = 1,
     fenced: bool = False,
-    pieces: int = 1,
+    column_parts: int = 1,
     plus: tuple[Fragment, SharedTile] | None = None,
 ) -> Pending:
-    """Starts `sign * left @ right`, added to `onto` if there is one and `accumulate` holds.
+    """Issues `sign * left @ right`, added to `onto` if there is one and `accumulate` holds.
 
-    It begins with a `fence` unless `fenced`. `pieces` cuts `right` by panels, for instructions that
-    name fewer registers. `plus` is a further product to add, whose left operand is fenced too.
+    It begins with a `fence`, unless the caller has `fenced` the registers. `column_parts` cuts
+    `right` by panels into narrower instructions, each of which names fewer registers. `plus` is the
+    two operands of a further MMA into the same accumulator; its left one is fenced too.
     """
     onto = onto or []
     if not fenced:
         registers = [] if isinstance(left, SharedTile) else left
         onto = fence(onto, registers + (plus[0] if plus else []))
-    entries, panels, result = len(onto) // pieces, right.panels // pieces, []
-    for i in range(pieces):
-        piece = right if pieces == 1 else right.panel_slice(i * panels, panels)
-        result += _contract(left, piece, onto[i * entries :][:entries], accumulate, sign)
-    if plus:  # last, as each step cuts its terms to the precision of the largest
+    entries, panels, result = len(onto) // column_parts, right.panels // column_parts, []
+    for i in range(column_parts):
+        part = right if column_parts == 1 else right.panel_slice(i * panels, panels)
+        result += _contract(left, part, onto[i * entries :][:entries], accumulate, sign)
+    if plus:  # last, because an instruction truncates all its terms to the precision of the largest
         result = _contract(*plus, result, accumulate=True, sign=1)
     ptx.asm("wgmma.commit_group.sync.aligned;")
     return Pending(result)
@@ -82,12 +84,12 @@ def _contract(
         lefts = [[word] for word in _descriptor_words(left, depth, along_rows=left.transposed)]
         flags = f"{sign}, 1, {int(left.transposed)}, {int(not right.transposed)}"
     else:
-        lefts = [left[4 * i : 4 * i + 4] for i in range(depth // DEPTH)]
+        lefts = [left[4 * i : 4 * i + 4] for i in range(depth // MMA_K)]
         flags = f"{sign}, 1, {int(not right.transposed)}"
     text = _instruction(columns, right.dtype, len(lefts[0]), flags)
-    for step, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
+    for i, (left_words, right_word) in enumerate(zip(lefts, right_words, strict=True)):
         if result:
-            adds = Boolean(True if step else accumulate)
+            adds = Boolean(True if i else accumulate)
             result = ptx.asm(text, adds, right_word, *left_words, updated=result)
         else:
             result = ptx.asm(
@@ -97,17 +99,17 @@ def _contract(
 
 
 def _descriptor_words(tile: SharedTile, depth: int, along_rows: bool) -> list[Value]:
-    """The low word of the matrix descriptor for each step of the contraction."""
+    """The low word of the matrix descriptor for each instruction along K."""
     first = (tile.address >> 4 & 0x3FFF) + (tile.panel_bytes >> 4 << 16)
     offsets = [
         k * PANEL_ROW_BYTES if along_rows else k // 64 * tile.panel_bytes + k % 64 * 2
-        for k in range(0, depth, DEPTH)
+        for k in range(0, depth, MMA_K)
     ]
     return [first + (offset >> 4) for offset in offsets]
 
 
 def _instruction(columns: int, dtype: type[Numeric], left_words: int, flags: str) -> str:
-    """Its operands are the result, whether to add, the right descriptor, and the left operand."""
+    """Its operands: the accumulator, whether to add, the right descriptor, the left operand."""
     count, name = columns // 2, ptx.TYPE_NAMES[dtype]
     describe = f"mov.b64 right, {{${count + 1}, {_DESCRIPTOR_HIGH_WORD}}};"
     left = ptx.operands(count + 2, left_words)
@@ -154,7 +156,7 @@ def scale_columns(fragment: Fragment, vector: Value) -> Fragment:
 
 
 def keep_rows(packed: Fragment, keep: list[Value]) -> Fragment:
-    """Zeroes the other rows by selection, as a product with 0 would keep a NaN."""
+    """Zeroes the other rows by selection, as multiplying by 0 would keep a NaN."""
     return [ptx.where(keep[i % 2], word, 0) for i, word in enumerate(packed)]
 
 

@@ -1,9 +1,11 @@
-"""A float32 for each column of a product, on its way from global memory to a warpgroup.
+"""lse and delta, a float32 for each column of S and dP, on their way to the consumer warpgroups.
 
-As plain floats in shared memory, each warp reads the whole vector, and the bandwidth there limits
-the backward. As an addend, the tensor cores read it once and add it in one more step of depth. A
-float32 is exactly the sum of three bfloat16, so an addend is those parts as three rows, above
-thirteen of zeros, and a matrix of ones multiplies it.
+They take one of two forms in shared memory. As plain floats, every consumer warp reads the whole
+vector, which costs the bandwidth that limits the backward. As an addend, the tensor cores read it
+once, and add it to every row of an accumulator with one more wgmma instruction.
+
+A float32 is exactly the sum of three bfloat16. So an addend is a matrix of 16 rows, those three
+parts and then zeros, and the instruction multiplies a matrix of ones by it.
 """
 
 from __future__ import annotations
@@ -25,16 +27,16 @@ _SPLIT = """{
     setp.eq.f32 whole, $0, $2;
     sub.f32 $1, $2, $0;
     selp.f32 $1, 0f00000000, $1, whole;
-}"""  # $2 cut to bfloat16, and the rest; an infinity leaves no rest
+}"""  # $0 is $2 truncated to bfloat16, and $1 the remainder, which is 0 for an infinity
 
 
 def padded(columns: int) -> int:
-    """With the spare columns of a warp's last round."""
+    """Rounded up to the 64 columns that a warp moves at a time."""
     return WARP_COLUMNS * -(-columns // WARP_COLUMNS)
 
 
 def fetch(vector: Value, columns: int) -> Fragment:
-    """This lane's share of a vector in global memory. Lanes past its end repeat the last pair."""
+    """This lane's entries of a vector in global memory. Lanes past its end repeat the last pair."""
     firsts = [2 * ptx.lane() + first for first in range(0, columns, WARP_COLUMNS)]
     if columns % WARP_COLUMNS:
         firsts = [ptx.clamp(first, 0, columns - 2) for first in firsts]
@@ -46,19 +48,19 @@ def size(columns: int) -> int:
     return 4 * padded(columns)
 
 
-def write(vector: Value, share: Fragment) -> None:
+def write(vector: Value, entries: Fragment) -> None:
     """Puts what a warp fetched in shared memory, for `wgmma.read_columns`."""
-    for i in range(0, len(share), 2):
-        ptx.store("shared", vector + 8 * ptx.lane() + 2 * WARP_COLUMNS * i, share[i : i + 2])
+    for i in range(0, len(entries), 2):
+        ptx.store("shared", vector + 8 * ptx.lane() + 2 * WARP_COLUMNS * i, entries[i : i + 2])
 
 
 def allocate_addends(memory: SharedMemory, columns: int, count: int) -> SharedTile:
-    """They must be zeroed once."""
-    return memory.tile(wgmma.DEPTH, columns, BFloat16, count)
+    """The kernel must zero them at its start: `write_addend` fills only three rows."""
+    return memory.tile(wgmma.MMA_K, columns, BFloat16, count)
 
 
-def write_addend(addend: SharedTile, share: Fragment) -> None:
-    high, rest = _split(share)
+def write_addend(addend: SharedTile, entries: Fragment) -> None:
+    high, rest = _split(entries)
     lane = ptx.lane()
     for row, parts in enumerate([high, *_split(rest)]):
         first = addend.chunk_address(row, lane >> 2) + 4 * (lane & 3)
@@ -71,6 +73,6 @@ def _split(values: Fragment) -> tuple[Fragment, Fragment]:
     return [high for high, _ in pairs], [rest for _, rest in pairs]
 
 
-def as_product(addend: SharedTile) -> tuple[Fragment, SharedTile]:
-    """The operands whose product has the vector in every row."""
+def mma_operands(addend: SharedTile) -> tuple[Fragment, SharedTile]:
+    """The operands of an MMA whose result has the vector in every row."""
     return [Int32(_TWO_ONES)] * 4, addend

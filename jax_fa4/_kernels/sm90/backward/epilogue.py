@@ -1,8 +1,10 @@
-"""The three warps that carry the results of the Hopper backward out.
+"""The three warps that write the Hopper backward's gradients to global memory.
 
-Reading a turn's counter, the copy, and the fence before the turn is passed on each take a third of
-a step or more, because they queue behind the other copies. A warp that did two of them in a row
-would set the pace of the kernel.
+Each block's dQ takes three slow operations: acquiring its semaphore, the bulk copy, and the fence
+that precedes the semaphore's release. Each lasts a third of an iteration or more, because it queues
+behind the kernel's other copies. A warp that did two of them in a row would set the pace of the
+kernel, so each has a warp of its own. With one warp for each consumer warpgroup, which both copies
+and releases, an iteration takes 13% more cycles (a prototype, on an H200 at 16k tokens).
 """
 
 from __future__ import annotations
@@ -19,17 +21,19 @@ from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx, tma, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value, Variable
-from jax_fa4._kernels.sm90.backward.storage import WARPGROUPS, Order, Storage
-from jax_fa4._kernels.sm90.config import STRIP_QUERIES
+from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP
+from jax_fa4._kernels.sm90.backward.storage import WARPGROUPS, DqTarget, Storage
 
 
 @dataclass(frozen=True)
-class Lookout:
+class SemaphoreWaiter:
+    """Runs ahead of the writer: says where each dQ goes, and acquires its semaphore."""
+
     storage: Storage
     arguments: Arguments
     blocks: QueryBlocks
-    slots: PipelineState
-    spare_rows: Value
+    target_producer: PipelineState
+    spare_rows: Value  # after each sequence in `dq_accum`
 
     @cute.jit
     def run(self) -> None:
@@ -40,29 +44,35 @@ class Lookout:
             work = work_tiles.next()
 
     def visit(self, block: QueryBlock) -> None:
-        stage, queries = self.slots.wait(), block.queries
-        sum_row = queries.row + self.spare_rows * queries.sequence
-        place = block.index, block.head, queries.row, queries.rows, sum_row
-        self.storage.write_order(stage, Order(*place, *block.contributor))
-        self.storage.orders.full(stage).arrive()
-        counter = ptx.address_of(self.arguments.dq_semaphores, block.index, block.head)
-        semaphore.acquire(block.contributor, counter, self.arguments.deterministic != 0)
-        self.storage.permits.full(stage).arrive()
+        stage, queries = self.target_producer.wait(), block.queries
+        accum_row = queries.row + self.spare_rows * queries.sequence
+        location = block.index, block.head, queries.row, queries.rows, accum_row
+        self.storage.write_dq_target(stage, DqTarget(*location, *block.contributor))
+        self.storage.dq_target_pipeline.full(stage).arrive()
+        address = ptx.address_of(self.arguments.dq_semaphores, block.index, block.head)
+        semaphore.acquire(block.contributor, address, self.arguments.deterministic != 0)
+        self.storage.semaphore_pipeline.full(stage).arrive()
 
 
 @dataclass(frozen=True)
-class Writer:
+class GradientWriter:
+    """Copies what the consumers have staged: each block's dQ, then the work tile's dK and dV."""
+
     storage: Storage
     arguments: Arguments
     blocks: QueryBlocks
-    orders: PipelineState
-    permits: PipelineState
-    results: PipelineState
-    unfinished: Variable  # 1 + the stage of an order whose copy may still be under way, or 0
+    target_consumer: PipelineState
+    semaphore_consumer: PipelineState
+    staging_collector: PipelineState
+    in_flight: Variable  # 1 + the stage of the dQ target whose copy may be in flight, or 0
 
     @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, blocks: QueryBlocks) -> Writer:
-        states = storage.orders.consumer(), storage.permits.consumer(), storage.mail.collector()
+    def start(cls, storage: Storage, arguments: Arguments, blocks: QueryBlocks) -> GradientWriter:
+        states = (
+            storage.dq_target_pipeline.consumer(),
+            storage.semaphore_pipeline.consumer(),
+            storage.staging_pipeline.collector(),
+        )
         return cls(storage, arguments, blocks, *states, Variable(Int32))
 
     @cute.jit
@@ -71,82 +81,96 @@ class Writer:
         work = work_tiles.next()
         while work.exists:
             for _ in range(self.blocks.count(work)):
-                self.write_query_gradient()
-            self.write_key_gradients(work, key_stage)
-            work, key_stage = work_tiles.next(), (key_stage + 1) % self.storage.keys.stages
+                self.write_dq()
+            self.write_dk_and_dv(work, key_stage)
+            work, key_stage = work_tiles.next(), (key_stage + 1) % self.storage.k_pipeline.stages
         tma.finish_writes()
 
     @cute.jit
-    def write_query_gradient(self) -> None:
-        stage = self.orders.wait()
-        order = self.storage.read_order(stage)
-        if order.turn.is_last & ~order.turn.is_first:
-            # Waiting with a turn in hand would chain all the key tiles along a causal diagonal.
-            self.finish_turn()
-            self.wait_for_permit()
-            self.offer_sums(order)
+    def write_dq(self) -> None:
+        stage = self.target_consumer.wait()
+        target = self.storage.read_dq_target(stage)
+        if target.contributor.is_last & ~target.contributor.is_first:
+            # The last contributor waits for all the others, and loads their sum for the consumers.
+            # The previous block's semaphore is released before that wait. Under a causal mask each
+            # key tile is last for some block, so if it held a semaphore meanwhile, each would delay
+            # the next, along the whole diagonal.
+            self.finish_previous_copy()
+            self.wait_for_semaphore()
+            self.offer_buffers_with_accum(target)
         else:
-            self.offer_mailboxes()
-            self.wait_for_permit()
+            self.offer_buffers()
+            self.wait_for_semaphore()
 
-        self.results.wait()
+        self.staging_collector.wait()
         for warpgroup in range_constexpr(WARPGROUPS):
-            self.send(order, warpgroup)
-        self.unfinished.set(stage + 1)
+            self.copy_dq(target, warpgroup)
+        self.in_flight.set(stage + 1)
 
-    def offer_mailboxes(self) -> None:
-        """The warpgroups get them back before the last copy has reached global memory."""
+    def offer_buffers(self) -> None:
+        """Gives the consumers the buffers as soon as the previous copy has read them.
+
+        Only then does it wait for that copy to reach global memory, which takes longer.
+        """
         tma.finish_reads()
-        self.storage.mail.full(0).arrive()
-        self.finish_turn()
+        self.storage.staging_pipeline.full(0).arrive()
+        self.finish_previous_copy()
 
     @cute.jit
-    def offer_sums(self, order: Order) -> None:
-        offered = self.storage.mail.full(0)
-        sums = [self.locate_sum(order, warpgroup) for warpgroup in range(WARPGROUPS)]
-        offered.arrive_expecting(sum(size for _, size in sums))
+    def offer_buffers_with_accum(self, target: DqTarget) -> None:
+        """Gives the consumers the buffers, filled with the sum of the other contributors."""
+        offered = self.storage.staging_pipeline.full(0)
+        ranges = [self.accum_range(target, warpgroup) for warpgroup in range(WARPGROUPS)]
+        offered.arrive_expecting(sum(size for _, size in ranges))
         for warpgroup in range_constexpr(WARPGROUPS):
-            block, size = sums[warpgroup]
+            address, size = ranges[warpgroup]
             if size > 0:
-                tma.load_bytes(self.storage.mailbox(warpgroup), block, size, offered)
+                tma.load_bytes(self.storage.staging_buffer(warpgroup), address, size, offered)
 
     @cute.jit
-    def send(self, order: Order, warpgroup: Constexpr) -> None:
-        block, size = self.locate_sum(order, warpgroup)
-        if order.turn.is_last:
+    def copy_dq(self, target: DqTarget, warpgroup: Constexpr) -> None:
+        """The last contributor stores dQ itself. The first stores to `dq_accum`, and others add."""
+        address, size = self.accum_range(target, warpgroup)
+        if target.contributor.is_last:
             first, column = self.storage.dq_origin(warpgroup)
-            row, rows = order.row + first, order.rows - first
+            row, rows = target.row + first, target.rows - first
             dq = self.storage.staged_dq(warpgroup)
-            tma.Rows.of(self.arguments.dq).store(dq, row, rows, order.head, column)
-        elif order.turn.is_first & (size > 0):
-            tma.store_bytes(block, self.storage.mailbox(warpgroup), size)
+            tma.Rows.of(self.arguments.dq).store(dq, row, rows, target.head, column)
+        elif target.contributor.is_first & (size > 0):
+            tma.store_bytes(address, self.storage.staging_buffer(warpgroup), size)
         elif size > 0:
-            tma.add_floats(block, self.storage.mailbox(warpgroup), size)
+            tma.add_floats(address, self.storage.staging_buffer(warpgroup), size)
 
-    def locate_sum(self, order: Order, warpgroup: int) -> tuple[Int64, Value]:
-        """The address and bytes of the strips with real queries in a warpgroup's block of dQ."""
+    def accum_range(self, target: DqTarget, warpgroup: int) -> tuple[Int64, Value]:
+        """The address and bytes in `dq_accum` of a warpgroup's row groups with real queries."""
         queries, columns = self.storage.config.dq_block
         first, column = self.storage.dq_origin(warpgroup)
-        place = order.head, column // columns, (order.sum_row + first) // STRIP_QUERIES
-        strips = (ptx.clamp(order.rows - first, 0, queries) + STRIP_QUERIES - 1) // STRIP_QUERIES
-        return ptx.address_of(self.arguments.dq_accum, *place), strips * STRIP_QUERIES * columns * 4
+        index = target.head, column // columns, (target.accum_row + first) // DQ_ROW_GROUP
+        groups = (ptx.clamp(target.rows - first, 0, queries) + DQ_ROW_GROUP - 1) // DQ_ROW_GROUP
+        return ptx.address_of(self.arguments.dq_accum, *index), groups * DQ_ROW_GROUP * columns * 4
 
-    def wait_for_permit(self) -> None:
-        self.permits.wait()
+    def wait_for_semaphore(self) -> None:
+        self.semaphore_consumer.wait()
         semaphore.order_copies()
 
     @cute.jit
-    def finish_turn(self) -> None:
-        if self.unfinished.get() != 0:
+    def finish_previous_copy(self) -> None:
+        """Waits until the previous dQ is in global memory, and has its semaphore released.
+
+        Without the fence before a release, sums are wrong and an iteration is only 2% shorter (a
+        prototype, on an H200), so there is little to gain from a cheaper one.
+        """
+        if self.in_flight.get() != 0:
             tma.finish_writes()
             semaphore.order_copies()
-            self.storage.permits.empty(self.unfinished.get() - 1).arrive()
-            self.unfinished.set(0)
+            self.storage.semaphore_pipeline.empty(self.in_flight.get() - 1).arrive()
+            self.in_flight.set(0)
 
-    def write_key_gradients(self, work: WorkTile, key_stage: Value) -> None:
+    def write_dk_and_dv(self, work: WorkTile, key_stage: Value) -> None:
         storage, splits_columns = self.storage, self.storage.config.splits_columns
-        self.offer_mailboxes()
-        self.results.wait()
+        self.offer_buffers()
+        self.staging_collector.wait()
+        # Any contributor but the last has put its dK and dV in `dkv_accum`, and stores no rows.
         slot_rows = ptx.where(self.blocks.dkv_contributor(work).is_last, work.tile.slot_rows, 0)
         for warpgroup in range(WARPGROUPS):
             first = 0 if splits_columns else warpgroup * wgmma.ROWS
@@ -161,15 +185,17 @@ class Writer:
                     column,
                 )
         tma.finish_reads()
-        storage.keys.empty(key_stage).arrive()
+        storage.k_pipeline.empty(key_stage).arrive()
 
 
 @dataclass(frozen=True)
-class Releaser:
+class SemaphoreReleaser:
+    """Releases a dQ's semaphore once the writer's copy has reached global memory."""
+
     storage: Storage
     arguments: Arguments
     blocks: QueryBlocks
-    copied: PipelineState
+    semaphore_collector: PipelineState
 
     @cute.jit
     def run(self) -> None:
@@ -182,8 +208,9 @@ class Releaser:
 
     @cute.jit
     def release(self) -> None:
-        stage = self.copied.wait()
-        order = self.storage.read_order(stage)
-        self.storage.orders.empty(stage).arrive()
-        if ~order.turn.is_last:
-            semaphore.release(ptx.address_of(self.arguments.dq_semaphores, order.index, order.head))
+        stage = self.semaphore_collector.wait()
+        target = self.storage.read_dq_target(stage)
+        self.storage.dq_target_pipeline.empty(stage).arrive()
+        if ~target.contributor.is_last:  # nobody waits for the last
+            address = ptx.address_of(self.arguments.dq_semaphores, target.index, target.head)
+            semaphore.release(address)

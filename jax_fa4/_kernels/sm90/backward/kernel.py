@@ -1,26 +1,28 @@
 """The Hopper backward kernel: its launch, and the roles of its warps.
 
-It is persistent. A work item is a tile of keys, whose dK and dV stay in registers while the query
-tiles that see it go by (`backward_steps`). Each step also yields a part of a dQ, and the key tiles
-sum those in turns (`records.Contributor`), so no kernel runs after this one.
+It is persistent. A work tile is a tile of keys, whose dK and dV stay in registers while the blocks
+of queries that see it go by (`common.query_blocks`). Each block also yields a contribution to a dQ.
+The work tiles sum those under a semaphore (`common.semaphore`), and the last writes the result, so
+no kernel runs after this one.
 
-    warps      role         job
-    0          Loader       claims an item and loads its K and V, then each step's Q, dO and notes
-    1          Lookout      waits for each step's turn at its dQ
-    2          Writer       copies the results out
-    3          Releaser     passes each turn on
-    4 to 7     Leader       the five products, for half the keys or columns
-    8 to 11    Follower     the same for the other half, in another order
+    warps     role                job
+    0         Loader              claims a work tile, loads its K and V, then each block's Q and dO
+    1         SemaphoreWaiter     acquires the semaphore of each block's dQ
+    2         GradientWriter      copies dQ, dK and dV to global memory
+    3         SemaphoreReleaser   releases each semaphore
+    4 to 7    FirstConsumer       the five MMAs, for half the keys or columns
+    8 to 11   SecondConsumer      the same for the other half, in another order
 
-    pipeline              filled by                   emptied by
-    keys              Loader                      Writer, after storing the dK staged there
-    values            Loader                      the warpgroups, after the item's last step
-    steps             Loader                      the warpgroups, after dV and dK
-    score_gradients   the warpgroups (dS)         the warpgroups, after dQ
-    orders            Lookout                     Releaser
-    permits           Lookout, in the turn        Writer, once its copy is complete
-    mail              Writer, with the sum so     the warpgroups, which leave a part of dQ, a
-                      far if needed               finished dQ, or dV
+    pipeline             filled by                   emptied by
+    k_pipeline           the loader                  the writer, after storing the dK staged there
+    v_pipeline           the loader                  the consumers, after the last block's dP
+    q_pipeline           the loader: Q, dO and the   the consumers, after dV and dK
+                         block's metadata
+    ds_pipeline          the consumers               the consumers, after dQ
+    dq_target_pipeline   the waiter                  the releaser
+    semaphore_pipeline   the waiter, on acquiring    the writer, once its copy is complete
+    staging_pipeline     the writer, with the sum    the consumers, which leave a contribution to
+                         so far if it is needed      dQ, a finished dQ, or dV
 """
 
 from __future__ import annotations
@@ -34,20 +36,25 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
-from jax_fa4._kernels.sm90.backward.consumer import Follower, Leader
-from jax_fa4._kernels.sm90.backward.epilogue import Lookout, Releaser, Writer
+from jax_fa4._kernels.sm90.backward.config import BackwardConfig
+from jax_fa4._kernels.sm90.backward.epilogue import (
+    GradientWriter,
+    SemaphoreReleaser,
+    SemaphoreWaiter,
+)
 from jax_fa4._kernels.sm90.backward.loader import Loader
-from jax_fa4._kernels.sm90.backward.storage import STEP_STAGES, WARPGROUPS, Storage, dq_block_bytes
-from jax_fa4._kernels.sm90.config import BackwardConfig
+from jax_fa4._kernels.sm90.backward.mainloop import FirstConsumer, SecondConsumer
+from jax_fa4._kernels.sm90.backward.storage import Q_STAGES, WARPGROUPS, Storage, dq_block_bytes
 
 _THREADS = (1 + WARPGROUPS) * wgmma.THREADS
-_MOVING_REGISTERS, _PRODUCT_REGISTERS = 24, 240
+# At head dim 256 the consumers need all 240: with 232, the assembler makes every MMA synchronous.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 def launch(
     stream: CUstream, sm_count: Int32, *, config: BackwardConfig, spare_rows: Int32, **given: Value
 ) -> None:
-    """In `dq_accum`, each sequence is followed by `spare_rows`, so that no two share a strip."""
+    """In `dq_accum`, `spare_rows` follow each sequence, so that no two share a row group."""
     box_rows = {
         **dict.fromkeys(["q", "dout"], config.queries),
         **dict.fromkeys(["k", "v"], config.keys),
@@ -72,31 +79,36 @@ def attention_backward(
 ) -> None:
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, dtype)
-    # A partial tile's sum fills only part of a mailbox, but its warpgroup reads all of it.
-    clear(storage.mailboxes, WARPGROUPS * dq_block_bytes(config))
+    # For a query tile that is not full, the sum from `dq_accum` fills only part of a staging
+    # buffer. The consumers read all of it, so it must be initialised.
+    clear(storage.staging_buffers, WARPGROUPS * dq_block_bytes(config))
     if const_expr(config.adds_statistics):
         first, _ = storage.statistic_addends(0)
-        clear(first.address, 2 * STEP_STAGES * first.size)
+        clear(first.address, 2 * Q_STAGES * first.size)
     memory.initialise_barriers()
-    steps = arguments.blocks(config.keys)
+    blocks = arguments.blocks(config.keys)
 
     warp = ptx.warp()
     if warp < wgmma.WARPS:
-        cute.arch.setmaxregister_decrease(_MOVING_REGISTERS)
+        cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         if warp == 0:
-            Loader(storage, arguments, steps, storage.steps.producer()).run()
+            Loader(storage, arguments, blocks, storage.q_pipeline.producer()).run()
         elif warp == 1:
-            Lookout(storage, arguments, steps, storage.orders.producer(), spare_rows).run()
+            SemaphoreWaiter(
+                storage, arguments, blocks, storage.dq_target_pipeline.producer(), spare_rows
+            ).run()
         elif warp == 2:
-            Writer.start(storage, arguments, steps).run()
+            GradientWriter.start(storage, arguments, blocks).run()
         else:
-            Releaser(storage, arguments, steps, storage.permits.collector()).run()
+            SemaphoreReleaser(
+                storage, arguments, blocks, storage.semaphore_pipeline.collector()
+            ).run()
     else:
-        cute.arch.setmaxregister_increase(_PRODUCT_REGISTERS)
+        cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
         if warp < 2 * wgmma.WARPS:
-            Leader.start(storage, arguments, steps, warp & 3).run()
+            FirstConsumer.start(storage, arguments, blocks, warp & 3).run()
         else:
-            Follower.start(storage, arguments, steps, warp & 3).run()
+            SecondConsumer.start(storage, arguments, blocks, warp & 3).run()
 
 
 @cute.jit

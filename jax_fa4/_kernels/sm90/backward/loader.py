@@ -1,4 +1,4 @@
-"""The warp of the Hopper backward that claims its items and brings their operands."""
+"""The warp of the Hopper backward that work_producer its work tiles and loads their operands."""
 
 from __future__ import annotations
 
@@ -23,27 +23,29 @@ class Loader:
     storage: Storage
     arguments: Arguments
     blocks: QueryBlocks
-    slots: PipelineState
+    q_producer: PipelineState
 
     @cute.jit
     def run(self) -> None:
         storage, work_tiles = self.storage, self.storage.scheduler.work_tiles()
-        keys, values = storage.keys.producer(), storage.values.producer()
-        claims = storage.scheduler.pipeline.producer()
-        self.claim(claims)
+        k_producer, v_producer = storage.k_pipeline.producer(), storage.v_pipeline.producer()
+        work_producer = storage.scheduler.pipeline.producer()
+        self.claim(work_producer)
         work = work_tiles.next()
         while work.exists:
-            self.load_keys(self.arguments.k, storage.keys, keys.wait(), storage.k, work)
-            self.load_keys(self.arguments.v, storage.values, values.wait(), storage.v, work)
+            self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
+            self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
             self.blocks.walk(work, self)
-            self.claim(claims)
+            self.claim(work_producer)
             work = work_tiles.next()
 
-    def claim(self, claims: PipelineState) -> None:
+    def claim(self, work_producer: PipelineState) -> None:
         table, counter = self.arguments.key_table, self.arguments.counter
-        self.storage.scheduler.claim(claims, table, counter, self.arguments.work_tiles_per_key_tile)
+        self.storage.scheduler.claim(
+            work_producer, table, counter, self.arguments.work_tiles_per_key_tile
+        )
 
-    def load_keys(
+    def load_tile(
         self,
         array: cute.CopyAtom,
         pipeline: Pipeline,
@@ -56,6 +58,7 @@ class Loader:
         tma.Rows.of(array).load(stages[stage], work.tile.row, work.tile.rows, head, full)
 
     def visit(self, block: QueryBlock) -> None:
+        """Loads a block's Q and dO, and writes its metadata beside them."""
         storage, arguments, queries = self.storage, self.arguments, block.queries
         flags = (
             ptx.where(block.needs_mask, NEEDS_MASK, 0)
@@ -64,48 +67,50 @@ class Loader:
         )
         count = storage.config.queries
         statistics = ptx.address_of(arguments.statistics, block.index, block.head)
-        log_totals, deltas = (
-            column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1)
-        )
+        lse_log2, deltas = (column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1))
 
-        stage = self.slots.wait()
-        full = storage.steps.full(stage)
+        stage = self.q_producer.wait()
+        full = storage.q_pipeline.full(stage)
         full.arrive_expecting(storage.q.size + storage.dout.size)
         for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
             tma.Rows.of(array).load(stages[stage], queries.row, queries.rows, block.head, full)
 
-        ptx.elected("st.shared.b32 [$0], $1;", storage.notes(stage).flags, flags)
-        self.write_statistics(stage, log_totals, deltas)
+        ptx.elected("st.shared.b32 [$0], $1;", storage.metadata(stage).flags, flags)
+        self.write_statistics(stage, lse_log2, deltas)
         self.write_mask(stage, block)
         corner = arguments.hook.corner(queries, block.head, block.first_key)
         score_hook.send_corner(storage.corner(stage), corner)
         full.arrive()
 
-    def write_statistics(self, stage: Value, log_totals: Fragment, deltas: Fragment) -> None:
+    def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
         if not self.storage.config.adds_statistics:
-            column_vectors.write(self.storage.notes(stage).log_totals, log_totals)
-            column_vectors.write(self.storage.notes(stage).deltas, deltas)
+            column_vectors.write(self.storage.metadata(stage).lse_log2, lse_log2)
+            column_vectors.write(self.storage.metadata(stage).deltas, deltas)
             return
-        to_scores, to_differences = self.storage.statistic_addends(stage)
-        unscaled = _divided(log_totals, -self.arguments.hook.outer)
-        column_vectors.write_addend(to_scores, unscaled)
-        column_vectors.write_addend(to_differences, deltas)
+        qk_addend, dp_addend = self.storage.statistic_addends(stage)
+        # The MMA adds to Q K' before the scale is applied, so lse is divided by it.
+        unscaled = _divided(lse_log2, -self.arguments.hook.outer)
+        column_vectors.write_addend(qk_addend, unscaled)
+        column_vectors.write_addend(dp_addend, deltas)
         ptx.fence_shared_for_async()
 
     @cute.jit
     def write_mask(self, stage: Value, block: QueryBlock) -> None:
         if block.needs_mask:
             intervals = ptx.address_of(self.arguments.intervals, block.index)
-            mask, queries = self.storage.notes(stage).mask, self.storage.config.queries
+            mask, queries = self.storage.metadata(stage).mask, self.storage.config.queries
             masks.write(mask, intervals, block.first_key, queries)
 
 
 def _divided(values: Fragment, divisor: Value) -> Fragment:
-    """A product with the reciprocal is a few units off, which at the largest scores is 1% of P."""
+    """Multiplies by the reciprocal, and corrects that by one Newton iteration.
+
+    Uncorrected, the quotient is off by a few ulps, which at the largest scores changes P by 1%.
+    """
     inverse = ptx.reciprocal(divisor)
     rough = [x * inverse for x in values]
     refined = [
         ptx.fma(ptx.fma(q, -divisor, x), inverse, q) for q, x in zip(rough, values, strict=True)
     ]
-    # Refining the infinity of a row without keys gives NaN.
+    # A row without keys has an infinite lse, which the correction turns into NaN.
     return [ptx.where(x == x, x, q) for x, q in zip(refined, rough, strict=True)]

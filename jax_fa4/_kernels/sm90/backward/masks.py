@@ -1,9 +1,10 @@
-"""The mask of a step of the Hopper backward, as two bytes for each query.
+"""The mask of a block of the Hopper backward, as two bytes for each query.
 
-Running products starve other readers of shared memory, so a thread's share has to be small. With a
-query's `[start, end)` cut to the tile of keys, its bytes are `127 + start` and `128 - end`. Taking
-a key from the first and adding it to the second leaves both top bits clear just if the key is
-inside. A word holds both starts and then both ends of two neighbouring queries. No byte carries.
+Running MMAs leave little of shared memory's bandwidth, so a thread must read few bytes. With a
+query's `[start, end)` of keys clamped to the tile, its bytes are `127 + start` and `128 - end`.
+Subtract a key from the first and add it to the second: both top bits are then clear if and only if
+`start <= key < end`. A word holds both starts and then both ends of two neighbouring queries. No
+byte overflows into the next, so one 32-bit addition does all four.
 """
 
 from __future__ import annotations
@@ -18,16 +19,16 @@ from jax_fa4._kernels.sm90.backward.column_vectors import WARP_COLUMNS, padded
 
 _MOST_KEYS = 128
 _BIASES = 0x80807F7F - 2**32
-_PER_KEY = 0x01010000 - 0x00000101
+_PER_KEY = 0x01010000 - 0x00000101  # adds 1 to both ends, and takes 1 from both starts
 _TOP_BITS = 0x00800080, 0x80008000  # of a word's two queries
 
 
 def size(queries: int) -> int:
-    """In bytes: a share for each of the four threads that hold a row."""
+    """In bytes. Each of the four lanes that hold a row of S reads a quarter."""
     return 2 * padded(queries)
 
 
-def _share(mask: Value, queries: int) -> Value:
+def _lane_quarter(mask: Value, queries: int) -> Value:
     return mask + (ptx.lane() & 3) * (size(queries) // 4)
 
 
@@ -38,18 +39,20 @@ def write(mask: Value, intervals: Value, first_key: Value, queries: int) -> None
         bounds = ptx.load("global.nc", intervals + 8 * query, Int32, 4)
         start, end, next_start, next_end = (ptx.clamp(x - first_key, 0, _MOST_KEYS) for x in bounds)
         word = start + (next_start << 8) - (end << 16) - (next_end << 24) + _BIASES
-        ptx.store("shared", _share(mask, queries) + first // 2 + (ptx.lane() & ~3), [word])
+        ptx.store("shared", _lane_quarter(mask, queries) + first // 2 + (ptx.lane() & ~3), [word])
 
 
 def read(mask: Value, queries: int, wanted: Value = True) -> Fragment:
     """This thread's words. Unless `wanted`, they are arbitrary."""
     text = f"@$5 ld.shared.v4.b32 {ptx.operands(0, 4)}, [$4];"
-    addresses = [_share(mask, queries) + offset for offset in range(0, size(queries) // 4, 16)]
+    addresses = [
+        _lane_quarter(mask, queries) + offset for offset in range(0, size(queries) // 4, 16)
+    ]
     return [word for x in addresses for word in ptx.asm(text, x, wanted, results=[Int32] * 4)]
 
 
 def apply(scores: Fragment, words: Fragment, keys: list[Value], fill: float) -> Fragment:
-    """`scores` with `fill` outside. `keys` are this thread's two rows of the tile."""
+    """`scores` with `fill` where masked. `keys` are this thread's two rows of the tile."""
     return [
         _keep_if_clear(
             score, words[i // 4] + keys[wgmma.row_of(i)] * _PER_KEY, _TOP_BITS[i % 2], fill

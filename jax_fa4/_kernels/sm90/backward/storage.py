@@ -20,41 +20,44 @@ from jax_fa4._kernels.hardware.shared_memory import (
     SharedTile,
 )
 from jax_fa4._kernels.sm90.backward import column_vectors, masks
-from jax_fa4._kernels.sm90.config import BackwardConfig
+from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 
 WARPGROUPS = 2
-STEP_STAGES = 2
-_ORDER_STAGES = 4
-# What the loading warp tells the warpgroups about a step.
+Q_STAGES = 2  # of Q and dO
+_DQ_TARGET_STAGES = 4
+# A block's flags: whether it needs a mask, and whether the work tile is the first or the last
+# contributor to its dQ.
 NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ = 1, 2, 4
+# Named barriers. The first takes two numbers, one for each consumer warpgroup.
+DQ_ACCUM_READ, FIRST_QK_ISSUED = 1, 3
 
 
-class StepNotes(NamedTuple):
-    """The addresses of what comes with a step's Q and dO."""
+class BlockMetadata(NamedTuple):
+    """The addresses of what the loader puts beside a block's Q and dO."""
 
     flags: Value
     mask: Value
-    log_totals: Value  # this and `deltas` are there unless the config `adds_statistics`
+    lse_log2: Value  # this and `deltas` are there unless the config `adds_statistics`
     deltas: Value
 
 
-class Order(NamedTuple):
-    """What the writing warps need to know about a step's dQ."""
+class DqTarget(NamedTuple):
+    """Where a block's dQ goes, and the work tile's rank among the contributors to it."""
 
-    index: Value
+    index: Value  # the query tile's row in its table
     head: Value
-    row: Value
+    row: Value  # the first query's, in dq
     rows: Value
-    sum_row: Value  # in `dq_accum`
+    accum_row: Value  # the first query's, in `dq_accum`
     rank: Value
     contributors: Value
 
     @property
-    def turn(self) -> Contributor:
+    def contributor(self) -> Contributor:
         return Contributor(self.rank, self.contributors)
 
 
-_ORDER_BYTES, _FLAGS_BYTES = 32, 16
+_DQ_TARGET_BYTES, _FLAGS_BYTES = 32, 16
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,21 @@ class Storage:
     v: SharedTile
     q: SharedTile
     dout: SharedTile
+    # One stage. A second, in place of K's second, saved no cycles (a prototype, on an H200).
     ds: SharedTile
-    addends: SharedTile | None
-    mailboxes: Value  # where each warpgroup leaves a result for the writing warp
-    step_notes: Value
-    order_records: Value
-    keys: Pipeline
-    values: Pipeline
-    steps: Pipeline
-    score_gradients: Pipeline
-    orders: Pipeline
-    permits: Pipeline  # stage by stage with `orders`, which keeps it from overflowing
-    mail: Pipeline  # full: both mailboxes are offered; empty: both are returned with a result
+    addends: SharedTile | None  # lse and delta as MMA operands
+    staging_buffers: Value  # one for each consumer warpgroup: its dQ or dV, for the writer
+    block_metadata: Value
+    dq_targets: Value
+    k_pipeline: Pipeline
+    v_pipeline: Pipeline
+    q_pipeline: Pipeline
+    ds_pipeline: Pipeline
+    dq_target_pipeline: Pipeline
+    # Uses the same stage as `dq_target_pipeline`, whose wait for an empty stage covers both.
+    semaphore_pipeline: Pipeline
+    # Full when the consumers may use the staging buffers, empty when both have left a result.
+    staging_pipeline: Pipeline
     scheduler: Scheduler
     corners: Value  # for the score hook
     config: BackwardConfig
@@ -85,33 +91,37 @@ class Storage:
     ) -> Storage:
         warps, addends = WARPGROUPS * wgmma.WARPS, None
         if config.adds_statistics:
-            addends = column_vectors.allocate_addends(memory, config.queries, 2 * STEP_STAGES)
+            addends = column_vectors.allocate_addends(memory, config.queries, 2 * Q_STAGES)
         return cls(
             k=memory.tile(config.keys, config.key_width, dtype, config.key_stages),
             v=memory.tile(config.keys, config.value_width, dtype),
-            q=memory.tile(config.queries, config.key_width, dtype, STEP_STAGES),
-            dout=memory.tile(config.queries, config.value_width, dtype, STEP_STAGES),
+            q=memory.tile(config.queries, config.key_width, dtype, Q_STAGES),
+            dout=memory.tile(config.queries, config.value_width, dtype, Q_STAGES),
             ds=memory.tile(config.queries, config.keys, dtype),
             addends=addends,
-            mailboxes=memory.reserve(WARPGROUPS * dq_block_bytes(config), SWIZZLE_BYTES),
-            step_notes=memory.reserve(STEP_STAGES * _notes_bytes(config)),
-            order_records=memory.reserve(_ORDER_STAGES * _ORDER_BYTES),
-            keys=memory.pipeline(config.key_stages, 1, 1),
-            values=memory.pipeline(1, 1, warps),
-            steps=memory.pipeline(STEP_STAGES, 2, warps),  # for the copies, and for the notes
-            score_gradients=memory.pipeline(1, warps, warps),
-            orders=memory.pipeline(_ORDER_STAGES, 1, 1),
-            permits=memory.pipeline(_ORDER_STAGES, 1, 1),
-            mail=memory.pipeline(1, 1, warps),
+            staging_buffers=memory.reserve(WARPGROUPS * dq_block_bytes(config), SWIZZLE_BYTES),
+            block_metadata=memory.reserve(Q_STAGES * _metadata_bytes(config)),
+            dq_targets=memory.reserve(_DQ_TARGET_STAGES * _DQ_TARGET_BYTES),
+            k_pipeline=memory.pipeline(config.key_stages, 1, 1),
+            v_pipeline=memory.pipeline(1, 1, warps),
+            # Two arrivals fill a stage: one for TMA, one for the metadata.
+            q_pipeline=memory.pipeline(Q_STAGES, 2, warps),
+            ds_pipeline=memory.pipeline(1, warps, warps),
+            dq_target_pipeline=memory.pipeline(_DQ_TARGET_STAGES, 1, 1),
+            semaphore_pipeline=memory.pipeline(_DQ_TARGET_STAGES, 1, 1),
+            staging_pipeline=memory.pipeline(1, 1, warps),
             scheduler=Scheduler.allocate(memory, KeyTile, warps + wgmma.WARPS),
-            corners=memory.reserve(STEP_STAGES * score_hook.CORNER_BYTES),
+            corners=memory.reserve(Q_STAGES * score_hook.CORNER_BYTES),
             config=config,
         )
 
-    def notes(self, stage: Value) -> StepNotes:
-        flags, queries = self.step_notes + stage * _notes_bytes(self.config), self.config.queries
+    def metadata(self, stage: Value) -> BlockMetadata:
+        flags, queries = (
+            self.block_metadata + stage * _metadata_bytes(self.config),
+            self.config.queries,
+        )
         vectors = flags + _FLAGS_BYTES + masks.size(queries)
-        return StepNotes(
+        return BlockMetadata(
             flags, flags + _FLAGS_BYTES, vectors, vectors + column_vectors.size(queries)
         )
 
@@ -119,51 +129,51 @@ class Storage:
         return self.corners + stage * score_hook.CORNER_BYTES
 
     def statistic_addends(self, stage: Value) -> tuple[SharedTile, SharedTile]:
-        """What is added to S, and to -dP."""
+        """The addends of S, which is lse negated and unscaled, and of -dP, which is delta."""
         assert self.addends is not None
         return self.addends[2 * stage], self.addends[2 * stage + 1]
 
-    def write_order(self, stage: Value, order: Order) -> None:
-        record = self.order_records + stage * _ORDER_BYTES
-        for offset, words in (0, order[:4]), (16, (*order[4:], 0)):
+    def write_dq_target(self, stage: Value, target: DqTarget) -> None:
+        record = self.dq_targets + stage * _DQ_TARGET_BYTES
+        for offset, words in (0, target[:4]), (16, (*target[4:], 0)):
             ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", record + offset, *words)
 
-    def read_order(self, stage: Value) -> Order:
-        record = self.order_records + stage * _ORDER_BYTES
+    def read_dq_target(self, stage: Value) -> DqTarget:
+        record = self.dq_targets + stage * _DQ_TARGET_BYTES
         words = ptx.load("shared", record, Int32, 4) + ptx.load("shared", record + 16, Int32, 4)
-        return Order(*words[: len(Order._fields)])
+        return DqTarget(*words[: len(DqTarget._fields)])
 
-    def mailbox(self, warpgroup: int) -> Value:
-        return self.mailboxes + warpgroup * dq_block_bytes(self.config)
+    def staging_buffer(self, warpgroup: int) -> Value:
+        return self.staging_buffers + warpgroup * dq_block_bytes(self.config)
 
-    def key_share(self, tile: SharedTile, warpgroup: int) -> SharedTile:
+    def warpgroup_keys(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The keys of K or V that a warpgroup works on."""
         if self.config.splits_columns:
             return tile
         return tile.row_slice(warpgroup * wgmma.ROWS, wgmma.ROWS)
 
-    def column_share(self, tile: SharedTile, warpgroup: int) -> SharedTile:
+    def warpgroup_columns(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The columns that go into a warpgroup's dK or dV."""
         if not self.config.splits_columns:
             return tile
         return tile.panel_slice(warpgroup * (tile.panels // 2), tile.panels // 2)
 
     def staged_dk(self, stage: Value, warpgroup: int) -> SharedTile:
-        return self.column_share(self.key_share(self.k[stage], warpgroup), warpgroup)
+        return self.warpgroup_columns(self.warpgroup_keys(self.k[stage], warpgroup), warpgroup)
 
     def staged_dv(self, warpgroup: int) -> SharedTile:
-        columns = self.column_share(self.v, warpgroup).columns
-        return self._in_mailbox(warpgroup, wgmma.ROWS, columns)
+        columns = self.warpgroup_columns(self.v, warpgroup).columns
+        return self._in_staging_buffer(warpgroup, wgmma.ROWS, columns)
 
     def staged_dq(self, warpgroup: int) -> SharedTile:
-        return self._in_mailbox(warpgroup, *self.config.dq_block)
+        return self._in_staging_buffer(warpgroup, *self.config.dq_block)
 
-    def _in_mailbox(self, warpgroup: int, rows: int, columns: int) -> SharedTile:
-        address = self.mailbox(warpgroup)
+    def _in_staging_buffer(self, warpgroup: int, rows: int, columns: int) -> SharedTile:
+        address = self.staging_buffer(warpgroup)
         return SharedTile(address, rows, columns, self.q.dtype, rows * PANEL_ROW_BYTES)
 
     def dq_origin(self, warpgroup: int) -> tuple[int, int]:
-        """The first query and column of a warpgroup's block of dQ."""
+        """The first query and column of a warpgroup's part of dQ."""
         queries, columns = self.config.dq_block
         return (
             (warpgroup * queries, 0) if queries < self.config.queries else (0, warpgroup * columns)
@@ -175,6 +185,6 @@ def dq_block_bytes(config: BackwardConfig) -> int:
     return 4 * queries * columns
 
 
-def _notes_bytes(config: BackwardConfig) -> int:
+def _metadata_bytes(config: BackwardConfig) -> int:
     vectors = 0 if config.adds_statistics else 2 * column_vectors.size(config.queries)
     return _FLAGS_BYTES + masks.size(config.queries) + vectors

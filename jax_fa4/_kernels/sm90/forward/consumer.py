@@ -1,8 +1,9 @@
-"""The warpgroups of the Hopper forward: S = Q K', the softmax, and O += P V.
+"""The consumer warpgroups of the Hopper forward: S = Q K', the softmax, and O += P V.
 
-They take turns to start a pair of products, Q K' of one block and P V of the one before, and do the
-softmax while the others have their turns. With two stages of Q that rhythm carries on across work
-items: the first Q K' of one pairs with the last P V of the previous.
+They run in ping-pong. One warpgroup issues two MMAs, Q K' of a block and P V of the block before,
+then lets the next warpgroup issue its own, and computes its softmax while those run. With two
+stages of Q this carries on across work tiles: the first Q K' of one is issued with the last P V of
+the one before.
 """
 
 from __future__ import annotations
@@ -22,154 +23,160 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm90.forward import float16_q
-from jax_fa4._kernels.sm90.forward.softmax import RowSoftmax, Scores, Weights, masked
+from jax_fa4._kernels.sm90.forward.softmax import Probabilities, RowSoftmax, Scores, masked
 from jax_fa4._kernels.sm90.forward.storage import Storage
 
-_LEAST_SCALE = 2.0**-100  # a masked score times 0 would be NaN
+_LEAST_SCALE = 2.0**-100  # never 0, because a masked score is -inf and -inf * 0 is NaN
 
 
-class Item(NamedTuple):
-    """A work item as a thread of a warpgroup holds it."""
+class TileState(NamedTuple):
+    """What a consumer thread keeps in registers about a work tile."""
 
     work: WorkTile
     query_stage: Value
-    held_queries: Fragment  # the first panels of Q, if any stay in registers
-    intervals: list[list[Value]]  # of this thread's two rows
-    units: list[Value] | None  # with an fp8 cache: what a product of 1 stands for in those rows
-    corner: Indices | None  # of the first query with key 0
-    value_scale: Value | None  # of an fp8 V, where all the item's keys share it
+    held_q: Fragment  # the first panels of Q, if any stay in registers
+    intervals: list[list[Value]]  # the [start, end) of the keys that its two rows see
+    qk_scales: list[Value] | None  # with an fp8 cache: the factor that Q K' lacks in those rows
+    corner: Indices | None  # for a score function: the indices of the first query with key 0
+    value_scale: Value | None  # of an fp8 V, if it is the same for all the keys
 
 
-class Running(NamedTuple):
-    """A product in flight, and the stage of K or V that it reads."""
+class PendingMma(NamedTuple):
+    """An MMA in flight, and the stage of K or V that it reads."""
 
-    product: wgmma.Pending
+    mma: wgmma.Pending
     stage: Value
 
 
 @dataclass(frozen=True)
-class Attender:
-    """The role of a warpgroup."""
+class Consumer:
+    """The role of a consumer warpgroup."""
 
     storage: Storage
     arguments: Arguments
     warp: Value  # among the warps of this role
-    queries: PipelineState
-    keys: PipelineState
-    values: PipelineState
+    q_consumer: PipelineState
+    k_consumer: PipelineState
+    v_consumer: PipelineState
 
     @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, warp: Value) -> Attender:
-        pipelines = storage.queries, storage.keys.ready, storage.values.ready
+    def start(cls, storage: Storage, arguments: Arguments, warp: Value) -> Consumer:
+        pipelines = storage.q_pipeline, storage.k.ready, storage.v.ready
         return cls(storage, arguments, warp, *(pipeline.consumer() for pipeline in pipelines))
 
     @cute.jit
     def run(self) -> None:
         config, work_tiles = self.storage.config, self.storage.scheduler.work_tiles()
-        if self.warpgroup == config.warpgroups - 1:
-            self.pass_turn()
+        if self.warpgroup == config.warpgroups - 1:  # lets warpgroup 0 begin
+            self.ping_pong_signal()
         out = wgmma.zeros(config.value_width)
         work = work_tiles.next()
         while work.exists:
-            item = self.open(work)
-            self.take_turn()
-            scoring = self.start_scores(item)
-            self.pass_turn()
-            scores = self.finish_scores(scoring, item, self.storage.key_blocks(work).start, later=0)
-            softmax, weights = RowSoftmax.of_first_block(scores)
-            p = self.pack_weights(weights, scoring)
-            self.release_scales(scoring)
+            current = self.open(work)
+            self.ping_pong_wait()
+            qk = self.issue_qk(current)
+            self.ping_pong_signal()
+            scores = self.wait_for_scores(qk, current, self.storage.key_blocks(work).start, later=0)
+            softmax, probabilities = RowSoftmax.of_first_block(scores)
+            p = self.pack_p(probabilities, qk)
+            self.release_scales(qk)
 
-            softmax, p, out = self.later_blocks(item, softmax, p, out)
+            softmax, p, out = self.main_loop(current, softmax, p, out)
             work = work_tiles.next()
             if const_expr(config.query_stages == 2):
                 while work.exists:
-                    item, softmax, p, out = self.change_item(item, work, softmax, p, out)
-                    softmax, p, out = self.later_blocks(item, softmax, p, out)
+                    current, softmax, p, out = self.change_work_tile(current, work, softmax, p, out)
+                    softmax, p, out = self.main_loop(current, softmax, p, out)
                     work = work_tiles.next()
 
-            self.take_turn()
-            summing = self.start_last_values(item, p, out)
-            self.pass_turn()
-            out = self.finish_values(summing)
-            self.write_results(item, softmax, out)
-        if self.warpgroup == 0:  # takes up the turn that the last warpgroup passed on
-            self.take_turn()
+            self.ping_pong_wait()
+            pv = self.issue_last_pv(current, p, out)
+            self.ping_pong_signal()
+            out = self.wait_for_pv(pv)
+            self.epilogue(current, softmax, out)
+        if self.warpgroup == 0:  # or the last warpgroup's final arrival would stay unmatched
+            self.ping_pong_wait()
 
     @cute.jit
-    def later_blocks(
-        self, item: Item, softmax: RowSoftmax, p: Fragment, out: Fragment
+    def main_loop(
+        self, current: TileState, softmax: RowSoftmax, p: Fragment, out: Fragment
     ) -> tuple[RowSoftmax, Fragment, Fragment]:
-        """The main loop. `p` is one block ahead of `out`, before and after."""
-        blocks = self.storage.key_blocks(item.work)
+        """Takes every block of the work tile but the first.
+
+        On entry and on return, `p` is the latest block's P, whose P V is not yet in `out`.
+        """
+        blocks = self.storage.key_blocks(current.work)
         first_key, accumulate = blocks.after(blocks.start), Boolean(False)
         while blocks.includes(first_key):
-            self.take_turn()
-            scoring = self.start_scores(item)
-            summing = self.start_values(p, out, accumulate)
-            self.pass_turn()
-            scores = self.finish_scores(scoring, item, first_key, later=1)
-            weights, out = self.weigh_around(summing, softmax, scores)
-            p, sums = self.pack_weights(weights, scoring), weights.sums
-            if weights.are_out_of_range:
+            self.ping_pong_wait()
+            qk = self.issue_qk(current)
+            pv = self.issue_pv(p, out, accumulate)
+            self.ping_pong_signal()
+            scores = self.wait_for_scores(qk, current, first_key, later=1)
+            probabilities, out = self.probabilities_during_pv(pv, softmax, scores)
+            p, row_sums = self.pack_p(probabilities, qk), probabilities.row_sums
+            if probabilities.are_out_of_range:
+                # The running maximum was too low: raise it, rescale O, and compute P again.
                 softmax, factors = softmax.raised_to(scores)
-                out, again = wgmma.scale_rows(out, factors), softmax.weigh(scores)
-                p, sums = self.pack_weights(again, scoring), again.sums
-            softmax = softmax.adding(sums)
-            self.release_scales(scoring)
+                out, again = wgmma.scale_rows(out, factors), softmax.probabilities(scores)
+                p, row_sums = self.pack_p(again, qk), again.row_sums
+            softmax = softmax.adding(row_sums)
+            self.release_scales(qk)
             first_key, accumulate = blocks.after(first_key), Boolean(True)
         return softmax, p, out
 
-    def weigh_around(
-        self, summing: Running, softmax: RowSoftmax, scores: Scores
-    ) -> tuple[Weights, Fragment]:
-        """A block's weights, and the result of `summing`.
+    def probabilities_during_pv(
+        self, pv: PendingMma, softmax: RowSoftmax, scores: Scores
+    ) -> tuple[Probabilities, Fragment]:
+        """Computes a block's P, partly while the previous block's `pv` runs. Returns P and O.
 
-        The scores must outlive the weights, and P's registers are in use until `summing` ends. So
-        only as many weights come before that as there are registers to spare.
+        P cannot overwrite the scores, which are needed again if the maximum was too low, nor the
+        previous P, which `pv` still reads. So only as much of it comes before the wait for `pv` as
+        there are spare registers.
         """
-        early, late = scores.split(self.storage.config.early_weights)
+        early, late = scores.split(self.storage.config.early_probabilities)
         if not early.values:
-            out = self.finish_values(summing)
-            return softmax.weigh(late), out
-        weights = softmax.weigh(early)
-        weights.complete()
-        out = self.finish_values(summing)
-        return weights.followed_by(softmax.weigh(late)), out
+            out = self.wait_for_pv(pv)
+            return softmax.probabilities(late), out
+        probabilities = softmax.probabilities(early)
+        probabilities.complete()
+        out = self.wait_for_pv(pv)
+        return probabilities.followed_by(softmax.probabilities(late)), out
 
-    def change_item(
-        self, item: Item, work: WorkTile, softmax: RowSoftmax, p: Fragment, out: Fragment
-    ) -> tuple[Item, RowSoftmax, Fragment, Fragment]:
-        """Ends `item` while it takes in the first block of `work`."""
+    def change_work_tile(
+        self, current: TileState, work: WorkTile, softmax: RowSoftmax, p: Fragment, out: Fragment
+    ) -> tuple[TileState, RowSoftmax, Fragment, Fragment]:
+        """Finishes the work tile `current`, overlapped with the first block of the next, `work`."""
         following = self.open(work)
-        self.take_turn()
-        scoring = self.start_scores(following)
-        summing = self.start_last_values(item, p, out)
-        self.pass_turn()
-        scores = self.finish_scores(
-            scoring, following, self.storage.key_blocks(work).start, later=1
-        )
-        fresh, weights = RowSoftmax.of_first_block(scores)
-        if self.storage.config.early_weights:
-            weights.complete()
-        out = self.finish_values(summing)
-        p = self.pack_weights(weights, scoring)
-        self.release_scales(scoring)
-        self.write_results(item, softmax, out)
+        self.ping_pong_wait()
+        qk = self.issue_qk(following)
+        pv = self.issue_last_pv(current, p, out)
+        self.ping_pong_signal()
+        scores = self.wait_for_scores(qk, following, self.storage.key_blocks(work).start, later=1)
+        fresh, probabilities = RowSoftmax.of_first_block(scores)
+        if self.storage.config.early_probabilities:
+            probabilities.complete()
+        out = self.wait_for_pv(pv)
+        p = self.pack_p(probabilities, qk)
+        self.release_scales(qk)
+        self.epilogue(current, softmax, out)
         return following, fresh, p, out
 
     @property
     def warpgroup(self) -> Value:
         return self.warp >> 2
 
-    def take_turn(self) -> None:
+    def ping_pong_wait(self) -> None:
+        """Waits at this warpgroup's named barrier until the one before has issued its MMAs."""
         ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
 
-    def pass_turn(self) -> None:
+    def ping_pong_signal(self) -> None:
+        """Lets the next warpgroup issue its MMAs."""
         is_last = self.warpgroup == self.storage.config.warpgroups - 1
         ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
 
-    def open(self, work: WorkTile) -> Item:
+    def open(self, work: WorkTile) -> TileState:
+        """Waits for the work tile's Q and, with an fp8 cache, converts it to float16."""
         arguments, config = self.arguments, self.storage.config
         rows = wgmma.thread_rows(self.warp)
         addresses = [ptx.address_of(arguments.intervals, work.index, row) for row in rows]
@@ -177,97 +184,102 @@ class Attender:
         intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
         corner = arguments.hook.corner(work.tile, work.head)
         if not config.widens:
-            return Item(work, self.queries.wait(), [], intervals, None, corner, None)
+            return TileState(work, self.q_consumer.wait(), [], intervals, None, corner, None)
 
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
             key_scale, value_scale = arguments.scales_at(work.tile.key_row, work.head)
             # The scale of a sequence with no keys is padding, and may be NaN.
             key_scale = ptx.where(work.tile.end > 0, key_scale, 1.0)
-        stage, sign = self.queries.wait(), ptx.where(key_scale < 0.0, -1.0, 1.0)
+        # The sign of K's scale goes into Q: a negative scale would turn a masked -inf into inf.
+        stage, sign = self.q_consumer.wait(), ptx.where(key_scale < 0.0, -1.0, 1.0)
         powers = float16_q.convert_rows(self.storage.query(stage), self.warp, sign)
-        units = [power * sign * key_scale for power in powers]
-        units = [ptx.where(unit < _LEAST_SCALE, _LEAST_SCALE, unit) for unit in units]
+        qk_scales = [power * sign * key_scale for power in powers]
+        qk_scales = [ptx.where(x < _LEAST_SCALE, _LEAST_SCALE, x) for x in qk_scales]
         cute.arch.sync_warp()
         held = wgmma.load(self.storage.query(stage).panel_slice(0, config.held_panels), self.warp)
-        return Item(work, stage, held, intervals, units, corner, value_scale)
+        return TileState(work, stage, held, intervals, qk_scales, corner, value_scale)
 
-    def start_scores(self, item: Item) -> Running:
-        q = self.storage.query(item.query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
-        stage = self.keys.wait()
-        k, held = self.storage.keys.tiles[stage], self.storage.config.held_panels
+    def issue_qk(self, current: TileState) -> PendingMma:
+        q = self.storage.query(current.query_stage)
+        q = q.row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
+        stage = self.k_consumer.wait()
+        k, held = self.storage.k.tiles[stage], self.storage.config.held_panels
         if not held:
-            return Running(wgmma.multiply(q, k.T), stage)
-        part = wgmma.multiply(item.held_queries, k.panel_slice(0, held).T)
+            return PendingMma(wgmma.multiply(q, k.T), stage)
+        part = wgmma.multiply(current.held_q, k.panel_slice(0, held).T)
         q, k = (x.panel_slice(held, k.panels - held) for x in (q, k))
-        return Running(wgmma.multiply(q, k.T, part.registers, fenced=True), stage)
+        return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage)
 
     @cute.jit
-    def finish_scores(
-        self, scoring: Running, item: Item, first_key: Value, later: Constexpr
+    def wait_for_scores(
+        self, qk: PendingMma, current: TileState, first_key: Value, later: Constexpr
     ) -> Scores:
-        """A block's masked scores. Their product has `later` others running behind it."""
-        products = scoring.product.wait(later)
+        """Waits for `qk` and returns the masked scores. `later` MMAs were issued after it."""
+        accumulator = qk.mma.wait(later)
         if const_expr(self.storage.config.scales_by_key):
-            products = wgmma.scale_columns(products, self.storage.scale_vectors(scoring.stage)[0])
+            accumulator = wgmma.scale_columns(accumulator, self.storage.scale_vectors(qk.stage)[0])
         else:
-            self.storage.keys.ready.empty(scoring.stage).arrive()
-        values, scales = self.hooked(products, item, first_key)
-        needs_mask = self.storage.key_blocks(item.work).needs_mask(first_key)
+            self.storage.k.ready.empty(qk.stage).arrive()
+        values, scales = self.apply_hook(accumulator, current, first_key)
+        needs_mask = self.storage.key_blocks(current.work).needs_mask(first_key)
         if needs_mask:
-            values = masked(values, item.intervals, first_key)
+            values = masked(values, current.intervals, first_key)
         return Scores(values, scales)
 
-    def hooked(self, qk: Fragment, item: Item, first_key: Value) -> Scores:
-        hook, rows = self.arguments.hook, []
-        hooks = [hook] * 2 if item.units is None else [hook.times(unit) for unit in item.units]
-        for i, row in enumerate(wgmma.split_rows(qk)):
+    def apply_hook(self, accumulator: Fragment, current: TileState, first_key: Value) -> Scores:
+        hook, qk_scales, rows = self.arguments.hook, current.qk_scales, []
+        hooks = [hook] * 2 if qk_scales is None else [hook.times(x) for x in qk_scales]
+        for i, row in enumerate(wgmma.split_rows(accumulator)):
             indices = None
-            if item.corner is not None:
+            if current.corner is not None:
                 keys = [first_key + column for column in wgmma.thread_columns(4 * len(row))]
-                indices = score_hook.spread(item.corner, wgmma.thread_rows(self.warp)[i], keys)
+                indices = score_hook.spread(current.corner, wgmma.thread_rows(self.warp)[i], keys)
             rows.append(hooks[i].apply(ScalarMath(), row, indices))
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
 
-    def pack_weights(self, weights: Weights, scoring: Running) -> Fragment:
-        values = weights.values
+    def pack_p(self, probabilities: Probabilities, qk: PendingMma) -> Fragment:
+        values = probabilities.values
         if self.storage.config.scales_by_key:
-            values = wgmma.scale_columns(values, self.storage.scale_vectors(scoring.stage)[1])
-        return ptx.pack(values, self.storage.values.tiles.dtype)
+            values = wgmma.scale_columns(values, self.storage.scale_vectors(qk.stage)[1])
+        return ptx.pack(values, self.storage.v.tiles.dtype)
 
-    def release_scales(self, scoring: Running) -> None:
-        """A stage of K that comes with scales is in use until P is made."""
+    def release_scales(self, qk: PendingMma) -> None:
+        """With a scale for each key, K's stage also holds V's scales, and is freed only now."""
         if self.storage.config.scales_by_key:
-            self.storage.keys.ready.empty(scoring.stage).arrive()
+            self.storage.k.ready.empty(qk.stage).arrive()
 
-    def start_values(self, p: Fragment, out: Fragment, accumulate: Value) -> Running:
-        stage = self.values.wait()
-        v = self.storage.values.tiles[stage]
-        # An instruction must fit the 128 registers that each of four warpgroups starts with.
-        pieces = 2 if self.storage.config.widens and v.columns == 256 else 1
-        return Running(wgmma.multiply(p, v, out, accumulate, pieces=pieces), stage)
+    def issue_pv(self, p: Fragment, out: Fragment, accumulate: Value) -> PendingMma:
+        stage = self.v_consumer.wait()
+        v = self.storage.v.tiles[stage]
+        # With four warpgroups the kernel is launched with 128 registers a thread, and the assembler
+        # holds each instruction to that, whatever `setmaxnreg` grants. 256 columns would need more.
+        column_parts = 2 if self.storage.config.widens and v.columns == 256 else 1
+        return PendingMma(wgmma.multiply(p, v, out, accumulate, column_parts=column_parts), stage)
 
-    def start_last_values(self, item: Item, p: Fragment, out: Fragment) -> Running:
-        return self.start_values(p, out, self.storage.key_blocks(item.work).has_several)
+    def issue_last_pv(self, current: TileState, p: Fragment, out: Fragment) -> PendingMma:
+        """If the work tile has one block only, this is also its first P V, and overwrites O."""
+        return self.issue_pv(p, out, self.storage.key_blocks(current.work).has_several)
 
-    def finish_values(self, summing: Running) -> Fragment:
-        out = summing.product.wait()
-        self.storage.values.ready.empty(summing.stage).arrive()
+    def wait_for_pv(self, pv: PendingMma) -> Fragment:
+        out = pv.mma.wait()
+        self.storage.v.ready.empty(pv.stage).arrive()
         return out
 
-    def write_results(self, item: Item, softmax: RowSoftmax, out: Fragment) -> None:
-        tile, head, sinks = item.work.tile, item.work.head, self.arguments.sinks
+    def epilogue(self, current: TileState, softmax: RowSoftmax, out: Fragment) -> None:
+        """Normalises O and leaves it in Q's stage, for warp 1 to store. Writes lse itself."""
+        tile, head, sinks = current.work.tile, current.work.head, self.arguments.sinks
         rows = wgmma.thread_rows(self.warp)
         sink = None if sinks is None else sinks[head]
         results = softmax.finish(sink, [row < tile.rows for row in rows])
 
-        value_scale = 1.0 if item.value_scale is None else item.value_scale
+        value_scale = 1.0 if current.value_scale is None else current.value_scale
         out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
         packed = ptx.pack(out, self.storage.q.dtype)
         packed = wgmma.keep_rows(packed, [result.has_keys for result in results])
-        wgmma.store(self.storage.output(item.query_stage), packed, self.warp)
+        wgmma.store(self.storage.output(current.query_stage), packed, self.warp)
         ptx.fence_shared_for_async()
-        self.storage.queries.empty(item.query_stage).arrive()
+        self.storage.q_pipeline.empty(current.query_stage).arrive()
 
         for row, result in zip(rows, results, strict=True):
             writes = (row < tile.slot_rows) & (ptx.lane() & 3 == 0)

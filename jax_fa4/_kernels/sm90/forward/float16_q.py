@@ -1,9 +1,9 @@
 """Rewrites a tile of Q as float16, for an fp8 cache.
 
 Hopper widens a pair of fp8 to float16 in one instruction, and to bfloat16 in four. So K goes to
-float16, and Q follows once per work item. A power of two brings each row's largest element just
+float16, and Q follows once per work tile. A power of two brings each row's largest element just
 below 2^15, where float16 holds exactly every element down to 2^-31 of it: far below what a float32
-sum keeps.
+accumulator keeps.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ _LEAST_BIASED_EXPONENT = 64  # or a row of zeros would get a factor beyond float
 
 
 def convert_rows(q: SharedTile, warp: Value, sign: Value) -> list[Value]:
-    """Converts a warp's rows, times `sign`. Returns what 1 stands for in this thread's two."""
+    """Converts a warp's rows in place, times `sign`.
+
+    Returns the powers of two by which this thread's two rows were divided.
+    """
     words = wgmma.load(q, warp)
     exponents = []
     for row in (words[0::2], words[1::2]):

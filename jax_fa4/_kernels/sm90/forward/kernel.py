@@ -1,19 +1,21 @@
 """The Hopper forward kernel: its launch, and the warps that move its data.
 
-It is persistent. A work item is a tile of queries and one head, and takes its keys in blocks from
+It is persistent. A work tile is a tile of queries and one head, and takes its keys in blocks from
 the tile's `start`.
 
-    warps        role
-    0            claims work items
-    1            loads Q, and stores the output, which is staged where its Q was
-    2, 3         load K, load V
-    next 8 or 12 warpgroups of 64 queries: the products and the softmax (`forward_products`)
-    last 4       with an fp8 cache: widen K and V in place
+    warps          role
+    0              claims work tiles
+    1              loads Q, and stores the output, which is staged where its Q was
+    2, 3           load K, load V
+    next 8 or 12   consumer warpgroups of 64 queries each: the MMAs and the softmax (`consumer`)
+    last 4         with an fp8 cache: widen K and V in place
 
-    pipeline         filled by                    emptied by
-    queries      warp 1 (TMA)                 the warpgroups, once they have put the output there
-    keys         warp 2 (TMA), or widening    the warpgroups, after Q K'
-    values       warp 3 (TMA), or widening    the warpgroups, after P V
+    pipeline             filled by                      emptied by
+    q_pipeline           warp 1 (TMA)                   the consumers, once the output is there
+    k.ready              warp 2 (TMA), or the widener   the consumers, after Q K' (or after P, with
+                                                        a scale for each key)
+    v.ready              warp 3 (TMA), or the widener   the consumers, after P V
+    k.landed, v.landed   warps 2, 3 (TMA), with fp8     nobody: the widener only waits for them
 """
 
 from __future__ import annotations
@@ -34,11 +36,11 @@ from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
-from jax_fa4._kernels.sm90.config import ForwardConfig
-from jax_fa4._kernels.sm90.forward.consumer import Attender
-from jax_fa4._kernels.sm90.forward.storage import Blocks, Storage
+from jax_fa4._kernels.sm90.forward.config import ForwardConfig
+from jax_fa4._kernels.sm90.forward.consumer import Consumer
+from jax_fa4._kernels.sm90.forward.storage import KvStages, Storage
 
-# The next item is claimed this many blocks of K before the end, which covers the claim's latency.
+# The next work tile is claimed this many blocks before the end of this one, to hide the latency.
 _CLAIM_AHEAD = 3
 
 
@@ -69,76 +71,74 @@ def attention_forward(
 
     warp, first_widener = ptx.warp(), (1 + config.warpgroups) * wgmma.WARPS
     if warp < wgmma.WARPS:
-        cute.arch.setmaxregister_decrease(config.registers.moving)
+        cute.arch.setmaxregister_decrease(config.registers.producer)
         if warp == 0:
             storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
         elif warp == 1:
-            move_queries(storage, tma.Rows.of(arguments.q), tma.Rows.of(arguments.out))
+            load_q_and_store_output(storage, tma.Rows.of(arguments.q), tma.Rows.of(arguments.out))
         elif warp == 2:
-            load_blocks(storage, storage.keys, key_rows, arguments.k, arguments.group)
+            load_blocks(storage, storage.k, key_rows, arguments.k, arguments.group)
         else:
-            load_blocks(storage, storage.values, key_rows, arguments.v, arguments.group)
+            load_blocks(storage, storage.v, key_rows, arguments.v, arguments.group)
     elif warp < first_widener:
-        cute.arch.setmaxregister_increase(config.registers.products)
-        Attender.start(storage, arguments, warp - wgmma.WARPS).run()
+        cute.arch.setmaxregister_increase(config.registers.consumer)
+        Consumer.start(storage, arguments, warp - wgmma.WARPS).run()
     elif const_expr(config.widens):
         cute.arch.setmaxregister_decrease(config.registers.widening)
         row = cute.arch.thread_idx()[0] % wgmma.THREADS
-        landed = storage.keys.landed.consumer(), storage.values.landed.consumer()
+        landed = storage.k.landed.consumer(), storage.v.landed.consumer()
         Widener(storage, arguments, key_rows, widening, row, *landed).run()
 
 
 @cute.jit
-def move_queries(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
-    work_tiles, pipeline = storage.scheduler.work_tiles(), storage.queries
+def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
+    """Loads each work tile's Q, and stores the output that the consumers leave in its place."""
+    work_tiles, pipeline = storage.scheduler.work_tiles(), storage.q_pipeline
     outputs = pipeline.collector()
     work = work_tiles.next()
-    load_queries(storage, q, work, 0)
+    load_q(storage, q, work, 0)
     stage = Int32(0)
     while work.exists:
         following = work_tiles.next()
         if const_expr(pipeline.stages == 2):
-            load_queries(storage, q, following, stage ^ 1)
+            load_q(storage, q, following, stage ^ 1)
         outputs.wait()
         out.store(storage.output(stage), work.tile.row, work.tile.slot_rows, work.head)
         tma.finish_reads()
         if const_expr(pipeline.stages == 1):
-            load_queries(storage, q, following, 0)
+            load_q(storage, q, following, 0)
         work, stage = following, (stage + 1) % pipeline.stages
     tma.finish_writes()
 
 
 @cute.jit
-def load_queries(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
+def load_q(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
     if work.exists:
-        tile, full = storage.query(stage), storage.queries.full(stage)
+        tile, full = storage.query(stage), storage.q_pipeline.full(stage)
         full.arrive_expecting(tile.size)
         q.load(tile, work.tile.row, work.tile.rows, work.head, full)
 
 
 @cute.jit
 def load_blocks(
-    storage: Storage, blocks: Blocks, key_rows: KeyRows, array: cute.CopyAtom, group: Int32
+    storage: Storage, stages: KvStages, key_rows: KeyRows, array: cute.CopyAtom, group: Int32
 ) -> None:
-    work_tiles, slots, keys = (
-        storage.scheduler.work_tiles(),
-        blocks.ready.producer(),
-        storage.config.keys,
-    )
+    """Loads every block of K, or of V."""
+    work_tiles, producer = storage.scheduler.work_tiles(), stages.ready.producer()
+    keys = storage.config.keys
     work = work_tiles.next()
     while work.exists:
         key_blocks, head = storage.key_blocks(work), work.head // group
         count = key_blocks.count
         for block in range(count):
-            if const_expr(blocks is storage.keys):
+            if const_expr(stages is storage.k):
                 if block == max(count - _CLAIM_AHEAD, 0):
                     storage.scheduler.request()
             first_key = key_blocks.first_key(block)
-            rows = key_rows.box_starts(
-                work.tile, first_key, keys
-            )  # looked up while the stage drains
-            stage = slots.wait()
-            target, landed = blocks.tiles[stage], blocks.landed.full(stage)
+            # The page table is read before the wait for an empty stage, which hides its latency.
+            rows = key_rows.box_starts(work.tile, first_key, keys)
+            stage = producer.wait()
+            target, landed = stages.tiles[stage], stages.landed.full(stage)
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)
@@ -157,8 +157,8 @@ class Widener:
     key_rows: KeyRows
     widening: Widening
     row: Value
-    landed_keys: PipelineState
-    landed_values: PipelineState
+    k_consumer: PipelineState
+    v_consumer: PipelineState
 
     @cute.jit
     def run(self) -> None:
@@ -167,31 +167,32 @@ class Widener:
         while work.exists:
             blocks = self.storage.key_blocks(work)
             for block in range(blocks.count):
-                self.widen_pair(work, blocks.first_key(block) + self.row)
+                self.widen_key(work, blocks.first_key(block) + self.row)
             work = work_tiles.next()
 
     @cute.jit
-    def widen_pair(self, work: WorkTile, key: Value) -> None:
+    def widen_key(self, work: WorkTile, key: Value) -> None:
+        """Widens one key's K and V, and leaves its scales for the consumers if it has its own."""
         storage, power = self.storage, None
         if const_expr(storage.config.scales_by_key):
             scales = self.arguments.scales_at(self.key_rows.row_of(work.tile, key), work.head)
             key_scale, value_scale = [
                 ptx.where(storage.key_blocks(work).is_loaded(key), x, 0.0) for x in scales
             ]
-            for_weight, power = SplitScale.of(value_scale, self.widening)
-        stage = self.landed_keys.wait()
+            for_p, power = SplitScale.of(value_scale, self.widening)
+        stage = self.k_consumer.wait()
         if const_expr(storage.config.scales_by_key):
             if self.row < storage.config.keys:
                 key_scales, value_scales = storage.scale_vectors(stage)
                 ptx.store("shared", key_scales + 4 * self.row, [key_scale])
-                ptx.store("shared", value_scales + 4 * self.row, [for_weight])
-        self.widen(storage.keys, stage, None)
-        self.widen(storage.values, self.landed_values.wait(), power)
+                ptx.store("shared", value_scales + 4 * self.row, [for_p])
+        self.widen(storage.k, stage, None)
+        self.widen(storage.v, self.v_consumer.wait(), power)
 
     @cute.jit
-    def widen(self, blocks: Blocks, stage: Value, power: Value | None) -> None:
-        if self.row < blocks.tiles.rows:
-            widening = replace(self.widening, wide=blocks.tiles.dtype)
-            widen_row(blocks.tiles[stage], self.row, widening, power)
+    def widen(self, stages: KvStages, stage: Value, power: Value | None) -> None:
+        if self.row < stages.tiles.rows:
+            widening = replace(self.widening, wide=stages.tiles.dtype)
+            widen_row(stages.tiles[stage], self.row, widening, power)
         ptx.fence_shared_for_async()
-        blocks.ready.full(stage).arrive()
+        stages.ready.full(stage).arrive()

@@ -1,7 +1,7 @@
-"""Online softmax on wgmma fragments, where four lanes share each of a thread's two rows.
+"""Online softmax on wgmma fragments, where a thread has two rows, each spread over four lanes.
 
-A row's maximum only has to keep its weights in range, so most blocks never look for one. They take
-their weights against the maximum as it stands, and start over if the sum shows that it was too low.
+A row's running maximum only has to keep P in range, so most blocks never look for a new one. They
+compute P against the maximum as it stands, and start over if P's sum shows that it was too low.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from jax_fa4._kernels.common.softmax import LOWEST, RowResult, finish_row
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-# A lane's sum over a block bounds each of its weights. Below this they all fit float16.
+# A lane's sum over a block bounds each of its entries of P. Below this they all fit float16.
 _LARGEST_BLOCK_SUM = 2.0**12
 
 
 class Scores(NamedTuple):
     values: Fragment
-    scales: list[Value]  # from each row's values to its base-2 logits; positive
+    scales: list[Value]  # positive; each row's values times its scale are its base-2 logits
 
     def split(self, entries: int) -> tuple[Scores, Scores]:
         return Scores(self.values[:entries], self.scales), Scores(
@@ -33,46 +33,51 @@ class Scores(NamedTuple):
         )
 
 
-class Weights(NamedTuple):
+class Probabilities(NamedTuple):
     values: Fragment
-    sums: list[Value]  # of this lane's part of each row
+    row_sums: list[Value]  # of this lane's part of each row
 
     @property
     def are_out_of_range(self) -> Value:
-        """In any row of the warp."""
-        return cute.arch.vote_any_sync(self.sums[0] + self.sums[1] > _LARGEST_BLOCK_SUM)
+        """Whether an entry may be too large for float16, in any row of the warp."""
+        return cute.arch.vote_any_sync(self.row_sums[0] + self.row_sums[1] > _LARGEST_BLOCK_SUM)
 
     def complete(self) -> None:
-        """Or the assembler hoists a later wait above the exponentials, and nothing overlaps."""
-        ptx.complete(self.sums[0] + self.sums[1])
+        """Keeps the code that follows behind the exponentials.
 
-    def followed_by(self, rest: Weights) -> Weights:
-        return Weights(self.values + rest.values, list(map(add, self.sums, rest.sums)))
+        The assembler would otherwise move the wait for P V above them, and they would not overlap.
+        """
+        ptx.complete(self.row_sums[0] + self.row_sums[1])
+
+    def followed_by(self, rest: Probabilities) -> Probabilities:
+        return Probabilities(
+            self.values + rest.values, list(map(add, self.row_sums, rest.row_sums))
+        )
 
 
 class RowSoftmax(NamedTuple):
     maxima: list[Value]  # base-2 logits, the same in all four lanes
-    totals: list[Value]  # of this lane's columns only
+    totals: list[Value]  # the running sums of P, over this lane's columns only
 
     @classmethod
-    def of_first_block(cls, scores: Scores) -> tuple[RowSoftmax, Weights]:
+    def of_first_block(cls, scores: Scores) -> tuple[RowSoftmax, Probabilities]:
         softmax, _ = cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2).raised_to(scores)
-        weights = softmax.weigh(scores)
-        return softmax._replace(totals=weights.sums), weights
+        p = softmax.probabilities(scores)
+        return softmax._replace(totals=p.row_sums), p
 
-    def weigh(self, scores: Scores) -> Weights:
+    def probabilities(self, scores: Scores) -> Probabilities:
         rows = (wgmma.row_of(i) for i in range(len(scores.values)))
         values = [
             ptx.exp2(ptx.fma(x, scores.scales[row], -self.maxima[row]))
             for x, row in zip(scores.values, rows, strict=True)
         ]
-        return Weights(values, [reduce(add, row) for row in wgmma.split_rows(values)])
+        return Probabilities(values, [reduce(add, row) for row in wgmma.split_rows(values)])
 
-    def adding(self, sums: list[Value]) -> RowSoftmax:
-        return self._replace(totals=list(map(add, self.totals, sums)))
+    def adding(self, row_sums: list[Value]) -> RowSoftmax:
+        return self._replace(totals=list(map(add, self.totals, row_sums)))
 
     def raised_to(self, scores: Scores) -> tuple[RowSoftmax, list[Value]]:
-        """With maxima that cover `scores`, and the factors for what each row has summed so far."""
+        """The state with its maxima raised to cover `scores`, and the factors that rescale O."""
         rows = zip(self.maxima, wgmma.split_rows(scores.values), scores.scales, strict=True)
         maxima = [ptx.maximum(old, row_maximum(row) * scale) for old, row, scale in rows]
         factors = [ptx.exp2(old - new) for old, new in zip(self.maxima, maxima, strict=True)]
@@ -85,7 +90,7 @@ class RowSoftmax(NamedTuple):
 
 
 def row_maximum(row: Fragment) -> Value:
-    """Over all four lanes. Two chains for each of two rows keep four instructions ready."""
+    """Over all four lanes. Even and odd entries are two independent chains, to hide latency."""
     mine = ptx.maximum(reduce(ptx.maximum, row[0::2]), reduce(ptx.maximum, row[1::2]))
     return _across_lanes(ptx.maximum, mine)
 
@@ -103,7 +108,7 @@ def _entries_before(column: Value) -> Value:
     """A bit for each entry of this thread's row, set where that entry lies left of `column`."""
     past_first = ptx.clamp(column - 2 * (ptx.lane() & 3), 0, 128)
     count = (past_first >> 3 << 1) + ptx.clamp(past_first & 7, 0, 2)
-    return ~ptx.asm("shl.b32 $0, -1, $1;", count, results=[Int32], pure=True)[0]  # 32 gives 0
+    return ~ptx.asm("shl.b32 $0, -1, $1;", count, results=[Int32], pure=True)[0]  # -1 << 32 is 0
 
 
 def _across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:

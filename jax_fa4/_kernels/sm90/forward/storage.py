@@ -12,21 +12,23 @@ from jax_fa4._kernels.hardware import wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
-from jax_fa4._kernels.sm90.config import ForwardConfig
+from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 
 
 @dataclass(frozen=True)
-class Blocks:
+class KvStages:
     """The stages of K or of V."""
 
     tiles: SharedTile
-    ready: Pipeline
-    landed: Pipeline  # only its full barriers count. It is `ready` unless the block must be widened
+    ready: Pipeline  # full when the MMAs may read the stage
+    # Full when TMA has written the stage; its empty barriers are unused. Without an fp8 cache there
+    # is nothing to widen in between, and this is `ready` itself.
+    landed: Pipeline
 
     @classmethod
     def of(
         cls, memory: SharedMemory, config: ForwardConfig, tiles: SharedTile, stages: int
-    ) -> Blocks:
+    ) -> KvStages:
         readers = config.warpgroups * wgmma.WARPS
         if not config.widens:
             pipeline = memory.pipeline(stages, 1, readers)
@@ -39,9 +41,9 @@ class Blocks:
 @dataclass(frozen=True)
 class Storage:
     q: SharedTile
-    queries: Pipeline
-    keys: Blocks
-    values: Blocks
+    q_pipeline: Pipeline
+    k: KvStages
+    v: KvStages
     key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
     scheduler: Scheduler
     config: ForwardConfig
@@ -51,16 +53,17 @@ class Storage:
         warps = config.warpgroups * wgmma.WARPS
         width = max(config.key_width, config.value_width)
         q = memory.tile(config.queries, width, dtype, config.query_stages)
-        # fp8 widens fastest to float16, which holds P too, unless P carries a scale for each key.
+        # fp8 widens fastest to float16. But P has V's type, and if each key's scale for V is
+        # multiplied into P, it needs the range of the queries' type.
         key_dtype = Float16 if config.widens else dtype
         value_dtype = dtype if config.scales_by_key else key_dtype
         k = memory.tile(config.keys, config.key_width, key_dtype, config.key_stages)
         v = memory.tile(config.keys, config.value_width, value_dtype, config.value_stages)
         return cls(
             q=q,
-            queries=memory.pipeline(config.query_stages, 1, warps),
-            keys=Blocks.of(memory, config, k, config.key_stages),
-            values=Blocks.of(memory, config, v, config.value_stages),
+            q_pipeline=memory.pipeline(config.query_stages, 1, warps),
+            k=KvStages.of(memory, config, k, config.key_stages),
+            v=KvStages.of(memory, config, v, config.value_stages),
             key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
             scheduler=Scheduler.allocate(
                 memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
@@ -72,11 +75,12 @@ class Storage:
         return KeyBlocks.of(work.tile, self.config.keys)
 
     def query(self, stage: Value) -> SharedTile:
-        return self.q[stage].panel_slice(0, self.keys.tiles.panels)
+        return self.q[stage].panel_slice(0, self.k.tiles.panels)
 
     def output(self, stage: Value) -> SharedTile:
-        return self.q[stage].panel_slice(0, self.values.tiles.panels)
+        return self.q[stage].panel_slice(0, self.v.tiles.panels)
 
     def scale_vectors(self, stage: Value) -> tuple[Value, Value]:
+        """The addresses of the float32 scales of a block's K and V."""
         first = self.key_scales + stage * 8 * self.config.keys
         return first, first + 4 * self.config.keys

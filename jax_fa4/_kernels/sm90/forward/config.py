@@ -1,0 +1,78 @@
+"""Tile shapes of the Hopper forward. The host plans with them, so this does not import the DSL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jax_fa4._core.tiles import tile_width
+
+
+class Registers(NamedTuple):
+    """Per thread, by role. An SM has 64K, so the CTA's warpgroups add up to 512 at most."""
+
+    producer: int
+    consumer: int
+    widening: int = 0
+
+
+@dataclass(frozen=True)
+class ForwardConfig:
+    key_width: int  # the head dim, padded to whole panels
+    value_width: int
+    warpgroups: int  # consumers, each of which takes 64 queries
+    keys: int  # in a block; at most 128, as a thread's mask for its quarter of a row is 32 bits
+    query_stages: int
+    key_stages: int = 2
+    value_stages: int = 2
+    # How many of a thread's entries of P it computes while the previous block's P V still runs.
+    early_probabilities: int = 0
+    widens: bool = False  # the cache is fp8
+    scales_by_key: bool = False  # its scales differ between the keys of one sequence
+    # Panels of Q that stay in registers, which leaves the widening more shared-memory bandwidth.
+    held_panels: int = 0
+
+    @property
+    def queries(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def registers(self) -> Registers:
+        if self.widens:
+            return Registers(producer=24, consumer=224, widening=40)
+        return Registers(24, 240) if self.warpgroups == 2 else Registers(32, 160)
+
+    def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
+        """The config for an fp8 cache, which adds a warpgroup that widens K and V.
+
+        That leaves registers for only two consumer warpgroups, with 224 a thread instead of 240.
+        So they compute less of P early, and at head dim 256 take fewer keys in a block.
+        """
+        keys = 64 if self.value_width == 256 else self.keys
+        config = replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
+        if self.key_width == self.value_width == 128 and not scales_by_key:
+            return replace(config, early_probabilities=24, held_panels=1)
+        return replace(config, early_probabilities=min(self.early_probabilities, 16))
+
+    @classmethod
+    def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
+        """The largest tiles that fit shared memory and the register file."""
+        widths = tile_width(head_dim), tile_width(value_dim)
+        if max(widths) == 64:
+            # Here a block's softmax takes longer than its MMAs, so two warpgroups in ping-pong
+            # would leave the tensor cores idle. A third fills the gap.
+            return cls(
+                *widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4
+            )
+        if max(widths) == 128:
+            return cls(
+                *widths,
+                warpgroups=2,
+                keys=128,
+                query_stages=2,
+                value_stages=3,
+                early_probabilities=32,
+            )
+        if max(widths) == 192:
+            return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
+        return cls(*widths, warpgroups=2, keys=80, query_stages=1)
