@@ -26,13 +26,13 @@ class Arguments(NamedTuple):
     query_table: cute.Tensor
     key_table: cute.Tensor
     intervals: cute.Tensor
-    statistics: cute.Tensor
-    kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what is left of an fp8 cache's scales
+    statistics: cute.Tensor  # lse and delta, from `backward_preprocess`
+    kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what widened fp8 K and V still lack
     ds_scales: cute.Tensor | None  # [key tiles, KV heads], with float16
-    counter: cute.Tensor
-    dq_accum: cute.Tensor  # in the order of registers, and in a shape that each kernel chooses
+    counter: cute.Tensor  # of the work tiles claimed so far
+    dq_accum: cute.Tensor  # float32, laid out as the registers are; each kernel picks its shape
     dq_semaphores: cute.Tensor  # [query tiles, heads]
-    dkv_accum: cute.Tensor  # [key tiles, KV heads, blocks, floats], in the order of registers
+    dkv_accum: cute.Tensor  # [key tiles, KV heads, blocks, floats], laid out as registers
     dkv_semaphores: cute.Tensor
     scale: Value
     hook: ScoreHook
@@ -56,6 +56,6 @@ class Arguments(NamedTuple):
 
 
 def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:
-    """`given` is what `_backends.backward_call` passes. TMA copies the arrays in `box_rows`."""
+    """`given` is what the host passes. The arrays named in `box_rows` become TMA descriptors."""
     given = given | {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
     return Arguments(hook=ScoreHook.take_from(given), **given)

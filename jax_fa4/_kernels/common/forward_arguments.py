@@ -19,25 +19,25 @@ class Arguments(NamedTuple):
     v: cute.CopyAtom
     out: cute.CopyAtom
     lse: cute.Tensor
-    table: cute.Tensor
-    intervals: cute.Tensor
-    counter: cute.Tensor
+    table: cute.Tensor  # the plan's query tiles
+    intervals: cute.Tensor  # [query tiles, tile rows, 2]: each row's [start, end) of keys
+    counter: cute.Tensor  # of the work tiles claimed so far
     page_table: cute.Tensor | None
     page_size: Int32
     k_scale: Scales | None
     v_scale: Scales | None
     sinks: cute.Tensor | None
     hook: ScoreHook
-    group: Int32
+    group: Int32  # query heads for each KV head
 
     def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
-        """Those of K and V in that row of an fp8 cache, for a query head."""
+        """The scales of K and V in that row of an fp8 cache, for a query head."""
         assert self.k_scale is not None and self.v_scale is not None
         return self.k_scale.at(row, head // self.group), self.v_scale.at(row, head // self.group)
 
 
 def describe(given: dict[str, Value], query_rows: int, key_rows: int) -> Arguments:
-    """`given` is what `_backends.forward_call` passes, and the rows are those of one TMA copy."""
+    """`given` is what the host passes, and the rows are those of one TMA copy."""
     q, k, v = (given[name] for name in "qkv")
     described: dict[str, Value] = given | {
         "q": tma.describe(q, query_rows),

@@ -18,8 +18,8 @@ from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 _CHUNKS_PER_PANEL = 8  # of 16 bytes, in each row
-# Chunks in flight, which hide shared memory's latency and take four registers each. With 2 Hopper's
-# forward spills none, but an H200 runs it 1 to 6% slower.
+# Chunks in flight, which hide shared memory's latency and take four registers each. With 2,
+# Hopper's forward spills no register, but an H200 runs it 1 to 6% slower.
 _READ_AHEAD = 3
 _EXPONENT_FIELD = 0x7F800000
 _FLOAT16_POWERS = ((127 - 24) << 23, (127 + 15) << 23)  # the extremes, as float32 bits
@@ -36,7 +36,7 @@ class Scales(NamedTuple):
         return None if array is None else cls(array, scaled.shape[0] // array.shape[0])
 
     def at(self, row: Value, head: Value) -> Float32:
-        """The scale of a row of k or v. Any row may be asked for."""
+        """The scale of a row of k or v. Indices are clamped, so any row is safe to ask for."""
         return ptx.load("global.nc", self.address(row, head), Float32)[0]
 
     def address(self, row: Value, head: Value) -> Value:
@@ -46,10 +46,11 @@ class Scales(NamedTuple):
 
 
 class SplitScale(NamedTuple):
-    """A key's scale for V, which cannot wait until after the sum over keys.
+    """One key's scale for V, as a factor for P and a factor for V.
 
-    Multiplied into V it would round V, so it goes into P. But float16 has too few exponents for
-    that, so there the scale's power of two does go into V, which rounds nothing in range.
+    A scale that differs between keys must be applied before P V sums over them. Multiplied into V
+    it would round V, so it goes into P. A float16 P has too few exponents for that, so there the
+    scale's power of two goes into V, which is exact as long as V stays in float16's range.
     """
 
     for_weight: Value
@@ -77,14 +78,16 @@ def widen_row(block: SharedTile, row: Value, widening: Widening, power: Value | 
     row_start = block.chunk_address(row, 0)
     first_stored = (block.panels - stored_block(block).panels) * _CHUNKS_PER_PANEL
 
-    def address(chunk: int) -> Value:  # of one register, where `chunk_address` would keep eight
+    def address(chunk: int) -> Value:
+        """As `chunk_address`, but all from `row_start`: one live register instead of eight."""
         panel, within = divmod(chunk, _CHUNKS_PER_PANEL)
         return (row_start ^ 16 * within) + panel * block.panel_bytes
 
     chunks = block.columns // 16
     loaded: list[list[Value]] = []
     for chunk in range(chunks):
-        overwritten = 2 * chunk + 2 - first_stored  # stored chunks, once this one is widened
+        # Widening this chunk overwrites that many fp8 chunks, so those must be loaded by now.
+        overwritten = 2 * chunk + 2 - first_stored
         for i in range(len(loaded), min(max(overwritten, chunk + _READ_AHEAD), chunks)):
             loaded.append(ptx.load("shared", address(first_stored + i), Int32, 4))
         pairs = [pair for word in loaded[chunk] for pair in widening.adjacent(word)]

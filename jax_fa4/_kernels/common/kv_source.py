@@ -1,4 +1,4 @@
-"""Where a block of keys or values lies in global memory: in a row, or scattered over pages."""
+"""Where a block of keys or values lies in global memory: contiguous, or scattered over pages."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from jax_fa4._kernels.hardware.shared_memory import SharedTile
 class KeyRows:
     """Maps a query tile's keys to rows of k and v.
 
-    A paged block is copied in boxes that never straddle a page: `box_rows` divides the page size,
-    the block, and the tile's `start`. Otherwise the box is the whole block.
+    A paged block is copied in TMA boxes that never straddle a page: `box_rows` divides the page
+    size, the block, and the tile's `start`. Otherwise the box is the whole block.
     """
 
     box_rows: int

@@ -40,7 +40,7 @@ class QueryBlocks:
     work_tiles_per_kv_head: Value
 
     def count(self, work: WorkTile) -> Value:
-        """For a role that needs no details of the blocks."""
+        """How many blocks `walk` visits, for a role that needs no more than that."""
         return work.tile.query_tiles * self.heads_per_work_tile
 
     def kv_head(self, work: WorkTile) -> Value:
@@ -56,6 +56,7 @@ class QueryBlocks:
 
     @cute.jit
     def walk(self, work: WorkTile, visitor: Visitor) -> None:
+        """Calls `visitor.visit` with each of the work tile's blocks, in order."""
         first_key, index = work.tile.first_key, work.tile.last_query_tile
         while index >= work.tile.first_query_tile:
             queries = read_tile("global.nc", ptx.address_of(self.query_table, index), QueryTile)

@@ -1,9 +1,11 @@
-"""Hands work items to the roles of a persistent CTA.
+"""Hands work tiles to the roles of a persistent CTA.
 
-One warp claims items from a counter that all CTAs share, and passes each one's table row through a
-pipeline in shared memory. All roles take their trip counts from that row, so they cannot disagree. An
-item is claimed only on request, shortly before it is needed: claimed early, it might wait behind a
-long one while other CTAs idle, or wait for its part of a gradient.
+One warp claims work tiles from a counter that all CTAs share, and passes each one's row of the plan
+through a pipeline in shared memory. All roles take their trip counts from that row, so they cannot
+disagree.
+
+A work tile is claimed only on request, shortly before it is needed. Claimed early, it might sit
+behind a long one while other CTAs are idle, or are waiting for its contribution to a gradient.
 """
 
 from __future__ import annotations
@@ -23,11 +25,11 @@ from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
 _STAGES = 2
 _RECORD_BYTES = 4 * RECORD_WORDS
-_RUN_WORDS = len(Schedule._fields)
+_SCHEDULE_WORDS = len(Schedule._fields)
 
 
 class WorkTile(NamedTuple):
-    """A tile and a head. After the last item, every role receives one that does not exist."""
+    """A tile and a head. After the CTA's last one, every role receives one that does not exist."""
 
     index: Value  # the tile's row in its table
     head: Value
@@ -41,7 +43,7 @@ class WorkTile(NamedTuple):
 def read_tile(space: str, record: Value, kind: type[QueryTile] | type[KeyTile]) -> Any:
     """The tile in the table row at address `record`."""
     fields = len(kind._fields)
-    offsets = range(4 * _RUN_WORDS, 4 * (_RUN_WORDS + fields), 16)
+    offsets = range(4 * _SCHEDULE_WORDS, 4 * (_SCHEDULE_WORDS + fields), 16)
     words = [word for offset in offsets for word in ptx.load(space, record + offset, Int32, 4)]
     return kind(*words[:fields])
 
@@ -61,7 +63,7 @@ class Scheduler:
         return cls(kind, records, memory.pipeline(_STAGES, 1, receiving_warps), memory.barrier(1))
 
     def request(self) -> None:
-        """Has the next item claimed. One warp calls this once for each item that exists."""
+        """Asks for the next work tile. One warp calls this, once for each work tile that exists."""
         self.requested.arrive()
 
     def work_tiles(self) -> WorkTiles:
@@ -70,35 +72,38 @@ class Scheduler:
     @cute.jit
     def serve(self, table: cute.Tensor, counter: cute.Tensor, heads: Int32) -> None:
         """The scheduling warp's role. `counter[0]` starts at 0."""
-        slots = self.pipeline.producer()
+        producer = self.pipeline.producer()
         parity = Int32(0)
-        exists = self.claim(slots, table, counter, heads)
+        exists = self.claim(producer, table, counter, heads)
         while exists:
             self.requested.wait(parity)
             parity ^= 1
-            exists = self.claim(slots, table, counter, heads)
+            exists = self.claim(producer, table, counter, heads)
 
     @cute.jit
     def claim(
-        self, slots: PipelineState, table: cute.Tensor, counter: cute.Tensor, heads: Int32
+        self, producer: PipelineState, table: cute.Tensor, counter: cute.Tensor, heads: Int32
     ) -> Boolean:
-        """Publishes the next item in `slots`, the pipeline's producer, and tells whether it exists."""
+        """Claims the next work tile and passes it to the roles. Returns whether it exists."""
         lane = ptx.lane()
-        item = Int32(0)
+        number = Int32(0)
         if lane == 0:
-            item = _take_next(counter)
-        item = cute.arch.shuffle_sync(item, 0)
+            number = _take_next(counter)
+        number = cute.arch.shuffle_sync(number, 0)
 
         index, head, word = Int32(-1), Int32(0), Int32(0)
-        if item // heads < table.shape[0]:
-            run = Schedule(*ptx.load("global.nc", ptx.address_of(table, item // heads), Int32, 4))
-            if run.tiles > 0:
+        if number // heads < table.shape[0]:
+            schedule = Schedule(
+                *ptx.load("global.nc", ptx.address_of(table, number // heads), Int32, 4)
+            )
+            if schedule.tiles > 0:
                 # Under a causal mask the last query tile and the first key tile are the longest.
-                index, head = locate(item, run, heads, descending=self.kind is QueryTile)
+                index, head = locate(number, schedule, heads, descending=self.kind is QueryTile)
                 word = table[index, lane % RECORD_WORDS]
 
-        stage = slots.wait()
-        if lane < RECORD_WORDS:  # the receivers have no use for the run, so these take its place
+        stage = producer.wait()
+        if lane < RECORD_WORDS:
+            # The roles do not need the row's `Schedule`, so the index and the head overwrite it.
             word = ptx.where(lane == 0, index, ptx.where(lane == 1, head, word))
             ptx.store("shared", self.records + stage * _RECORD_BYTES + 4 * lane, [word])
         self.pipeline.full(stage).arrive()
@@ -112,7 +117,7 @@ def _take_next(counter: cute.Tensor) -> Int32:
 
 @dataclass(frozen=True)
 class WorkTiles:
-    """One warp's view of the CTA's work items."""
+    """One warp's view of the CTA's work tiles."""
 
     scheduler: Scheduler
     state: PipelineState

@@ -38,7 +38,10 @@ class ScoreHook(NamedTuple):
         return cls(unit * LOG2_E, scale / unit, function, origins)
 
     def times(self, factor: Value) -> ScoreHook:
-        """For a `qk` that lacks `factor`, which must be positive if masking precedes `outer`."""
+        """The hook for a `qk` that has yet to be multiplied by `factor`.
+
+        If the scores are masked before `outer` is applied, it must be positive, to keep -inf.
+        """
         if self.inner is None:
             return self._replace(outer=self.outer * factor)
         return self._replace(inner=self.inner * factor)
@@ -48,7 +51,10 @@ class ScoreHook(NamedTuple):
         return self.origins is not None
 
     def corner(self, tile: QueryTile, head: Value, first_key: Value = 0) -> Indices | None:
-        """The user's indices of the score of `tile`'s first query with that key, if wanted."""
+        """The user's indices of the score of `tile`'s first query with `first_key`.
+
+        None unless the score function reads indices.
+        """
         if self.origins is None:
             return None
         origin = Indices(
@@ -75,12 +81,12 @@ def spread(
     corner: Indices, queries: Fragment | Value, keys: Fragment | Value, heads: Fragment | Value = 0
 ) -> Indices:
     """The indices of a thread's scores, which lie at these offsets from `corner`."""
-    offsets = _rows(0, heads, queries, keys)
+    offsets = _broadcast(0, heads, queries, keys)
     return Indices(*([first + x for x in row] for first, row in zip(corner, offsets, strict=True)))
 
 
 def send_corner(address: Value, corner: Indices | None) -> None:
-    """A loading warp leaves it in shared memory, for roles that do not see the query tile."""
+    """Leaves `corner` in shared memory, for roles that do not read the query tile."""
     if corner is not None:
         ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *corner)
 
@@ -90,16 +96,16 @@ def receive_corner(address: Value) -> Indices:
 
 
 class ScalarMath:
-    """`Math` on a thread's registers, one instruction for each."""
+    """`Math` on a thread's registers, one instruction for each element."""
 
     def add(self, a: Fragment, b: Fragment | Value) -> Fragment:
-        return [x + y for x, y in zip(*_rows(a, b), strict=True)]
+        return [x + y for x, y in zip(*_broadcast(a, b), strict=True)]
 
     def multiply(self, a: Fragment, b: Fragment | Value) -> Fragment:
-        return [x * y for x, y in zip(*_rows(a, b), strict=True)]
+        return [x * y for x, y in zip(*_broadcast(a, b), strict=True)]
 
     def multiply_add(self, a: Fragment, b: Fragment | Value, c: Fragment | Value) -> Fragment:
-        return [ptx.fma(*terms) for terms in zip(*_rows(a, b, c), strict=True)]
+        return [ptx.fma(*terms) for terms in zip(*_broadcast(a, b, c), strict=True)]
 
     def negate(self, a: Fragment) -> Fragment:
         return [-x for x in a]
@@ -111,7 +117,7 @@ class ScalarMath:
         return [Float32(x) for x in integers]
 
 
-def _rows(*operands: Fragment | Value) -> list[Fragment]:
+def _broadcast(*operands: Fragment | Value) -> list[Fragment]:
     """The operands, with each single value repeated to the length of the lists."""
     (length,) = {len(x) for x in operands if isinstance(x, list)}
     return [x if isinstance(x, list) else [x] * length for x in operands]

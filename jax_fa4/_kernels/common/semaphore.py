@@ -1,6 +1,7 @@
-"""How work items sum into one block of a gradient: the protocol behind `records.Contributor`.
+"""How work tiles sum into one block of a gradient, each as a `Contributor` with a rank.
 
-Whole warps call these. Each block has a semaphore, zero at the start, of its finished contributors.
+Each block has a semaphore, which starts at zero and counts the contributors that have finished.
+Whole warps call these functions.
 """
 
 from __future__ import annotations
@@ -17,7 +18,11 @@ _WARP_VECTOR_BYTES = 32 * 16
 
 @cute.jit
 def acquire(contributor: Contributor, semaphore: Int64, deterministic: Value) -> None:
-    """Additions only have to follow the first store, unless their order is to be repeatable."""
+    """Waits until this contributor may touch the block.
+
+    The first waits for nobody, and the last for all the others. The rest add atomically, so they
+    wait only for the first one's store, unless the order of additions must be `deterministic`.
+    """
     predecessors = ptx.where(
         contributor.is_last | deterministic, contributor.rank, ptx.clamp(contributor.rank, 0, 1)
     )
@@ -27,7 +32,7 @@ def acquire(contributor: Contributor, semaphore: Int64, deterministic: Value) ->
 
 
 def order_copies() -> None:
-    """Goes between bulk copies and the semaphore that orders them."""
+    """The proxy fence between an acquire and bulk copies, and between those and a release."""
     ptx.asm("fence.proxy.async.global;")
 
 

@@ -12,13 +12,13 @@ LOG2_E = math.log2(math.e)
 # A running maximum starts here rather than at -inf, so that `maximum - maximum` is never NaN.
 # Masked scores are a true -inf.
 LOWEST = -3.4028234663852886e38
-# The running maximum only has to keep P in range, so it moves when exceeded by this much. P then
-# stays below 2^8, which float16 holds, and most blocks skip the rescaling of the output.
+# The running maximum only has to keep P in range, so it is raised only when a logit exceeds it by
+# this much. P then stays below 2^8, which float16 holds, and most blocks need not rescale O.
 RESCALE_THRESHOLD = 8.0
 
 
 class RowResult(NamedTuple):
-    normaliser: Value  # times the accumulated output
+    normaliser: Value  # multiplies the accumulated output
     lse: Value
     has_keys: Value  # if not, the output is zero whatever was accumulated
 
@@ -30,8 +30,8 @@ def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value)
     if sink is None:
         lse = ptx.fma(maximum, 1 / LOG2_E, ptx.log2(total) * (1 / LOG2_E))
     else:
-        # In base 2 a sink may overflow, and would not come back to its last bit. So one that
-        # outweighs the keys goes into lse as it came.
+        # The sum is taken relative to the larger of the sink and the keys' maximum. If that is the
+        # sink, it enters lse in base e: converting it to base 2 and back could overflow or round.
         lead = ptx.fma(sink, LOG2_E, -maximum)
         sink_leads, smaller = lead > 0.0, ptx.exp2(-ptx.maximum(lead, -lead))
         shrink = ptx.where(sink_leads, smaller, 1.0)

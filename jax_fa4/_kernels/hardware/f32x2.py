@@ -14,7 +14,7 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 _MANTISSA_BITS = 23
 # Adding it rounds to an integer, which the sum holds in the low bits of its mantissa.
 _ROUNDER = 1.5 * 2.0**_MANTISSA_BITS
-# Added to the exponent field of 1.0, it gives exactly 0.
+# Inputs are clamped to this. Added to the exponent field of 1.0, it gives exactly 0.
 _LOWEST_EXPONENT = -127.0
 # The cubic, highest power first, that is 1 at 0 and has the least relative error from 2^x on
 # [-1/2, 1/2]: 1.02e-4, a fifth of float16's rounding.
@@ -38,7 +38,7 @@ def multiply_add(a: Fragment, b: Fragment | Value, c: Fragment | Value) -> Fragm
 
 
 def total(row: Fragment, chains: int = 2) -> Float32:
-    """The sum, in independent `chains` of additions, so that one need not wait for the last."""
+    """The sum, in independent `chains` of additions, which hide each other's latency."""
     width = 2 * chains
     sums = list(row[:width])
     for first in range(width, len(row), width):

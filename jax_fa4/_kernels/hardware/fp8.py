@@ -5,7 +5,8 @@
 | SM90, and SM100 with CUDA 12 | 1 | 4, through float16 and float32 |
 | SM100 with CUDA 13 | 1 | 1 |
 
-Moving the bits into place and multiplying takes four too, but makes NaN and infinity finite.
+For bfloat16, shifting the bits into place and multiplying by a power of two also takes four
+instructions, but would turn NaN and infinity into finite values.
 """
 
 from __future__ import annotations

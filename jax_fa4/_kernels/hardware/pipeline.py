@@ -29,7 +29,11 @@ class Pipeline:
         return PipelineState(self.empty(0), self.stages, 1, Variable(Int32))
 
     def collector(self) -> PipelineState:
-        """A state whose `wait` returns the next stage that consumers hand back, with a result."""
+        """A state whose `wait` returns the next stage that the consumers have emptied.
+
+        Unlike a producer's, its first wait blocks too. It is for a role that takes a result which
+        the consumers leave in the stage.
+        """
         return PipelineState(self.empty(0), self.stages, 0, Variable(Int32))
 
     def consumer(self) -> PipelineState:
@@ -39,30 +43,30 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class PipelineState:
-    """One role's place in a pipeline."""
+    """One role's stage and phase in a pipeline."""
 
-    first: Barrier
+    first: Barrier  # stage 0's, of the kind that this role waits on
     stages: int
     first_parity: int
-    place: Variable  # the stage, plus `stages` in every other phase
+    position: Variable  # the stage, plus `stages` in every other phase
 
     def wait(self) -> Value:
         """Waits for the next stage, and moves past it."""
-        stage, following = self.peek(), self.place.get() + 1
+        stage, following = self.peek(), self.position.get() + 1
         if self._wraps_by_masking:
-            self.place.set(following & (2 * self.stages - 1))
+            self.position.set(following & (2 * self.stages - 1))
         else:
-            self.place.set(ptx.where(following == 2 * self.stages, 0, following))
+            self.position.set(ptx.where(following == 2 * self.stages, 0, following))
         return stage
 
     def peek(self) -> Value:
         """Waits for the next stage, and stays at it."""
-        place = self.place.get()
+        position = self.position.get()
         if self._wraps_by_masking:
-            stage, phase = place & (self.stages - 1), place >> (self.stages.bit_length() - 1)
+            stage, phase = position & (self.stages - 1), position >> (self.stages.bit_length() - 1)
         else:
-            phase = ptx.where(place >= self.stages, 1, 0)
-            stage = place - phase * self.stages
+            phase = ptx.where(position >= self.stages, 1, 0)
+            stage = position - phase * self.stages
         Barrier(self.first.address + stage * BARRIER_BYTES).wait(phase ^ self.first_parity)
         return stage
 

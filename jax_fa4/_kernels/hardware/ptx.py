@@ -15,7 +15,7 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Int64, Nu
 from jax_fa4._kernels.hardware import dsl_internals
 
 Value = Any  # a register, or a Python number that stands for one
-Fragment = list[Value]  # one thread's share of a matrix
+Fragment = list[Value]  # one thread's entries of a matrix
 
 TYPE_NAMES = {BFloat16: "bf16", Float16: "f16", Float32: "f32", Int32: "b32"}
 _CONSTRAINTS = {Boolean: "b", Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
@@ -30,7 +30,8 @@ def asm(
 ) -> list[Value]:
     """Emits `text`, whose `$n` count through `results`, then `updated`, then `inputs`.
 
-    Returns the results and the updated values. Unless `pure`, it keeps its place among the others.
+    Returns the results and the updated values. Unless `pure`, it is volatile and clobbers memory,
+    so the compiler keeps it in order with other such statements.
     """
     tied, read = [_register(x) for x in updated], [_register(x) for x in inputs]
     written = [*results, *(type(x) for x in tied)]
@@ -63,7 +64,7 @@ def elected(text: str, *inputs: Value) -> None:
 
 @dataclass(frozen=True)
 class Variable:
-    """A register that methods can assign inside a loop, where the DSL only carries local names."""
+    """A register that a method can assign in a loop. The DSL itself carries only local names."""
 
     dtype: type[Numeric]
     _cell: cute.Tensor = field(init=False)
@@ -85,7 +86,10 @@ def where(condition: Value, if_true: Value, if_false: Value) -> Value:
 
 
 def where_bit(word: Value, bit: int, if_set: Value, if_clear: Value) -> Float32:
-    """Several of these on one word assemble to a move into seven predicates at a time."""
+    """Selects by a bit of `word`.
+
+    In this form, the assembler moves seven bits of one word into predicates in one instruction.
+    """
     text = (
         f"{{ .reg .b32 set; .reg .pred keep; and.b32 set, $1, {1 << bit};"
         " setp.ne.b32 keep, set, 0; selp.f32 $0, $2, $3, keep; }"
@@ -172,9 +176,9 @@ def address_of(tensor: cute.Tensor, *index: Value) -> Int64:
 
 
 def complete(not_negative: Value) -> None:
-    """Keeps what follows after the computation of a float.
+    """Makes the assembler finish computing `not_negative` before the code that follows.
 
-    The assembler moves nothing across a branch, and this one, never taken, depends on that float.
+    It moves nothing across a branch, so this is a branch, never taken, that depends on the value.
     """
     text = "{ .reg .pred p; AGAIN: vote.sync.any.pred p, $0, 0xffffffff; @p bra.uni AGAIN; }"
     asm(text, not_negative < 0.0)
@@ -190,7 +194,7 @@ def warp() -> Int32:
 
 
 def sync_threads(barrier: Value, threads: int) -> None:
-    """Meets `threads` threads at a named barrier. Barrier 0 is the whole CTA's."""
+    """Waits at a named barrier for `threads` threads. Barrier 0 is the whole CTA's."""
     asm(f"bar.sync $0, {threads};", barrier)
 
 

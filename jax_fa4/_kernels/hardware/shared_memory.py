@@ -21,7 +21,7 @@ SHARED_MEMORY_BYTES = 227 * 1024  # what one CTA may have, on both architectures
 class SharedTile:
     """A matrix stored as panels 128 bytes wide, each row-major with the 128-byte swizzle.
 
-    TMA and the tensor cores of both architectures take this layout, either way up.
+    TMA and the tensor cores of both architectures take this layout, K-major or MN-major.
     `tile[stage]` is a later tile of the same allocation.
     """
 

@@ -8,10 +8,10 @@ which that window ends. Starting the box `n` rows before the window's edge copie
 fills the others with zeros, and a store leaves them alone: no kernel ever sees its padding or its
 neighbour.
 
-A third axis steps back by the window's length, with a stride that wraps around 2^64. Moving the
-base address back instead would fault now and then: to fill in zeros, the hardware reads somewhere
-in the 128 KB from the base, or at the base alone if the axes' extents add up to less. The extents
-are tight for the same reason.
+Those coordinates overshoot the first row by the window's length. A further axis takes that off
+again, with a stride that wraps around 2^64. Moving the base address back instead would fault now
+and then: to fill in zeros, the hardware reads somewhere in the 128 KB from the base, or at the base
+alone if the axes' extents add up to less. The extents are tight for the same reason.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def describe(array: cute.Tensor, box_rows: int) -> cute.CopyAtom:
 
 @dataclass(frozen=True)
 class Rows:
-    """In a kernel: a described array. The tiles that it copies are as tall as its box."""
+    """In a kernel: an array's descriptor. The tiles that it copies are as tall as its box."""
 
     descriptor: Int64
 

@@ -45,7 +45,7 @@ class TmemTile:
     def load(self, dtype: type[Numeric] = Float32) -> Fragment:
         """This thread's row. The values may be used at once: the hardware tracks the registers."""
         row: Fragment = []
-        for first, count in _pieces(self.columns, _WIDEST_LOAD):
+        for first, count in _column_ranges(self.columns, _WIDEST_LOAD):
             registers = ptx.operands(0, count)
             text = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {registers}, [${count}];"
             row += ptx.asm(text, self.address + first, results=[dtype] * count)
@@ -54,7 +54,7 @@ class TmemTile:
     def store(self, row: Fragment) -> None:
         """Writes this thread's row, one 32-bit value to each column."""
         assert len(row) == self.columns
-        for first, count in _pieces(self.columns, _WIDEST_STORE):
+        for first, count in _column_ranges(self.columns, _WIDEST_STORE):
             text = f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [$0], {ptx.operands(1, count)};"
             ptx.asm(text, self.address + first, *row[first : first + count])
 
@@ -66,24 +66,27 @@ def lay_out(*widths: int, start: Value = 0) -> list[TmemTile]:
     return [TmemTile(start + sum(widths[:i]), width) for i, width in enumerate(widths)]
 
 
-def allocate(answer: Value, columns: int = COLUMNS) -> None:
+def allocate(address_word: Value, columns: int = COLUMNS) -> None:
     """Takes tensor memory, by default all. One warp calls this, before a barrier of the whole CTA.
 
-    `answer` is a word of shared memory, for `start_of`.
+    The allocation's address is written to `address_word` in shared memory, for `start_of`.
     """
-    ptx.asm("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;", answer, columns)
+    ptx.asm(
+        "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;", address_word, columns
+    )
     ptx.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
     release()
 
 
-def start_of(answer: Value) -> Value:
+def start_of(address_word: Value) -> Value:
     """Where the allocation starts, once the CTA has passed the barrier.
 
-    The whole of tensor memory can only start at 0. But an MMA takes its addresses from uniform
-    registers, and the assembler spends two instructions on each constant that it puts there.
+    An allocation of all columns can only start at 0, but reading that is cheaper than a constant:
+    an MMA takes its addresses from uniform registers, and the assembler spends two instructions on
+    each constant that it puts there.
     """
     acquire()
-    return cute.arch.make_warp_uniform(ptx.load("shared", answer, Int32)[0])
+    return cute.arch.make_warp_uniform(ptx.load("shared", address_word, Int32)[0])
 
 
 def free(start: Value = 0, columns: int = COLUMNS) -> None:
@@ -114,11 +117,11 @@ def finish_stores() -> None:
     release()
 
 
-def _pieces(columns: int, widest: int) -> list[tuple[int, int]]:
+def _column_ranges(columns: int, widest: int) -> list[tuple[int, int]]:
     """Each instruction's first column and count, which is a power of two."""
-    pieces, first = [], 0
+    ranges, first = [], 0
     while first < columns:
         count = min(widest, 1 << (columns - first).bit_length() - 1)
-        pieces.append((first, count))
+        ranges.append((first, count))
         first += count
-    return pieces
+    return ranges
