@@ -1,6 +1,6 @@
 """The bytes of registers that each thread of a Hopper kernel spills, read without a GPU.
 
-A few variants are allowed some, for the reasons in docs/design.md. The table holds them there.
+A few variants are allowed some, for the reasons in docs/hopper.md. The table holds them there.
 """
 
 import jax
