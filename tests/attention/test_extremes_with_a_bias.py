@@ -27,6 +27,7 @@ def results_with_a_bias_of_zero(call):
     "name",
     ["float16-scaled-loss", "float16-many-keys", "float16-small-probabilities", "huge-softcap"],
 )
+@pytest.mark.broadcasts
 def test_a_bias_of_zero_changes_nothing(name):
     call, verdict = CASES[name].calls()[0], Verdict()
     judge(call, results_with_a_bias_of_zero(call), verdict)
