@@ -24,7 +24,7 @@ from absl import app, flags
 import jax_fa4
 from benchmarks.blackwell import peer
 from benchmarks.blackwell.bounds import ROLES, Work, cycles_by_unit, work_by_role
-from tests.disassembly import compiled_kernels, sass
+from jax_fa4._runtime.disassembly import compiled_kernels, sass
 
 LIMIT = 1.05
 _PEER_PYTHON = flags.DEFINE_string(

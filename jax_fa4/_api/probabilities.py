@@ -1,4 +1,4 @@
-"""The attention probabilities, which no backend ever holds, for callers who want to look at them."""
+"""The attention probabilities, which no backend ever holds, for callers who want to see them."""
 
 from __future__ import annotations
 

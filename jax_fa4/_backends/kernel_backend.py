@@ -19,7 +19,7 @@ _TMA_STRIDE_BYTES = 16
 
 
 class KernelBackend(Backend):
-    """Its kernels are `forward`, `backward` and `decode` in the folder of `_kernels` of its name."""
+    """Its kernels are `forward`, `backward` and `decode` in `_kernels`, under its name."""
 
     widest_forward: ClassVar[int]  # head dim
     widest_backward: ClassVar[int]

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fa4._api.merge import merge_attention
 from jax_fa4._conformance.case import Call, Case, Named, Program, Tier
 from jax_fa4._conformance.recipe import Layout, Recipe, fill_padding
 from jax_fa4._conformance.reference import sequence_rows
@@ -221,8 +222,6 @@ def _two_keys(queries: int, **options: Any) -> Call:
 
 
 def _split_along_keys(program: Program, arrays: Named) -> Named:
-    from jax_fa4 import merge_attention
-
     edge = jnp.ones(len(arrays["q"]), jnp.int32)
     parts = [program(arrays | {"key_ranges": ranges}) for ranges in ((None, edge), (edge, None))]
     out, lse = merge_attention([part["out"] for part in parts], [part["lse"] for part in parts])

@@ -22,7 +22,7 @@ _LONGEST_TICKS = 2**29
 
 
 class Tuning(NamedTuple):
-    """An architecture's constants for the order of work. The device is not yet known when planning."""
+    """An architecture's constants for the order of work. The plan cannot ask the device."""
 
     sms: int
     # The bytes that a typical running tile reads, summed over the heads that run side by side. With
@@ -31,8 +31,8 @@ class Tuning(NamedTuple):
     forward_l2_bytes: int
     backward_l2_bytes: int
     deterministic_l2_bytes: int
-    # With this many in the backward, a KV head's query heads are not divided further. An even finish
-    # takes several for each SM, but a division sends dK and dV through global memory.
+    # With this many in the backward, a KV head's query heads are not divided further. An even
+    # finish takes several for each SM, but a division sends dK and dV through global memory.
     enough_work_tiles: int
 
 

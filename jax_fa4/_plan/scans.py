@@ -17,7 +17,7 @@ _FEW_PARTNERS = 256  # with no more for each element, all pairs are linear work 
 
 
 def all_pairs_win(elements: int, partners: int) -> bool:
-    """Whether one fused comparison of each element with its partners beats sorting and searching."""
+    """Whether comparing each element with its partners beats a sort and a search."""
     return partners <= _FEW_PARTNERS or elements * partners <= _MOST_PAIRS
 
 

@@ -82,29 +82,29 @@ def test_the_example_answers_from_an_fp8_cache(smollm2, monkeypatch, capsys):
 
 @pytest.fixture
 def attention_calls(monkeypatch):
-    """The (cache, q, out) of every layer that runs in the simulator."""
+    """The (cache, q, out, lse) of every layer that runs in the simulator."""
     calls, attend = [], PagedKVCache.attend
 
     def record(*arrays):
         calls.append(jax.tree.map(np.array, arrays))
 
     def attend_and_record(cache, q, **options):
-        out = attend(cache, q, **options)
+        out, lse = attend(cache, q, **options, return_lse=True)
         if options["interpret"]:
-            jax.debug.callback(record, cache, q, out)
+            jax.debug.callback(record, cache, q, out, lse)
         return out
 
     monkeypatch.setattr(PagedKVCache, "attend", attend_and_record)
     return calls
 
 
-def decode_faults(cache, q, out):
+def decode_faults(cache, q, out, lse):
     arrays = {"q": q[:, None], "k": cache.k_pages, "v": cache.v_pages}
     arrays |= {"page_table": cache.page_table, "seqused_k": cache.lengths}
     if cache.k_scale is not None:
         arrays |= {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
     verdict = Verdict()
-    judge(Call(arrays, {"causal": True}), {"out": out[:, None]}, verdict)
+    judge(Call(arrays, {"causal": True}), {"out": out[:, None], "lse": lse[:, None]}, verdict)
     return verdict.faults
 
 

@@ -10,8 +10,8 @@ from flax import linen, nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from jax_fa4._runtime.disassembly import compiled_kernels
 from jax_fa4.flax import Attention, LinenAttention, dot_product_attention
-from tests.disassembly import compiled_kernels
 from tests.flax.helpers import assert_close, equations, normal, output_and_gradients, random_like
 
 X = normal(2, 160, 16)

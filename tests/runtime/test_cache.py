@@ -12,7 +12,7 @@ import pytest
 from jax_fa4._core.variant import ArrayType
 from jax_fa4._kernels import compiler
 from jax_fa4._runtime import Target, Variant, cache, run_kernel, sources, toolkit
-from tests.disassembly import compiled_kernels
+from jax_fa4._runtime.disassembly import compiled_kernels
 from tests.runtime.axpy_call import KERNEL, axpy, finish, start_python
 
 X = np.ones((3, 7), np.float32)
@@ -89,7 +89,7 @@ def test_everything_that_shapes_the_code_is_in_the_key(monkeypatch):
 def test_the_key_follows_imports_and_nothing_else(tmp_path):
     files = {
         "kernel.py": "from . import tiles\ndef launch():\n    from .deep.ring import Ring",
-        "tiles.py": "import jax_fa4._kernels.ptx\nfrom . import kernel",
+        "tiles.py": "import jax_fa4._kernels.hardware.ptx\nfrom . import kernel",
         "deep/ring.py": "from ..tiles import x",
         "other.py": "",
     }

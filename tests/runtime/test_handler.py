@@ -11,7 +11,7 @@ import pytest
 
 from jax_fa4._backends.choice import local_architecture
 from jax_fa4._runtime import export_checks, toolkit
-from tests.disassembly import compiled_kernels
+from jax_fa4._runtime.disassembly import compiled_kernels
 from tests.runtime.axpy_call import RUN_ERRORS, axpy, finish, start_python
 
 HERE = Path(__file__).parent

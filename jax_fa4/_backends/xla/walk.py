@@ -110,7 +110,7 @@ class Walk:
     def _block(self, tile: Tile, position: jax.Array, width: int) -> tuple[Span, Block]:
         batch = self.batch
         if self.style.converts_whole_arrays:
-            # Tied to the position, the conversion stays in the loop, and fuses with the reading of one block.
+            # Tied to the position, the conversion stays in the loop and shrinks to one block.
             k, v, position = lax.optimization_barrier((batch.k, batch.v, position))
             batch = dataclasses.replace(batch, operands=batch.operands | {"k": k, "v": v})
         if batch.page_table is None or batch.page_size is None:

@@ -26,9 +26,10 @@ class Arguments(NamedTuple):
     page_size: Int32
     k_scale: Scales | None
     v_scale: Scales | None
-    sinks: cute.Tensor | None
     hook: ScoreHook
     group: Int32  # query heads for each KV head
+    # The host passes an operand by its name in the operand table, and only if the call has it.
+    sinks: cute.Tensor | None = None
 
     def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
         """The scales of K and V in that row of an fp8 cache, for a query head."""

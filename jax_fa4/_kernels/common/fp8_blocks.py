@@ -53,8 +53,8 @@ class SplitScale(NamedTuple):
     scale's power of two goes into V, which is exact as long as V stays in float16's range.
     """
 
-    for_weight: Value
-    for_value: Value | None
+    for_p: Value
+    for_v: Value | None
 
     @classmethod
     def of(cls, scale: Float32, widening: Widening) -> SplitScale:

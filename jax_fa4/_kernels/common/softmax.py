@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from cutlass import cute
+
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
 
@@ -21,6 +23,11 @@ class RowResult(NamedTuple):
     normaliser: Value  # multiplies the accumulated output
     lse: Value
     has_keys: Value  # if not, the output is zero whatever was accumulated
+
+
+def read_sink(sinks: cute.Tensor | None, row: Value, head: Value) -> Value | None:
+    """`sinks` has one row for all of q's or, where `vmap` maps it, one for each."""
+    return None if sinks is None else sinks[ptx.clamp(row, 0, sinks.shape[0] - 1), head]
 
 
 def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value) -> RowResult:

@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 
 from jax_fa4._core import split_kv
-from jax_fa4._kernels.common.softmax import LOWEST, finish_row
+from jax_fa4._kernels.common.softmax import LOWEST, finish_row, read_sink
 from jax_fa4._kernels.decode.splits import Partials, SplitPlan
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -151,16 +151,12 @@ def _merge_warps(mine: _Partial) -> _Partial:
     )
 
 
-def _sink(results: Results, head: Value) -> Value | None:
-    return None if results.sinks is None else results.sinks[head]
-
-
 @cute.jit
 def _write(
     results: Results, merged: _Partial, coordinates: tuple[Value, Value, Int32], is_real: Value
 ) -> None:
     row, head, dim = coordinates
-    sink = _sink(results, head)
+    sink = read_sink(results.sinks, row, head)
     normaliser, lse, has_keys = finish_row(merged.maximum, merged.total, sink, is_real)
     out = [ptx.where(has_keys, x * normaliser, 0.0) for x in merged.out]
     words = ptx.pack(out, results.out.element_type)

@@ -78,7 +78,6 @@ def launch(
     k_scale: cute.Tensor | None,
     v_scale: cute.Tensor | None,
     page_table: cute.Tensor | None,
-    sinks: cute.Tensor | None,
     table: cute.Tensor,
     intervals: cute.Tensor,
     cost_ends: cute.Tensor,
@@ -89,6 +88,7 @@ def launch(
     cta_heads: Int32,
     max_splits: Int32,
     page_size: Int32,
+    sinks: cute.Tensor | None = None,
     **given: Value,
 ) -> None:
     types = Types(q.element_type, k.element_type)

@@ -17,7 +17,7 @@ from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScoreHook
-from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row
+from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
@@ -144,7 +144,7 @@ class SoftmaxWarpgroup:
         return RowContext(start, end, hook, corner, ptx.where(is_positive, 1.0, k_scale))
 
     def sink(self, work: WorkTile) -> Value | None:
-        return None if self.arguments.sinks is None else self.arguments.sinks[work.head]
+        return read_sink(self.arguments.sinks, work.tile.row, work.head)
 
     def sequence_scale(self, scales: Scales | None, work: WorkTile) -> Value | None:
         if scales is None or self.storage.config.scales_by_key:

@@ -71,8 +71,8 @@ class WideningWarpgroup:
         self.widen(storage.k, k_consumer, None)  # while the scales are on their way
         k_scale, v_scale = (ptx.where(blocks.is_loaded(key), scale, 0.0) for scale in loaded)
         split = SplitScale.of(v_scale, self.widening)
-        self.send_scales(scale_producer, k_scale, split.for_weight)
-        return split.for_value
+        self.send_scales(scale_producer, k_scale, split.for_p)
+        return split.for_v
 
     @cute.jit
     def widen(self, stages: BlockStages, loaded: PipelineState, power: Value | None) -> None:

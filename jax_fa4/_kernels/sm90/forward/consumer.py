@@ -19,6 +19,7 @@ from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScalarMath
+from jax_fa4._kernels.common.softmax import read_sink
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -268,9 +269,9 @@ class Consumer:
 
     def epilogue(self, current: TileState, softmax: RowSoftmax, out: Fragment) -> None:
         """Normalises O and leaves it in Q's stage, for warp 1 to store. Writes lse itself."""
-        tile, head, sinks = current.work.tile, current.work.head, self.arguments.sinks
+        tile, head = current.work.tile, current.work.head
         rows = wgmma.thread_rows(self.warp)
-        sink = None if sinks is None else sinks[head]
+        sink = read_sink(self.arguments.sinks, tile.row, head)
         results = softmax.finish(sink, [row < tile.rows for row in rows])
 
         value_scale = 1.0 if current.value_scale is None else current.value_scale

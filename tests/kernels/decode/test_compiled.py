@@ -1,0 +1,61 @@
+"""What a decode step compiles to, read without a GPU."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fa4
+from jax_fa4._runtime.disassembly import compiled_kernels, resources, sass
+
+BACKENDS = pytest.mark.parametrize("backend", ["sm90", "sm100"])
+CACHE = (64, 8192, 8, 128)
+
+
+def step(backend, queries=1):
+    cache = jax.ShapeDtypeStruct(CACHE, jnp.float8_e4m3fn)
+    q = jax.ShapeDtypeStruct((64, queries, 32, 128), jnp.bfloat16)
+    return functools.partial(jax_fa4.attention, backend=backend), q, cache, cache
+
+
+@BACKENDS
+def test_the_cache_reaches_the_kernel_as_fp8_and_is_never_copied_to_16_bits(backend):
+    function, *arrays = step(backend)
+    text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    (call,) = (line for line in text.splitlines() if "custom_call @jax_fa4" in line)
+    assert call.count("tensor<524288x8x128xf8E4M3FN>") == 2
+    assert not re.search(r"tensor<(524288|64x8192)x8x128x(bf16|f16|f32)>", text)
+
+
+@pytest.mark.parametrize(
+    ("backend", "widening", "mma"),
+    [
+        ("sm90", r"F2FP\.F16\.E4M3\.UNPACK", r"HGMMA\.64x8x16\.F32\.BF16"),
+        ("sm100", r"F2FP\.BF16\.E4M3\.UNPACK", r"UTCHMMA tmem"),
+    ],
+)
+def test_a_block_is_widened_once_and_multiplied_in_16_bits(backend, widening, mma):
+    (kernel,) = compiled_kernels(*step(backend))
+    code = sass(kernel)
+    keys = 64 if backend == "sm90" else 128
+    pairs_per_thread = keys * (128 + 128) // 2 // 128
+    assert len(re.findall(widening, code)) == pairs_per_thread
+    assert len(re.findall(mma, code)) == 16
+    assert not re.search(r"QGMMA|UTCQMMA", code)
+
+
+@pytest.mark.parametrize("queries", [1, 16])
+def test_the_hopper_kernel_does_not_spill_and_two_ctas_fit_an_sm(queries):
+    (kernel,) = compiled_kernels(*step("sm90", queries))
+    for usage in resources(kernel).values():
+        assert usage["STACK"] == 0
+        assert usage["REG"] <= 128
+
+
+@BACKENDS
+@pytest.mark.parametrize(("queries", "decodes"), [(16, True), (17, False)])
+def test_attention_picks_the_decode_kernel_up_to_16_queries(backend, queries, decodes):
+    (kernel,) = compiled_kernels(*step(backend, queries))
+    assert ("attention_decode" in kernel.ptx) == decodes

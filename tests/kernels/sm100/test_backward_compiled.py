@@ -1,0 +1,44 @@
+"""What the Blackwell backward compiles to, read without a GPU."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fa4
+from jax_fa4._kernels.sm100.backward import config as config
+from jax_fa4._runtime.disassembly import compiled_kernels, resources
+
+KINDS = {
+    "bf16": (jnp.bfloat16, jnp.bfloat16, None),
+    "f16-softcap": (jnp.float16, jnp.float16, 30.0),
+    "fp8": (jnp.bfloat16, jnp.float8_e4m3fn, None),
+}
+
+
+def variants():
+    for arch, dim, kind in itertools.product(("sm_100a", "sm_103a"), (64, 128), KINDS):
+        marks = () if (arch, kind) == ("sm_100a", "bf16") else pytest.mark.verify
+        yield pytest.param(arch, dim, *KINDS[kind], id=f"{arch}-d{dim}-{kind}", marks=marks)
+
+
+@pytest.mark.parametrize(("arch", "dim", "dtype", "kv_dtype", "softcap"), list(variants()))
+def test_the_backward_has_the_registers_that_its_roles_ask_for_and_never_spills(
+    arch, dim, dtype, kv_dtype, softcap, monkeypatch
+):
+    """Compiling fails if the tiles exceed shared memory or tensor memory."""
+
+    def loss(q, kv):
+        return jax_fa4.attention(q, kv, kv, softcap=softcap, backend="sm100").sum()
+
+    monkeypatch.setenv("JAX_FA4_ARCH", arch)
+    q, kv = (jax.ShapeDtypeStruct((2, 300, 2, dim), x) for x in (dtype, kv_dtype))
+    _, preparation, kernel = compiled_kernels(jax.grad(loss), q, kv)
+    (usage,), (preparation_usage,) = (resources(x).values() for x in (kernel, preparation))
+    assert f".target {arch}" in kernel.ptx
+    assert usage["STACK"] == preparation_usage["STACK"] == 0
+    # A role that waited for registers which the launch did not get would wait for ever.
+    control, elementwise = config.CONTROL_REGISTERS, config.ELEMENTWISE_REGISTERS
+    assert control <= usage["REG"] <= elementwise
+    assert control + 2 * elementwise <= 3 * usage["REG"]
