@@ -14,7 +14,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -24,7 +23,7 @@ from absl import app, flags
 import jax_fa4
 from benchmarks.blackwell import peer
 from benchmarks.blackwell.bounds import ROLES, Work, cycles_by_unit, work_by_role
-from jax_fa4._runtime.disassembly import compiled_kernels, sass
+from jax_fa4._runtime.disassembly import compiled_kernels, disassemble, sass
 
 LIMIT = 1.05
 _PEER_PYTHON = flags.DEFINE_string(
@@ -53,7 +52,7 @@ def peer_sass(direction: str, causal: bool) -> tuple[str, str]:
                 f"{run.stderr}\n{command[0]} could not compile flash-attn-4: see --peer_python"
             )
         (cubin,) = Path(folder).glob("*Sm100_object*.cubin")
-        return run.stdout.split()[-1], sass(SimpleNamespace(cubin=cubin.read_bytes()))
+        return run.stdout.split()[-1], disassemble(cubin.read_bytes())
 
 
 def _mask_name(causal: bool) -> str:

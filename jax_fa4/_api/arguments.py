@@ -60,9 +60,9 @@ def to_operands(problem: Problem, arrays: Arrays) -> Operands:
     q, k = operands["q"], operands["k"]
     for name, array in operands.items():
         row = TABLE[name]
-        if "kv_head" in row.roles and array.ndim < k.ndim - 1:  # a scale for all tokens
+        if "kv_head" in row.logical_axes and array.ndim < k.ndim - 1:  # a scale for all tokens
             array = jnp.expand_dims(array, range(k.ndim - 1 - array.ndim))
-        is_pool = "key" in row.roles and "page_table" in arrays
+        is_pool = "key" in row.logical_axes and "page_table" in arrays
         # A dense batch is a mapped axis, also of the operands that its sequences share.
         operands[name] = array[None] if q.ndim == 4 and (is_pool or row.is_per_head) else array
     if problem.reads_indices and q.ndim == 4:

@@ -160,7 +160,7 @@ def _attend_to_intervals(
         return out[:, :, :, 0], lse[..., 0]
 
     for name, row in TABLE.items():
-        if {"head", "kv_head"} & set(row.roles) and options.get(name) is not None:
+        if {"head", "kv_head"} & set(row.logical_axes) and options.get(name) is not None:
             arrays[name] = jnp.asarray(options[name])
     return sharded_like((q, q[..., 0]), attend_by_head)(arrays, start, end)
 

@@ -21,7 +21,7 @@ from jax_fa4._core.problem import MAX_ROWS, is_symbolic
 from jax_fa4._sharding.mesh_types import reshard
 
 # The arrays that describe the layout.
-_INDEX_NAMES = [name for name, row in TABLE.items() if row.is_argument and not row.roles]
+_INDEX_NAMES = [name for name, row in TABLE.items() if row.is_argument and not row.logical_axes]
 
 
 class _Rule(NamedTuple):

@@ -60,7 +60,7 @@ def judge(call: Call, results: Named, verdict: Verdict) -> None:
     if not call.has_reference:
         return
     truth = reference.compute(call)
-    peaks = truth.peak_weights[truth.live_rows]
+    peaks = truth.peak_probabilities[truth.live_rows]
     cancels = call.cancels or np.count_nonzero(peaks > _PEAKED) > peaks.size / 2
     if call.must_be_spoiled:
         got, spoiled = _flat("out", results["out"]), ~np.isfinite(truth.results["out"])

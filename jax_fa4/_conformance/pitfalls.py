@@ -159,7 +159,7 @@ _add("extreme-scores-decode", Tier.QUICK, _extreme_scores, 1)
 
 
 def _equal_scores(*scales_and_sizes: tuple[float, float]) -> list[Call]:
-    """With the same score everywhere, an error in the backward's weights does not average out."""
+    """With the same score everywhere, an error in the backward's P does not average out."""
     calls = (
         _filled(_call("single", [20], [64], scale=scale), q=size, k=size, dout=1)
         for scale, size in scales_and_sizes

@@ -21,7 +21,7 @@ class Reference:
     term_sizes: Named  # of the terms that add up to dq, dk and dsinks
     live_rows: np.ndarray  # bool [Tq]: the queries that see a key
     live_keys: np.ndarray  # bool [Tk]: the keys that a query sees
-    peak_weights: np.ndarray  # [Tq, H]: each row's largest probability
+    peak_probabilities: np.ndarray  # [Tq, H]: each row's largest probability
 
 
 def sequence_rows(arrays: Named) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -136,24 +136,24 @@ def _attend(
     peak = np.nan_to_num(logits.max(1, keepdims=True), neginf=0)
     powers = np.exp(logits - peak)
     total = powers.sum(1, keepdims=True)
-    weights, sink_weight = np.split(powers / np.where(total == 0, 1, total), [len(keys)], axis=1)
-    results["out"][rows, head] = out = weights @ v
+    p, sink_p = np.split(powers / np.where(total == 0, 1, total), [len(keys)], axis=1)
+    results["out"][rows, head] = out = p @ v
     results["lse"][rows, head] = (peak + np.log(total))[:, 0]
-    reference.peak_weights[rows, head] = weights.max(1, initial=0)
+    reference.peak_probabilities[rows, head] = p.max(1, initial=0)
     if "dout" not in arrays:
         return
 
     dout = arrays["dout"][rows, head]
     pull = arrays["dlse"][rows, head, None] - np.sum(dout * out, 1, keepdims=True)
-    dscores = scale * weights * (dout @ v.T + pull)
+    dscores = scale * p * (dout @ v.T + pull)
     if softcap is not None:
         dscores *= 1 - (scores / softcap) ** 2
     results["dq"][rows, head] = dscores @ k
     results["dk"][keys, kv_head] += dscores.T @ q
-    results["dv"][keys, kv_head] += weights.T @ dout
-    terms = abs(scale) * weights * np.outer(np.linalg.norm(dout, axis=1), np.linalg.norm(v, axis=1))
+    results["dv"][keys, kv_head] += p.T @ dout
+    terms = abs(scale) * p * np.outer(np.linalg.norm(dout, axis=1), np.linalg.norm(v, axis=1))
     sizes["dq"][rows, head] = terms @ np.abs(k)
     sizes["dk"][keys, kv_head] += terms.T @ np.abs(q)
     if "sinks" in arrays:
-        results["dsinks"][head] += np.sum(sink_weight * pull)
-        sizes["dsinks"][head] = np.linalg.norm([sizes["dsinks"][head], *(sink_weight * pull)[:, 0]])
+        results["dsinks"][head] += np.sum(sink_p * pull)
+        sizes["dsinks"][head] = np.linalg.norm([sizes["dsinks"][head], *(sink_p * pull)[:, 0]])

@@ -30,7 +30,8 @@ def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
     for call in case.calls():
         reason = None
         if "dq" in call.result_names and backend in BACKENDS:
-            reason = BACKENDS[backend].obstacle(Pass.BACKWARD, call.arrays)
+            tensors = {name: call.arrays[name] for name in "qkv"}
+            reason = BACKENDS[backend].obstacle(Pass.BACKWARD, tensors)
         calls.append(call.without_gradients() if reason else call)
         skipped = skipped or reason
     return calls, skipped and f"only the forward pass ran, as {skipped}"

@@ -27,7 +27,7 @@ Operands = dict[str, jax.Array]
 # Operands, or anything with their shapes and dtypes.
 Shapes = Mapping[str, Any]
 # What an axis runs along. A mapped axis has its number, and one that is never divided has None.
-Role = int | Literal["row", "key", "head", "kv_head"] | None
+LogicalAxis = int | Literal["row", "key", "head", "kv_head"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +36,25 @@ class Operand:
 
     # Those after the mapped axes; any further ones are None. Before "key" come a cache's
     # sequences or pages, if the keys have them.
-    roles: tuple[Role, ...]
+    logical_axes: tuple[LogicalAxis, ...]
     # What it is cast to. "ids" keep their integer dtype, since only their equality matters.
     dtype: Literal["own", "float32", "int32", "ids"] = "own"
     passes: tuple[Pass, ...] = (Pass.FORWARD, Pass.BACKWARD)  # that read it
     differentiable: bool = False  # its gradient, "d" and its name, shares this row
     padding: float = 0.0  # what a result holds there
     # Metadata says where sequences lie and what they see. Flattening turns it into the layout of a
-    # `Batch`. Every other operand is flattened by its roles, and reaches the kernels by its name.
+    # `Batch`. Every other operand is flattened by its axes, and reaches the kernels by its name.
     is_metadata: bool = False
     is_argument: bool = True  # if not, the library makes it
 
     @property
     def is_per_head(self) -> bool:
         """Whether all of a call's sequences and tokens share it."""
-        return not self.is_metadata and not {"row", "key"} & set(self.roles)
+        return not self.is_metadata and not {"row", "key"} & set(self.logical_axes)
 
 
-def _metadata(*roles: Role, **fields: Any) -> Operand:
-    return Operand(roles, **{"dtype": "int32", "is_metadata": True, **fields})
+def _metadata(*logical_axes: LogicalAxis, **fields: Any) -> Operand:
+    return Operand(logical_axes, **{"dtype": "int32", "is_metadata": True, **fields})
 
 
 _BACKWARD = (Pass.BACKWARD,)
@@ -116,12 +116,15 @@ def result_types(direction: Pass, operands: Shapes) -> dict[str, jax.ShapeDtypeS
     }
 
 
-def axis_roles(name: str, shapes: Shapes) -> tuple[Role, ...]:
-    """The role of each axis of `shapes[name]`, which is an operand or a result."""
-    roles = row_of(name).roles
-    if "key" in roles:
+def logical_axes_of(name: str, shapes: Shapes) -> tuple[LogicalAxis, ...]:
+    """What each axis of `shapes[name]` runs along. That is an operand or a result."""
+    logical_axes = row_of(name).logical_axes
+    if "key" in logical_axes:
         blocks = (None,) * (shapes["k"].ndim - shapes["q"].ndim)  # a cache's sequences, or pages
         is_paged = "page_table" in shapes  # a page's rows are no stretch of any sequence's keys
-        roles = (*blocks, *(None if is_paged and role == "key" else role for role in roles))
-    roles = (*range(shapes["q"].ndim - 3), *roles)
-    return roles + (None,) * (shapes[name].ndim - len(roles))
+        logical_axes = (
+            *blocks,
+            *(None if is_paged and logical == "key" else logical for logical in logical_axes),
+        )
+    logical_axes = (*range(shapes["q"].ndim - 3), *logical_axes)
+    return logical_axes + (None,) * (shapes[name].ndim - len(logical_axes))

@@ -136,7 +136,7 @@ class Batch:
             return jnp.take(array, rows, axis=0, mode="clip")
 
         operands = {
-            name: take(x) if "key" not in row_of(name).roles and len(x) == len(self.q) else x
+            name: take(x) if "key" not in row_of(name).logical_axes and len(x) == len(self.q) else x
             for name, x in self.operands.items()
         }
         key_start, key_end = jax.tree.map(take, (self.key_start, self.key_end))

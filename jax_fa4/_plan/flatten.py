@@ -63,10 +63,10 @@ def query_slots(problem: Problem, operands: Operands) -> Slots:
 
 def _flat(name: str, operands: Operands) -> jax.Array:
     """The operand in the form that `Batch` describes."""
-    array, mapped, roles = operands[name], mapped_shape(operands), TABLE[name].roles
-    if "key" in roles:
+    array, mapped, logical_axes = operands[name], mapped_shape(operands), TABLE[name].logical_axes
+    if "key" in logical_axes:
         return _flat_keys(name, operands)
-    if "row" not in roles:
+    if "row" not in logical_axes:
         array = jnp.expand_dims(array, len(mapped))
         if math.prod(array.shape[: len(mapped)]) != 1:
             rows = operands["q"].shape[-3]
@@ -150,7 +150,7 @@ def _key_slots(operands: Operands) -> Slots:
 def _pool_shape(operands: Operands) -> tuple[int, ...]:
     """The mapped axes of the operands that lie in a pool of pages."""
     count = operands["q"].ndim - 3
-    pool = (x for name, x in operands.items() if "key" in TABLE[name].roles)
+    pool = (x for name, x in operands.items() if "key" in TABLE[name].logical_axes)
     return jnp.broadcast_shapes(*(x.shape[:count] for x in pool))
 
 

@@ -28,22 +28,26 @@ def compiled_kernels(function: Callable[..., Any], *args: Any) -> list[CompiledK
 
 
 def sass(kernel: CompiledKernel) -> str:
-    """The disassembly of every entry in the kernel's cubin."""
-    return _run_tool("nvdisasm", "--print-code", kernel)
+    return disassemble(kernel.cubin)
+
+
+def disassemble(cubin: bytes) -> str:
+    """The machine code of every entry."""
+    return _run_tool("nvdisasm", "--print-code", cubin)
 
 
 def resources(kernel: CompiledKernel) -> dict[str, dict[str, int]]:
     """For each entry, a dict such as {"REG": 168, "STACK": 0}. A stack above 0 means spills."""
-    report = _run_tool("cuobjdump", "--dump-resource-usage", kernel)
+    report = _run_tool("cuobjdump", "--dump-resource-usage", kernel.cubin)
     return {
         name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", figures)}
         for name, figures in re.findall(r"Function (\w+):\n(.*)", report)
     }
 
 
-def _run_tool(name: str, flag: str, kernel: CompiledKernel) -> str:
+def _run_tool(name: str, flag: str, cubin: bytes) -> str:
     (tool,) = (x for x in importlib.metadata.files(f"nvidia-cuda-{name}") or () if x.name == name)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.cubin)
-        cubin.flush()
-        return subprocess.check_output([str(tool.locate()), flag, cubin.name], text=True)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([str(tool.locate()), flag, file.name], text=True)

@@ -19,19 +19,19 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_fa4._core.lowering import when_lowered
 from jax_fa4._core.operands import (
+    LogicalAxis,
     Operands,
-    Role,
     Shapes,
-    axis_roles,
     has_symbolic_shapes,
+    logical_axes_of,
     result_types,
 )
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._sharding.mesh_types import MeshAxes, reshard, vary_like, without_mesh
-from jax_fa4._sharding.shards import Division, RunPass, axes_by_role, divisible_sizes, run_shard
+from jax_fa4._sharding.shards import Division, RunPass, divisible_sizes, mesh_axes_of, run_shard
 
 # What mesh axes of these names usually shard, for when there is no better way to know.
-_USUAL_ROLES = {
+_USUALLY_SHARDS = {
     **dict.fromkeys(("batch", "data", "dp", "fsdp", "replica"), "mapped"),
     **dict.fromkeys(("heads", "model", "mp", "tensor", "tp"), "head"),
     **dict.fromkeys(("context", "cp", "seq", "sequence", "sp"), "row"),
@@ -52,7 +52,7 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
         return run(direction, problem, operands)
 
     types = {name: jax.typeof(array) for name, array in operands.items()}
-    given = {name: axes_by_role(name, types) for name in "qkv"}
+    given = {name: mesh_axes_of(name, types) for name in "qkv"}
     if mesh.manual_axes:
         given["q"] = _with_auto_axes_placed(mesh, given["q"], types)
     division = Division.following(direction, operands, given, mesh.shape)
@@ -101,19 +101,19 @@ def _over_known_axes(
 
 
 def _with_auto_axes_placed(
-    mesh: AbstractMesh, axes: dict[Role, MeshAxes], operands: Shapes
-) -> dict[Role, MeshAxes]:
-    """Adds each Auto axis to the first role, from its likeliest on, that it divides evenly.
+    mesh: AbstractMesh, axes: dict[LogicalAxis, MeshAxes], operands: Shapes
+) -> dict[LogicalAxis, MeshAxes]:
+    """Gives each Auto axis the first logical axis, from its likeliest on, that it divides.
 
     Inside a `shard_map` over only some axes, XLA's partitioner cannot call back to say how the
     others shard q. A wrong guess costs an exchange of shards, but is correct and repeats no work.
     """
     sizes, axes = divisible_sizes(operands), dict(axes)
     for axis in mesh.auto_axes:
-        usual = _USUAL_ROLES.get(axis, "head" if axis == mesh.axis_names[-1] else "mapped")
-        for role in sorted(sizes, key=lambda role: role != usual):
-            if sizes[role] % math.prod(mesh.shape[x] for x in (*axes[role], axis)) == 0:
-                axes[role] += (axis,)
+        usual = _USUALLY_SHARDS.get(axis, "head" if axis == mesh.axis_names[-1] else "mapped")
+        for logical in sorted(sizes, key=lambda logical: logical != usual):
+            if sizes[logical] % math.prod(mesh.shape[x] for x in (*axes[logical], axis)) == 0:
+                axes[logical] += (axis,)
                 break
     return axes
 
@@ -158,7 +158,7 @@ def _partition(
 ) -> tuple[Mesh, Callable[[Operands], Operands], Any, Any]:
     """States the shardings that we require; XLA moves whatever has another."""
     (operands,) = arguments
-    given = {name: axes_by_role(name, operands) for name in "qkv"}
+    given = {name: mesh_axes_of(name, operands) for name in "qkv"}
     division = Division.following(direction, operands, given, mesh.shape)
 
     def local(operands: Operands) -> Operands:
@@ -169,18 +169,18 @@ def _partition(
 
 
 def _sharding_rule(direction: Pass, operands: Operands) -> SdyShardingRule:
-    """Lets shardings spread between axes of one role and size.
+    """Lets shardings spread between axes of one logical axis and size.
 
     Query heads are not written as (KV heads x group): Shardy cannot split such a product among
     more shards than there are KV heads.
     """
-    kin: dict[Role, Role] = {"key": "row", "kv_head": "head"}
+    kin: dict[LogicalAxis, LogicalAxis] = {"key": "row", "kv_head": "head"}
 
     def factors(name: str, array: Any) -> tuple[str, ...]:
-        roles = axis_roles(name, {**operands, name: array})
+        logical_axes = logical_axes_of(name, {**operands, name: array})
         return tuple(
-            f"{name}_{axis}" if role is None else f"role_{kin.get(role, role)}_{size}"
-            for axis, (role, size) in enumerate(zip(roles, array.shape, strict=True))
+            f"{name}_{axis}" if logical is None else f"logical_{kin.get(logical, logical)}_{size}"
+            for axis, (logical, size) in enumerate(zip(logical_axes, array.shape, strict=True))
         )
 
     def mappings(arrays: Shapes) -> tuple[ArrayMapping, ...]:

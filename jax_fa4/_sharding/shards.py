@@ -20,10 +20,10 @@ from jax.sharding import PartitionSpec
 
 from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._core.operands import (
+    LogicalAxis,
     Operands,
-    Role,
     Shapes,
-    axis_roles,
+    logical_axes_of,
     mapped_shape,
     result_types,
     row_of,
@@ -36,29 +36,29 @@ RunPass = Callable[[Pass, Problem, Operands], Operands]
 
 @dataclasses.dataclass(frozen=True)
 class Division:
-    """The mesh axes that shard each role."""
+    """The mesh axes that shard each logical axis."""
 
     shapes: Shapes  # global, of operands and results
     mesh_shape: Mapping[str, int]
-    axes: Mapping[Role, MeshAxes]
+    axes: Mapping[LogicalAxis, MeshAxes]
 
     @classmethod
     def following(
         cls,
         direction: Pass,
         operands: Shapes,
-        given: Mapping[str, Mapping[Role, MeshAxes]],
+        given: Mapping[str, Mapping[LogicalAxis, MeshAxes]],
         mesh_shape: Mapping[str, int],
     ) -> Division:
         """Leaves q where it is. An axis that q does not shard follows k, so a cache stays put."""
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
         q, k = given["q"], given["k"]
         sizes = divisible_sizes(shapes)
-        axes = {role: _dividing(q[role], size, mesh_shape) for role, size in sizes.items()}
-        for role, size in sizes.items():
-            wanted = k.get("kv_head" if role == "head" else role, ())
-            if not axes[role] and _flat(axes).isdisjoint(wanted):
-                axes[role] = _dividing(wanted, size, mesh_shape)
+        axes = {logical: _dividing(q[logical], size, mesh_shape) for logical, size in sizes.items()}
+        for logical, size in sizes.items():
+            wanted = k.get("kv_head" if logical == "head" else logical, ())
+            if not axes[logical] and _flat(axes).isdisjoint(wanted):
+                axes[logical] = _dividing(wanted, size, mesh_shape)
         axes["kv_head"] = _dividing(axes["head"], shapes["k"].shape[-2], mesh_shape)
         rows = axes.setdefault("row", ())
         key_axes = _dividing(k.get("key", ()), shapes["k"].shape[-3], mesh_shape)
@@ -73,42 +73,46 @@ class Division:
 
     def spec(self, name: str) -> PartitionSpec:
         """How the operand or result `name` must be sharded."""
-        axes = (self.axes.get(role, ()) for role in axis_roles(name, self.shapes))
+        axes = (self.axes.get(logical, ()) for logical in logical_axes_of(name, self.shapes))
         pairs = zip(axes, self.shapes[name].shape, strict=True)
         # Only an axis that broadcasts fails to divide.
         return PartitionSpec(*(() if size % self.count(names) else names for names, size in pairs))
 
-    def split_axis(self, name: str, role: Role) -> int | None:
-        """The axis of `name` that has this role, unless it broadcasts."""
-        roles = axis_roles(name, self.shapes)
-        if role in roles and self.shapes[name].shape[roles.index(role)] > 1:
-            return roles.index(role)
+    def split_axis(self, name: str, logical: LogicalAxis) -> int | None:
+        """The axis of `name` that is this logical one, unless it broadcasts."""
+        if logical not in row_of(name).logical_axes:
+            return None
+        found = logical_axes_of(name, self.shapes)
+        if logical in found and self.shapes[name].shape[found.index(logical)] > 1:
+            return found.index(logical)
         return None
 
 
-def axes_by_role(name: str, shapes: Shapes) -> dict[Role, MeshAxes]:
+def mesh_axes_of(name: str, shapes: Shapes) -> dict[LogicalAxis, MeshAxes]:
     """The mesh axes in the sharding of `shapes[name]`."""
-    roles = axis_roles(name, shapes)
-    axes: dict[Role, MeshAxes] = dict.fromkeys(roles, ())
-    for role, entry in zip(roles, shapes[name].sharding.spec, strict=False):
-        axes[role] += entry_axes(entry)
+    logical_axes = logical_axes_of(name, shapes)
+    axes: dict[LogicalAxis, MeshAxes] = dict.fromkeys(logical_axes, ())
+    for logical, entry in zip(logical_axes, shapes[name].sharding.spec, strict=False):
+        axes[logical] += entry_axes(entry)
     return axes
 
 
-def divisible_sizes(operands: Shapes) -> dict[Role, int]:
-    """The roles of q that devices can divide among them, with their sizes."""
-    sizes: dict[Role, int] = dict(enumerate(mapped_shape(operands)))
+def divisible_sizes(operands: Shapes) -> dict[LogicalAxis, int]:
+    """The logical axes of q that devices can divide among them, with their sizes."""
+    sizes: dict[LogicalAxis, int] = dict(enumerate(mapped_shape(operands)))
     sizes["head"] = operands["q"].shape[-2]
     if all(x.size for x in operands.values()):  # or there are no masks to restate
         sizes["row"] = operands["q"].shape[-3]
     return sizes
 
 
-def _flat(axes: Mapping[Role, MeshAxes]) -> set[str]:
+def _flat(axes: Mapping[LogicalAxis, MeshAxes]) -> set[str]:
     return {axis for names in axes.values() for axis in names}
 
 
-def _warn_of_gathers(division: Division, given: Mapping[str, Mapping[Role, MeshAxes]]) -> None:
+def _warn_of_gathers(
+    division: Division, given: Mapping[str, Mapping[LogicalAxis, MeshAxes]]
+) -> None:
     """Names each operand that is sharded along a mesh axis, but needed whole along it."""
     for name, axes in given.items():
         kept = {axis for entry in division.spec(name) for axis in entry_axes(entry)}
@@ -161,7 +165,7 @@ def run_shard(
     else:
         first_row = lax.axis_index(division.axes["row"]) * local["q"].shape[-3]
         results = run(direction, *_from_row(division, problem, local, first_row))
-    for name in sorted(x for x in results if "key" in row_of(x).roles):
+    for name in sorted(x for x in results if "key" in row_of(x).logical_axes):
         primal = operands[name.removeprefix("d")]
         results[name] = _key_gradient(division, results[name], primal, kv_heads)
     return results

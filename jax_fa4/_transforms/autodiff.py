@@ -60,7 +60,7 @@ def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
             "attention with page_table is forward-only: to differentiate, pass dense or packed "
             "keys, or wrap its inputs in jax.lax.stop_gradient"
         )
-    quantized = sorted(name for name in wanted if "key" in TABLE[name].roles)
+    quantized = sorted(name for name in wanted if "key" in TABLE[name].logical_axes)
     if quantized and operands["k"].dtype in FP8_DTYPES:
         raise TypeError(
             f"attention has no gradient for {', '.join(quantized)} when K and V are "

@@ -70,11 +70,11 @@ def dot_product_attention(
     if einsum_dot_general not in (None, jax.lax.dot_general):
         raise ValueError(
             "einsum_dot_general must be None or jax.lax.dot_general: "
-            "both products happen inside the kernels"
+            "both matmuls happen inside the kernels"
         )
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
     if module is not None:
-        # For the result, the softmax is always float32 and the products meet any `precision`.
+        # For the result, the softmax is always float32 and the matmuls meet any `precision`.
         arithmetic = {"precision": precision, "force_fp32_for_softmax": force_fp32_for_softmax}
         _sow_weights(module, query, key, bias, mask, is_causal, arithmetic)
 
@@ -99,7 +99,7 @@ def refuse_custom_einsums(*einsums: object) -> None:
     if any(einsum is not None for einsum in einsums):
         raise ValueError(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None: "
-            "both products happen inside the kernels"
+            "both matmuls happen inside the kernels"
         )
 
 

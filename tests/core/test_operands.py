@@ -19,7 +19,7 @@ from jax_fa4._transforms import autodiff
 pytestmark = pytest.mark.broadcasts
 
 Q, K, V = np.random.default_rng(0).normal(size=(3, 4, 16, 4, 8)).astype(np.float32)
-# The roles of a new operand, the operand that it multiplies, and its shape.
+# The logical axes of a new operand, the operand that it multiplies, and its shape.
 GAINS = {
     "by query": (("row", "head"), "q", Q.shape[:3]),
     "by key": (("key", "kv_head"), "v", V.shape[:3]),
@@ -37,8 +37,8 @@ def attend(q, k, v, gain, **options):
 @pytest.fixture(params=GAINS)
 def gain(request, monkeypatch):
     """The new operand, with its row in the table and its use in `xla`, and the result to expect."""
-    roles, target, shape = GAINS[request.param]
-    monkeypatch.setitem(TABLE, "gain", Operand(roles, "float32"))
+    logical_axes, target, shape = GAINS[request.param]
+    monkeypatch.setitem(TABLE, "gain", Operand(logical_axes, "float32"))
     forward = registry.XLA.forward
 
     def forward_with_gain(batch, *rest):

@@ -410,7 +410,7 @@ def in_mode(mode, backend):
     arrays = place(call.arrays, mesh, specs_of(call.arrays, mesh, **axes))
     if manual is None:
         return call, program(call, *backend), arrays
-    manual_axes = {role: axis for role, axis in axes.items() if axis in manual}
+    manual_axes = {logical: axis for logical, axis in axes.items() if axis in manual}
     return call, manually(call, mesh, manual, backend, **manual_axes), arrays
 
 

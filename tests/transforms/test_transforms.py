@@ -26,18 +26,18 @@ def assert_right(call, results):
 
 
 def check_vmap(recipe, mapped, place="xla"):
-    """Maps only the arrays in `mapped`, and judges each lane as a call of its own."""
+    """Maps only the arrays in `mapped`, and judges each element as a call of its own."""
     call = Recipe(**recipe).call()
     other = Recipe(**recipe, seed=1).call().arrays
     other["seqused_k"] = np.maximum(other["seqused_k"] - 3, 0)
     shared = {name: x for name, x in call.arrays.items() if name not in mapped}
-    lanes = [{name: arrays[name] for name in mapped} for arrays in (call.arrays, other)]
+    elements = [{name: arrays[name] for name in mapped} for arrays in (call.arrays, other)]
     function = program(call, **keywords(place))
-    stacked = jax.tree.map(lambda *x: np.stack(x), *lanes)
+    stacked = jax.tree.map(lambda *x: np.stack(x), *elements)
     results = jax.jit(jax.vmap(lambda a, b: function(a | b), (0, None)))(stacked, shared)
-    for index, lane in enumerate(lanes):
+    for index, element in enumerate(elements):
         assert_right(
-            call.with_arrays(**lane), {x: a[index] for x, a in jax.device_get(results).items()}
+            call.with_arrays(**element), {x: a[index] for x, a in jax.device_get(results).items()}
         )
 
 

@@ -24,7 +24,7 @@ def step(backend, queries=1):
 def test_the_cache_reaches_the_kernel_as_fp8_and_is_never_copied_to_16_bits(backend):
     function, *arrays = step(backend)
     text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    (call,) = (line for line in text.splitlines() if "custom_call @jax_fa4" in line)
+    (call,) = (line for line in text.splitlines() if "custom_call @jax_fa4_launch" in line)
     assert call.count("tensor<524288x8x128xf8E4M3FN>") == 2
     assert not re.search(r"tensor<(524288|64x8192)x8x128x(bf16|f16|f32)>", text)
 

@@ -120,7 +120,7 @@ def test_the_forward_has_the_registers_that_its_roles_ask_for_and_never_spills(
 def test_an_fp8_cache_reaches_the_forward_as_it_is_and_is_multiplied_in_16_bits():
     function, *arrays = forward(fp8=E4M3)
     text = lowered(function, *arrays)
-    (call,) = (line for line in text.splitlines() if "custom_call @jax_fa4" in line)
+    (call,) = (line for line in text.splitlines() if "custom_call @jax_fa4_launch" in line)
     assert call.count("tensor<1024x2x128xf8E4M3FN>") == 2
     assert not re.search(r"tensor<(1024|2x512)x2x128x(bf16|f16|f32)>", text)
 
