@@ -65,7 +65,7 @@ def test_on_every_gpu_from_many_threads(command_buffers):
     inputs = [jax.device_put(X + i, gpu) for i in range(16) for gpu in jax.local_devices()]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for x, (y, calls) in zip(inputs, pool.map(program, inputs), strict=True):
-            np.testing.assert_array_equal(y, 2.5 * (2.5 * x - 2) - 3 + x[0])
+            np.testing.assert_array_equal(y, 2.5 * (2.5 * x - 2) - 3 + x[:1])
             assert calls[0] == 11 and calls[1] == x.device.core_count
 
 

@@ -71,7 +71,7 @@ class Walk:
     def over_tiles(self, body: Callable[[Tile, State], State], state: State) -> State:
         batch, queries = self.batch, self.batch.queries
         height = self._block_size(queries, batch.q.shape[0])
-        tile_counts = _widest((queries.used + height - 1) // height)
+        tile_counts = _greatest((queries.used + height - 1) // height)
         tile_ends = jnp.cumsum(tile_counts)
 
         def iteration(index: jax.Array, state: State) -> State:
@@ -88,8 +88,8 @@ class Walk:
     ) -> State:
         """`body` gets each block's rows of k, unless the cache is paged, and the block."""
         width = self._block_size(self.batch.keys, self.batch.k.shape[0])
-        end = _widest(tile.key_end.max())
-        start = -_widest(-jnp.where(tile.key_end > 0, tile.key_start, end).min())
+        end = _greatest(tile.key_end.max())
+        start = _least(jnp.where(tile.key_end > 0, tile.key_start, end).min())
 
         def iteration(index: jax.Array, state: State) -> State:
             return body(*self._block(tile, start + index * width, width), state)
@@ -148,13 +148,15 @@ class Walk:
         return stored * span.keep_wanted(factors)[..., None]
 
 
-@custom_vmap
-def _widest(bound: jax.Array) -> jax.Array:
-    """A loop's bound, which sequences in lockstep must share. `pmax` takes no symbolic batch."""
-    return bound
+def _in_lockstep(reduce: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """For a loop's bound, which mapped sequences must share. `pmax` takes no symbolic batch."""
+    share = custom_vmap(lambda bound: bound)
+    share.def_vmap(lambda size, mapped, bound: (reduce(bound, 0) if mapped[0] else bound, False))
+    return share
 
 
-_widest.def_vmap(lambda size, mapped, bound: (bound.max(0) if mapped[0] else bound, False))
+# The least is not `-_greatest(-x)`, which XLA 0.11.2 gets wrong on a GPU.
+_greatest, _least = _in_lockstep(jnp.max), _in_lockstep(jnp.min)
 
 
 def _span(slots: Slots, sequence: jax.Array, position: jax.Array, size: int, total: int) -> Span:
