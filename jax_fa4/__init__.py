@@ -1,6 +1,8 @@
 """FlashAttention-4 for JAX."""
 
-from jax_fa4._api.attention import attention, check_metadata
+import sys as _sys
+
+from jax_fa4._api import attention, check_metadata
 from jax_fa4._api.dot_product import dot_product_attention
 from jax_fa4._api.merge import merge_attention
 from jax_fa4._backends.choice import default_backend
@@ -18,6 +20,13 @@ __all__ = [
     "merge_attention",
     "quantize_kv",
 ]
+
+# A pickle records a function by its module, as in a config that holds one. New pickles get the
+# public name, and the modules that earlier ones name stand for this one.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+for _name in ("_merge", "_quantize", "_dense.dot_product"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
 
 def __getattr__(name: str) -> object:

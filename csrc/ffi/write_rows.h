@@ -1,4 +1,5 @@
-// A scatter of whole rows, in place, for CPUs. jax_fa4/_write_rows.py emits the calls and says why.
+// A scatter of whole rows, in place, for CPUs. jax_fa4/_kv_cache/write_rows.py emits the calls and
+// says why.
 
 #ifndef JAX_FA4_CSRC_FFI_WRITE_ROWS_H_
 #define JAX_FA4_CSRC_FFI_WRITE_ROWS_H_

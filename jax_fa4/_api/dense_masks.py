@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jax_fa4._api.attention import attention_with_lse
+from jax_fa4._api.call import attention_with_lse
 from jax_fa4._api.options import static_flag
 from jax_fa4._api.plain_xla import Dropout, plain_xla_attention
 from jax_fa4._backends.registry import KERNEL_NAMES

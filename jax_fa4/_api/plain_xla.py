@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._api import arguments
-from jax_fa4._api.attention import describe_call
+from jax_fa4._api.call import describe_call
 from jax_fa4._backends.choice import warn_when_lowered
 from jax_fa4._backends.xla import dense
 from jax_fa4._core.problem import Problem

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._api.attention import attention
+from jax_fa4._api.call import attention
 from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._conformance.case import Call, Case, Named, Program, differentiable_names
 from jax_fa4._conformance.judge import Verdict, judge

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fa4._api.attention import attention
+from jax_fa4._api.call import attention
 from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._core.operands import FP8_DTYPES
 from jax_fa4._core.problem import is_symbolic

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from jax_fa4._api.attention import describe_call
+from jax_fa4._api.call import describe_call
 from jax_fa4._api.dense_masks import dense_attention
 from jax_fa4._api.options import static_flag
 from jax_fa4._api.probabilities import attention_probabilities
