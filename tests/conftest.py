@@ -1,5 +1,6 @@
 """Settings for the whole suite: eight CPU devices, strict flags, and what a machine skips."""
 
+import contextlib
 import os
 
 # Tests start other processes on the same GPU.
@@ -8,12 +9,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._simulator.extension import UnsupportedProcessorError, processor_is_supported
 
 NO_SIMULATOR = "needs the simulator, which runs only on x86-64 with AVX2"
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +36,8 @@ def gpu_marker(request):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Lifts the ban for a `broadcasts` test, and for the fixtures that are set up with it."""
-    with jax.numpy_rank_promotion("allow" if item.get_closest_marker("broadcasts") else "raise"):
+    """Lifts both bans for a `broadcasts` test, and for the fixtures that are set up with it."""
+    with default_promotion() if item.get_closest_marker("broadcasts") else contextlib.nullcontext():
         return (yield)
 
 

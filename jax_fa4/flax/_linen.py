@@ -10,6 +10,7 @@ from flax import linen
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
+from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4.flax import _decode_cache, _function, _layer
 
 
@@ -112,7 +113,8 @@ class LinenAttention(linen.MultiHeadAttention):
             norm = functools.partial(
                 linen.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
             )
-            q, k = norm(name="query_ln")(q), norm(name="key_ln")(k)
+            with default_promotion():  # LayerNorm mixes its input with float32 statistics
+                q, k = norm(name="query_ln")(q), norm(name="key_ln")(k)
         return q, k, v
 
     @linen.nowrap

@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4.flax import _decode_cache, _layer
 
 
@@ -74,7 +75,8 @@ class Attention(nnx.MultiHeadAttention):
             for project, x in zip((self.query, self.key, self.value), inputs, strict=True)
         )
         if self.query_ln is not None and self.key_ln is not None:
-            query, key = self.query_ln(query), self.key_ln(key)
+            with default_promotion():  # LayerNorm mixes its input with float32 statistics
+                query, key = self.query_ln(query), self.key_ln(key)
 
         decode = self.decode if decode is None else decode
         out, lse, cache = _layer.attend(

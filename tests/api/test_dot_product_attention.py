@@ -114,6 +114,7 @@ def test_bfloat16_has_a_float32_residual(mask):
     assert np.linalg.norm(out.astype(np.float32) - wanted) < 0.01 * np.linalg.norm(wanted)
 
 
+@pytest.mark.broadcasts
 def test_float64_and_a_traced_scale():
     with jax.enable_x64(True):
         ours, theirs = (

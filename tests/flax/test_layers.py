@@ -222,6 +222,7 @@ def test_nnx_sows_weights_over_the_cache_only_when_asked():
     assert not sown(Attention)
 
 
+@pytest.mark.broadcasts
 def test_decode_in_float64():
     with jax.enable_x64():
         x, layer = normal(2, 3, 32, dtype=np.float64), nnx_layer()
