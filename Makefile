@@ -13,17 +13,20 @@ INSTALLED := $(VENV)/installed
 CXX_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test verify test-newest lint format install install-newest clean
+.PHONY: demo test verify sweep test-newest lint format install install-newest clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_packed.py $(ARGS)
 
 test: $(INSTALLED)
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'not verify and not gpu' $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'not verify and not sweep and not gpu' $(ARGS)
 	$(if $(CUDA),$(BIN)/pytest -m gpu $(ARGS))
 
 verify: $(INSTALLED)
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'verify and not gpu' $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'verify and not sweep and not gpu' $(ARGS)
+
+sweep: $(INSTALLED)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n $(JOBS) -m 'sweep and not gpu' $(ARGS)
 
 test-newest: install-newest
 	JOBS=$(JOBS) .ci/smoke $(NEWEST_VENV) $(ARGS)

@@ -62,7 +62,7 @@ class Tier(enum.IntEnum):
 
     QUICK = 0  # together, these compile only a few kernels
     FULL = 1
-    RARE = 2  # each compiles kernels that no other case needs
+    RARE = 2  # more seeds, and cases that compile kernels which no other needs
     GPU = 3  # too large for a CPU
 
 

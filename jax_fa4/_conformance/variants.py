@@ -26,6 +26,9 @@ _CROSS = {"queries": (130, 0, 70, 33), "keys": (300, 17, 40, 0), "slack": 3}
 _SMALL = {"queries": (150, 60), "keys": (270, 60), "slack": 3}
 _STEP = {"queries": (1, 1, 1), "keys": (700, 0, 33)}
 _DRAFT = {"queries": (4, 1, 3), "keys": (520, 130, 2), "causal": True}
+# On a long cache, a prompt among steps takes both the decode kernel and the general one.
+_MIXED = {"queries": (1, 140, 3), "keys": (1030, 200, 2)}
+_CAPPED = {"dtype": F16, "softcap": 8.0, "sinks": True}
 
 
 def _dims(head_dim: int, value_dim: int | None = None) -> dict[str, Any]:
@@ -77,7 +80,13 @@ FULL = {
         _recipe("dense", _SMALL, _dims(128), fp8=E4M3, scales=("head", "tensor"), causal=True,
                 heads=(4, 2)),
     "paged-d128-window-page48":
-        _recipe("paged", _SMALL, _dims(128), window_size=(90, 5), page_size=48),
+        _recipe("paged", _SMALL, _dims(128), window_size=(90, 5), ranges=END, page_size=48),
+    "packed-paged-d192-128-f16-fp8-softcap-sinks":
+        _recipe("packed-paged", _MIXED, _dims(192, 128), _CAPPED, fp8=E5M2, scales=("block", None),
+                window_size=(300, 0), page_size=64),
+    "packed-paged-d256-f16-fp8-softcap-sinks":
+        _recipe("packed-paged", _MIXED, _dims(256), _CAPPED, fp8=E4M3, scales=("token", "token"),
+                causal=True),
     "decode-d128-fp8-paged":
         _recipe("paged", _DRAFT, _dims(128), fp8=E4M3, scales=("token", "block"), heads=(8, 2)),
     "decode-d64-packed-window-ranges":
@@ -170,12 +179,12 @@ def _case(name: str, tier: Tier, recipe: Recipe) -> Case:
     return Case(name, tier, lambda: [recipe.call()])
 
 
-def random_case(seed: int, tier: Tier = Tier.FULL) -> Case:
+def random_case(seed: int, tier: Tier) -> Case:
     return Case(f"random-{seed}", tier, lambda: random_calls(seed))
 
 
 _TIERS = ((Tier.QUICK, QUICK), (Tier.FULL, FULL), (Tier.RARE, RARE), (Tier.GPU, LONG))
 CASES = [
     *(_case(name, tier, recipe) for tier, recipes in _TIERS for name, recipe in recipes.items()),
-    *(random_case(seed, Tier.QUICK if seed < 2 else Tier.FULL) for seed in range(8)),
+    *(random_case(seed, Tier.QUICK if seed < 2 else Tier.RARE) for seed in range(8)),
 ]

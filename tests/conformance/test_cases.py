@@ -9,16 +9,14 @@ from jax_fa4._backends.xla import passes
 from jax_fa4._conformance import CASES, Case, Tier, run_case, run_cases
 from tests.places import keywords
 
-# The rare tier only adds compiled variants of the kernels.
-LAST_TIER = {"xla": Tier.FULL, "sm90": Tier.RARE, "sm100": Tier.RARE}
+MARKS = {Tier.QUICK: (), Tier.FULL: pytest.mark.verify, Tier.RARE: pytest.mark.sweep}
 
 
 def cpu_cases():
-    for place, last_tier in LAST_TIER.items():
+    for place in ("xla", "sm90", "sm100"):
         for case in CASES.values():
-            if case.tier <= last_tier:
-                marks = () if case.tier is Tier.QUICK else pytest.mark.verify
-                yield pytest.param(place, case, id=f"{place}-{case.name}", marks=marks)
+            if case.tier in MARKS:
+                yield pytest.param(place, case, id=f"{place}-{case.name}", marks=MARKS[case.tier])
 
 
 def assert_passed(verdict):

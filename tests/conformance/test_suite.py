@@ -131,7 +131,7 @@ def test_the_case_for_huge_arrays_passes_when_shrunk(monkeypatch):
     assert {"unwritten_gaps", "dk"} <= verdict.shares.keys()
 
 
-RECIPES = [*variants.QUICK.values(), *variants.FULL.values(), *variants.RARE.values()]
+RECIPES = [*variants.QUICK.values(), *variants.FULL.values()]  # what CI runs
 
 
 def test_every_layout_meets_every_mask():
@@ -150,7 +150,7 @@ def test_every_tile_width_meets_every_compiled_feature():
         "sinks": lambda r: r.sinks,
         "fp8": lambda r: r.fp8,
         "paged": lambda r: "paged" in r.layout,
-        "decode": lambda r: max(r.queries) <= 4,
+        "decode": lambda r: max(r.queries) <= 4 or (r.layout == "packed-paged" and 1 in r.queries),
     }
     met = {
         (-(-r.dims[0] // 64) * 64, name)

@@ -109,8 +109,15 @@ def decode_faults(cache, q, out, lse):
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "bfloat16"])
-@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+@pytest.mark.parametrize(
+    ("backend", "cache_dtype"),
+    [
+        ("sm90", "bfloat16"),
+        ("sm100", "float8_e4m3fn"),
+        pytest.param("sm90", "float8_e4m3fn", marks=pytest.mark.sweep),
+        pytest.param("sm100", "bfloat16", marks=pytest.mark.sweep),
+    ],
+)
 def test_a_simulated_decode_step_picks_the_same_token(
     smollm2, attention_calls, backend, cache_dtype
 ):

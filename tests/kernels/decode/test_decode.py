@@ -72,9 +72,13 @@ RARE = {
     "131072-keys": step((131_072,), **FP8),
     "131072-keys-f16": step((131_072,), "paged", **BY_TOKEN),
 }
+MARKS = dict.fromkeys(["steps-among-prompts", "group-of-71", "d8"], pytest.mark.verify)
 RECIPES = [
     *(pytest.param(recipe, id=name) for name, recipe in QUICK.items()),
-    *(pytest.param(recipe, id=name, marks=pytest.mark.verify) for name, recipe in RARE.items()),
+    *(
+        pytest.param(x, id=name, marks=MARKS.get(name, pytest.mark.sweep))
+        for name, x in RARE.items()
+    ),
 ]
 
 
@@ -109,7 +113,7 @@ def test_any_number_of_sms_and_order_of_warps(place, name, sm_count, keys):
 @pytest.mark.parametrize(
     ("place", "queries"),
     [
-        pytest.param("sm100", 1, marks=pytest.mark.verify),  # copying the pool takes half a minute
+        pytest.param("sm100", 1, marks=pytest.mark.sweep),  # copying the pool takes half a minute
         pytest.param("gpu", 1, marks=pytest.mark.gpu),
         pytest.param("gpu", 40, marks=pytest.mark.gpu),
     ],
@@ -154,7 +158,7 @@ def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size)
     check(place, call.with_arrays(v=v.astype(E4M3), v_scale=scale))
 
 
-@pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.verify)])
+@pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.sweep)])
 @KERNELS
 def test_every_finite_code(place, stored):
     """One key each: `out` is that key's value, and the lse is the entry of the key that q picks."""

@@ -19,7 +19,9 @@ KINDS = {
 
 def variants():
     for arch, dim, kind in itertools.product(("sm_100a", "sm_103a"), (64, 128), KINDS):
-        marks = () if (arch, kind) == ("sm_100a", "bf16") else pytest.mark.verify
+        is_main = dim == 128 and (arch == "sm_100a" or kind == "bf16")
+        slow = pytest.mark.verify if is_main else pytest.mark.sweep
+        marks = () if (arch, kind) == ("sm_100a", "bf16") else slow
         yield pytest.param(arch, dim, *KINDS[kind], id=f"{arch}-d{dim}-{kind}", marks=marks)
 
 

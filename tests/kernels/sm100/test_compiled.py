@@ -92,11 +92,17 @@ VARIANTS = {
     "d256": {"dims": (256, 256)},
     "d256-fp8": {"dims": (256, 256), "fp8": E4M3},
 }
+QUICK = {("sm_100a", name) for name in ("d64", "d128", "d128-fp8")}
+# Other tests of CI compile these kernels anyway.
+SHARED = {("sm_103a", "d128")} | {
+    ("sm_100a", name) for name in VARIANTS.keys() - {"d128-f16-e5m2-by-token", "d256-fp8"}
+}
 
 
 def variants():
-    for arch, (index, name) in itertools.product(("sm_100a", "sm_103a"), enumerate(VARIANTS)):
-        marks = () if arch == "sm_100a" and index < 3 else pytest.mark.verify
+    for arch, name in itertools.product(("sm_100a", "sm_103a"), VARIANTS):
+        slow = pytest.mark.verify if (arch, name) in SHARED else pytest.mark.sweep
+        marks = () if (arch, name) in QUICK else slow
         yield pytest.param(arch, VARIANTS[name], id=f"{arch}-{name}", marks=marks)
 
 

@@ -146,7 +146,7 @@ def test_value_scales_that_would_take_p_out_of_float16(size, stored_size):
     check(call.with_arrays(v=v.astype(E4M3), v_scale=call.arrays["v_scale"] * np.float32(size)))
 
 
-@pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.verify)])
+@pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.sweep)])
 def test_every_finite_code(stored):
     """Query i sees key i alone: `out` is that key's value, and the lse the entry that q picks."""
     codes = np.arange(256, dtype=np.uint8).view(stored)
@@ -164,14 +164,14 @@ def test_every_finite_code(stored):
     np.testing.assert_allclose(lse.ravel(), codes.astype(np.float32), rtol=1e-6, atol=2e-4)
 
 
-@pytest.mark.verify
+@pytest.mark.sweep
 @pytest.mark.parametrize("fields", [{**D128, "fp8": E4M3, "scales": ("head", "tensor")}, BY_TOKEN])
 def test_131072_keys_in_pages_whatever_the_padding_holds(fields):
     call = forward_call("paged", (20,), (131_072 - 5,), slack=5, causal=True, **fields)
     check(call, fill_padding(call, 0).but(same_bits_as_previous=True))
 
 
-@pytest.mark.verify
+@pytest.mark.sweep
 def test_a_pool_beyond_2_to_the_31_bytes():
     call = forward_call("paged", (40,), (100,), **D128, fp8=E4M3)
     first_page = 2**31 // (16 * 128)

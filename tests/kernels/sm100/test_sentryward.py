@@ -41,7 +41,7 @@ def launches(name):
 
 
 @pytest.mark.parametrize("kernel", ["sm100.forward", "sm100.backward"])
-@pytest.mark.parametrize("name", ["dense", "padded THD"])
+@pytest.mark.parametrize("name", [pytest.param("dense", marks=pytest.mark.sweep), "padded THD"])
 def test_no_schedule_races_or_hangs(name, kernel, tmp_path):
     report = checker.check(launches(name)[kernel], tmp_path)
     assert report["result"] == "race_free", report["diagnostics"][:3]

@@ -42,10 +42,13 @@ VARIANTS = {
     "d128-fp8-token-scales": ({"dims": (128, 128), "fp8": E4M3, "token_scales": True}, 8, 16),
     "d256-fp8": ({"dims": (256, 256), "fp8": E4M3}, 16, 24),
 }
+# No other test of CI compiles these kernels.
+SWEPT = ["d128-f16", "d256-f16-softcap-sinks", "d64-fp8", "d128-fp8-token-scales", "d256-fp8"]
+MARKS = {"d64": ()} | dict.fromkeys(SWEPT, pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "d64" else pytest.mark.verify) for x in VARIANTS]
+    "name", [pytest.param(x, marks=MARKS.get(x, pytest.mark.verify)) for x in VARIANTS]
 )
 def test_no_kernel_spills_more_than_it_is_allowed(name):
     variant, *allowed = VARIANTS[name]
