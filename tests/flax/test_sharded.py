@@ -61,8 +61,10 @@ def loss_and_gradients(layer, **options):
     ("axis_type", "kv_heads"),
     [
         (AUTO, 2),
-        *(slow(AUTO, n) for n in (8, 4, 1)),
-        *(slow(EXPLICIT, n) for n in (8, 4, 2, 1)),
+        slow(AUTO, 8),
+        *(slow(EXPLICIT, n) for n in (4, 1)),
+        *(pytest.param(AUTO, n, marks=pytest.mark.sweep) for n in (4, 1)),
+        *(pytest.param(EXPLICIT, n, marks=pytest.mark.sweep) for n in (8, 2)),
     ],
 )
 def test_annotated_layer_equals_one_device(axis_type, kv_heads):

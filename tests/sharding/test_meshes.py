@@ -106,8 +106,9 @@ def dense(kv_heads=2, heads=8, **fields):
 
 
 def by_kv_heads(*modes, quick):
+    slow = {8: pytest.mark.sweep, 4: verify, 2: pytest.mark.sweep, 1: verify}
     return [
-        pytest.param(mode, kv_heads, marks=() if (mode, kv_heads) in quick else verify)
+        pytest.param(mode, kv_heads, marks=() if (mode, kv_heads) in quick else slow[kv_heads])
         for mode in modes
         for kv_heads in (8, 4, 2, 1)
     ]
