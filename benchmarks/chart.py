@@ -15,7 +15,14 @@ from absl import app, flags
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-COLORS = {"jax_fa4": "#d1495b", "flash-attn-4": "#30638e", "fa4-jax": "#8fb8de", "cudnn": "#9a9a9a"}
+COLORS = {
+    "jax_fa4": "#d1495b",
+    "flash-attn-4": "#30638e",
+    "fa4-jax": "#8fb8de",
+    "flex": "#edae49",
+    "sdpa": "#00798c",
+    "cudnn": "#9a9a9a",
+}
 PANELS = {
     "forward": "Forward, TFLOP/s",
     "step": "Forward and backward, TFLOP/s",
@@ -45,7 +52,7 @@ def draw(run: dict[str, Any], groups: Sequence[str]) -> Figure:
 
 
 def draw_panel(axis: Axes, panel: str, rows: Sequence[Row]) -> None:
-    width = 0.8 / len(COLORS)
+    width = 0.8 / max(len(row["contenders"]) for row in rows)
     for place, row in enumerate(rows):
         timed = {name: cell["ms"] for name, cell in row["contenders"].items() if "ms" in cell}
         for index, (name, ms) in enumerate(timed.items()):

@@ -2,13 +2,25 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_fa4._cli import UsageError
-from jax_fa4._cli.bench import contenders, report, worker, workloads
+from jax_fa4._cli.bench import (
+    arrays,
+    bias_array,
+    contenders,
+    expressions,
+    report,
+    runners,
+    worker,
+    workloads,
+)
+from jax_fa4._cli.bench.oracle import TOLERANCE, Oracle
 from jax_fa4._cli.bench.worker import Cell
 from tests.runtime.axpy_call import finish, start_python
 
@@ -31,6 +43,10 @@ def write(tmp_path, **groups):
     return tmp_path / "workloads.json"
 
 
+def with_features(tmp_path, **keys):
+    return workloads.load(write(tmp_path, features=[{**DENSE, **keys}]))[0]
+
+
 def test_work_counts_visible_scores():
     def scores(name):
         workload = LISTED[name]
@@ -42,6 +58,8 @@ def test_work_counts_visible_scores():
     documents = sum(n * (n + 1) / 2 for n in LISTED["packed-short"].lengths)
     assert scores("packed-short") == scores("packed-short-segments") == documents
     assert scores("decode-b64-8k-uneven") == sum(LISTED["decode-b64-8k-uneven"].lengths)
+    assert scores("d128-4k-causal-block-mask") == scores("d128-4k-causal")
+    assert scores("sinks-and-window") == 2 * sum(min(n + 1, 2048 + 4) for n in range(12288))
     assert LISTED["d128-1k"].flops("step") == 3.5 * LISTED["d128-1k"].flops("forward")
     assert LISTED["decode-b64-8k"].cache_bytes() == 2 * LISTED["decode-b64-8k-fp8"].cache_bytes()
 
@@ -60,6 +78,16 @@ def test_a_variation_brings_its_baselines():
         ({"dense": [{**DENSE, "seq": "24"}]}, 'seq of dense-tiny is "24", and not a positive'),
         ({"dense": [{**DENSE, "causal": "false"}]}, "true or false"),
         ({"packed": [{**PACKED, "tokens": 24}]}, "slots fit 24 tokens"),
+        ({"dense": [{**DENSE, "dropout": 0.1}]}, "gives .*dropout"),
+        ({"features": [{**DENSE, "score": "s.real"}]}, "may not use s.real"),
+        ({"features": [{**DENSE, "score": "print(s)"}]}, r"may not use print\(s\)"),
+        ({"features": [{**DENSE, "mask": "s > 0"}]}, "may not use s"),
+        ({"features": [{**DENSE, "mask": "k <="}]}, "is not an expression"),
+        ({"features": [{**DENSE, "score": "s + table[k - q]"}]}, "an integer from 0"),
+        ({"features": [{**DENSE, "bias": [1, 3, 24, 24]}]}, "does not broadcast"),
+        ({"features": [{**DENSE, "mask": "k < b", "mask_array": [1, 1, 1, 24]}]}, "each index"),
+        ({"features": [{**DENSE, "learned": "bias"}]}, "no such array"),
+        ({"features": [{**DENSE, "dropout": 1}]}, "not a rate"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, groups, message):
@@ -86,25 +114,79 @@ def test_ratios_use_the_best_peer_of_the_nearest_baseline(tmp_path):
     assert "jax_fa4 failed on d128-1k forward: it broke" in text and "geometric mean" not in text
 
 
+def test_the_features_have_a_mean_and_a_slow_launch_is_named():
+    figures = {}
+    for name, ours, flex in (("alibi", 1.0, 2.0), ("pair-bias", 0.1, 0.8)):
+        figures[Cell(LISTED[name], "step", "jax_fa4")] = {"ms": ours, "host_ms": 0.1}
+        figures[Cell(LISTED[name], "step", "flex")] = {"ms": flex, "host_ms": 0.01}
+    text = report.markdown(report.make_rows(figures))
+    assert "features step, over the best peer: geometric mean 4.000, least 2.000" in text
+    assert text.count("waited") == 1 and "jax_fa4 may have waited for the host on pair-bias" in text
+
+
+def test_a_peer_runs_only_what_it_can_express(tmp_path):
+    assert LISTED["dropout"].peers == ("sdpa", "cudnn")
+    assert with_features(tmp_path, score="tanh(s)").peers == ("flash-attn-4", "flex")
+    assert len(LISTED["alibi"].peers) == 4
+
+
+def test_the_peers_blocks_are_those_of_the_mask(tmp_path):
+    features = with_features(tmp_path, seq=400, mask="k >= 100 * b").features
+    b, q, k = np.ogrid[:2, :576, :512]
+    seen = ((k >= 100 * b) & (k <= q) & (q < 400)).reshape(2, 1, 3, 192, 4, 128)
+    partial, whole = features.blocks(192, 128)
+    np.testing.assert_array_equal(whole, seen.all((3, 5)))
+    np.testing.assert_array_equal(partial, seen.any((3, 5)) & ~whole)
+    assert whole.any() and not features.sees_later_keys()
+
+
+@pytest.mark.parametrize(
+    "score", ["3 * tanh(s / t[h])", "where(k < q, -s * t[h], abs(s - 1))", "log(exp(s) + t[h]) / s"]
+)
+def test_the_derivatives_for_flash_attn_4_are_jaxs(score):
+    def at(text, s, t, k):
+        function = expressions.function(text, expressions.SCORE_ARGUMENTS, jnp, {"t": [t]})
+        return function(s, 0, 0, 1, k)
+
+    for k in (0, 2):
+        ours = [at(expressions.derivative(score, name), 0.7, 1.3, k) for name in "st"]
+        np.testing.assert_allclose(ours, jax.grad(at, (1, 2))(score, 0.7, 1.3, k), rtol=1e-5)
+
+
+@pytest.mark.broadcasts
+def test_a_relative_table_is_spread_along_the_diagonals(tmp_path):
+    features = with_features(tmp_path, score="s + table[h, k - q + 23]").features
+    table = np.arange(4 * 47, dtype=np.float32).reshape(features.shapes()["table"])
+    bias = jax.jit(lambda x: bias_array.learned_part(features, jnp, jnp.arange, {"table": x}))(
+        table
+    )
+    q, k = np.ogrid[:24, :24]
+    np.testing.assert_array_equal(bias, table[None, :, k - q + 23])
+
+
+def test_every_repeat_of_a_short_call_is_computed():
+    x = jnp.ones((8, 8))
+    runner = runners.JaxRunner(lambda inputs: (jnp.sin(inputs["x"]),), lambda _: {}, {"x": x}, 3)
+    assert runner._compiled.as_text().count(" sine(") == 3
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        assert runners.repeats(LISTED["pair-bias"], "forward") == 16
+        assert runners.repeats(LISTED["alibi"], "forward") == 1
+
+
 def assert_oracle_accepts(workload):
-    oracle = worker._Oracle(workload, worker.input_shapes(workload))
-    program = contenders.jax_program(contenders.OURS, workload, workload.passes[-1])
-    results = jax.jit(program)(oracle.start())
-    assert 0 < np.max(list(oracle.errors(results, skip_padding=False).values())) < worker.TOLERANCE
+    oracle = Oracle(workload, arrays.input_shapes(workload))
+    results = jax.jit(contenders.our_program(workload, workload.passes[-1]))(oracle.start())
+    assert 0 < oracle.judge(results, is_peer=False)["error"] < TOLERANCE
     return oracle, results
 
 
 def test_the_oracle_refuses_wrong_gradients_and_our_unwritten_padding(tmp_path):
     packed = workloads.load(write(tmp_path, packed=[PACKED]))[0]
     oracle, (out, dq, dk, dv) = assert_oracle_accepts(packed)
-
-    def verdict(*results, skip_padding):
-        return worker.describe_wrong(oracle.errors(results, skip_padding))
-
-    assert "results: dk is off by 0.03" in verdict(out, dq, dk * 1.035, dv, skip_padding=True)
-    unwritten = out.at[5].set(np.nan)
-    assert verdict(unwritten, skip_padding=True) is None
-    assert "out is off by nan" in verdict(unwritten, skip_padding=False)
+    assert "results: dk is off by 0.03" in oracle.judge((out, dq, dk * 1.035, dv), True)["wrong"]
+    unwritten = [out.at[5].set(np.nan)]
+    assert "wrong" not in oracle.judge(unwritten, is_peer=True)
+    assert "out is off by nan" in oracle.judge(unwritten, is_peer=False)["wrong"]
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5])

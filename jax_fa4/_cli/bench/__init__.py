@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
 import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from jax_fa4._cli import UsageError, precompile
-from jax_fa4._cli.bench import contenders, report, schedule, worker, workloads
+from jax_fa4._cli.bench import arrays, contenders, costs, report, schedule, worker, workloads
 from jax_fa4._cli.bench.worker import Cell
 from jax_fa4._runtime import toolkit
 
@@ -24,7 +25,7 @@ flags.DEFINE_list(
     "workloads",
     "*",
     "Names, shell patterns or groups: dense, packed, segments, window, deterministic, long, "
-    "decode, prefill. A variation brings its baseline along.",
+    "decode, prefill, features, block-mask. A variation brings its baseline along.",
     flag_values=FLAGS,
 )
 flags.DEFINE_list(
@@ -48,6 +49,9 @@ flags.DEFINE_float(
     flag_values=FLAGS,
 )
 flags.DEFINE_bool("profile", False, "Also time each kernel of our calls.", flag_values=FLAGS)
+flags.DEFINE_bool(
+    "costs", False, "Also time a new function's compile and a long block_mask.", flag_values=FLAGS
+)
 flags.DEFINE_integer(
     "jobs",
     min(24, len(os.sched_getaffinity(0)) * 3 // 2),
@@ -65,23 +69,31 @@ def run() -> int:
         raise UsageError("none of the chosen workloads has one of the chosen passes")
     if FLAGS.compile_only:
         return precompile.fill_cache(
-            (contenders.jax_program(c.contender, c.workload, c.timed_pass), (shapes,))
+            (contenders.our_program(c.workload, c.timed_pass), (shapes,))
             for c in cells
-            if c.contender == contenders.OURS and (shapes := worker.input_shapes(c.workload))
+            if c.contender == contenders.OURS and (shapes := arrays.input_shapes(c.workload))
         )
     if toolkit.driver_version() is None and FLAGS.file is None:
         raise UsageError("these workloads need a GPU; give smaller ones with --file")
     started = time.monotonic()
     settings = worker.Settings(FLAGS.rounds, FLAGS.burst_ms, FLAGS.rest_ms, FLAGS.profile)
     measured = schedule.Run(cells, settings)
-    _write_json(measured)
-    for family in measured.measure(FLAGS.jobs, FLAGS.timeout):
-        print(f"{time.monotonic() - started:5.0f} s  {family}", file=sys.stderr)
-        _write_json(measured)
+    once: dict[str, float | str] = {}
+    _write_json(measured, once)
+    with contextlib.closing(costs.Costs()) as one_off:
+        for family in measured.measure(FLAGS.jobs, FLAGS.timeout):
+            print(f"{time.monotonic() - started:5.0f} s  {family}", file=sys.stderr)
+            _write_json(measured, once)
+            if FLAGS.costs and not measured.waiting:  # the cores are free from here on
+                one_off.start()
+        if FLAGS.costs:
+            once = one_off.finish(FLAGS.timeout)
+            _write_json(measured, once)
     print(", ".join(f"{name} {value}" for name, value in measured.machine.items()), end="\n\n")
-    print(report.markdown(report.make_rows(measured.figures)))
+    print(report.markdown(report.make_rows(measured.figures), once))
     ours = (figures for c, figures in measured.figures.items() if c.contender == contenders.OURS)
-    return 0 if all("ms" in figures for figures in ours) else 1
+    failed = any(isinstance(cost, str) for cost in once.values())
+    return 0 if all("ms" in figures for figures in ours) and not failed else 1
 
 
 def _chosen_cells() -> Iterator[Cell]:
@@ -102,7 +114,7 @@ def _chosen_cells() -> Iterator[Cell]:
                 yield from (Cell(workload, timed_pass, name) for name in names)
 
 
-def _write_json(measured: schedule.Run) -> None:
+def _write_json(measured: schedule.Run, once: Mapping[str, float | str]) -> None:
     if FLAGS.json is None:
         return
     given = (flag.serialize() for flag in map(FLAGS.__getitem__, FLAGS) if flag.present)
@@ -113,6 +125,7 @@ def _write_json(measured: schedule.Run) -> None:
         "date": datetime.date.today().isoformat(),
         "machine": measured.machine,
         "rows": report.make_rows(measured.figures),
+        "costs_s": once,
     }
     partial = Path(f"{FLAGS.json}.partial")
     try:

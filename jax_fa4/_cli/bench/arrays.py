@@ -1,23 +1,26 @@
-"""A workload's inputs, made on the device, and the float32 answer that all results must match."""
+"""A workload's inputs, made on the device."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fa4._cli.bench import expressions
+from jax_fa4._cli.bench.features import grid
 from jax_fa4._cli.bench.workloads import Workload
-from jax_fa4._kv_cache.quantize import dequantize
 
 Inputs = dict[str, jax.Array]
 
 FLOAT_INPUTS = ("q", "k", "v", "dout")
+_CAPTURED = "captured "
 _PERIOD = 1_000_003  # a prime, so that no head, tile or sequence repeats another
-_SCORES_AT_ONCE = 2**26
 
 
 def metadata(workload: Workload) -> dict[str, np.ndarray]:
@@ -65,48 +68,57 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
         if workload.page_size:
             pages = inputs[name].reshape(-1, workload.page_size, *kv_shape[-2:])
             inputs[f"{name}_pages"] = pages[integers["page_order"]]
+    if features := workload.features:
+        # Every peer gets the same values, in whichever type it takes them.
+        for name, shape in features.shapes().items():
+            value = _alibi_slopes(shape) if name == "slopes" else fill("dout", shape)
+            rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
+            inputs[captured(name)] = rounded.astype(jnp.bfloat16) if name == "bias" else rounded
+        if features.mask and features.mask_array:
+            seen = mask_at(features.mask, *grid(features.mask_array, jnp))
+            inputs[captured("mask")] = jnp.broadcast_to(seen, features.mask_array)
+        if features.dropout:
+            inputs["dropout_key"] = jax.random.PRNGKey(0)
     return inputs
 
 
-def reference(workload: Workload, inputs: Inputs) -> tuple[jax.Array, ...]:
-    """`out`, and for a step `dq`, `dk` and `dv`: textbook attention, one KV head at a time."""
-    q, dout = (inputs[name].astype(jnp.float32) for name in ("q", "dout"))
-    k, v = (dequantize(inputs[name], inputs.get(f"{name}_scale")) for name in "kv")
-    batch, kv_heads = workload.batch, workload.kv_heads
-
-    def by_head(x: jax.Array) -> jax.Array:  # [batch * kv_heads, rows, group, dim]
-        x = x.reshape(batch, x.shape[-3], kv_heads, -1, workload.dim).swapaxes(1, 2)
-        return x.reshape(batch * kv_heads, *x.shape[2:])
-
-    def one_head(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        *qkv, dout, start, end = arrays
-        out, pull_back = jax.vjp(lambda q, k, v: _attend(q, k[:, 0], v[:, 0], start, end), *qkv)
-        return (out, *pull_back(dout)) if "step" in workload.passes else (out,)
-
-    intervals = (inputs[name].repeat(kv_heads, 0) for name in ("start", "end"))
-    results = jax.lax.map(one_head, [*map(by_head, (q, k, v, dout)), *intervals])
-    return tuple(
-        x.reshape(batch, kv_heads, *x.shape[1:]).swapaxes(1, 2).reshape(like.shape)
-        for x, like in zip(results, (q, q, k, v), strict=False)
-    )
+def input_shapes(workload: Workload) -> Inputs:
+    return jax.eval_shape(functools.partial(make_inputs, workload), metadata(workload), noise())
 
 
-def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, end: jax.Array
-) -> jax.Array:
-    @jax.checkpoint
-    def one_row(row: Sequence[jax.Array]) -> jax.Array:
-        query, first, last = row
-        visible = (first <= jnp.arange(len(k))) & (jnp.arange(len(k)) < last)
-        scores = jnp.where(visible, query @ k.T * k.shape[-1] ** -0.5, -1e30)
-        return jnp.where(first < last, jax.nn.softmax(scores) @ v, 0)
+def mask_at(mask: str, *indices: jax.Array) -> jax.Array:
+    """Evaluates a mask where it must be right: for the inputs, the reference and bias arrays."""
 
-    rows_at_once = max(1, min(len(q), _SCORES_AT_ONCE // (q.shape[1] * len(k))))
-    return jax.lax.map(one_row, (q, start, end), batch_size=rows_at_once)
+    # XLA turns `(abs(x) <= n) & (abs(y) <= n)` into a maximum of negated integers, and ptxas 13.0
+    # drops a negation from that. Floats take other instructions.
+    def magnitude(x: jax.Array) -> jax.Array:
+        return jnp.abs(x.astype(jnp.float32)).astype(x.dtype)
+
+    functions = {name: getattr(jnp, name) for name in expressions.FUNCTIONS} | {"abs": magnitude}
+    library = types.SimpleNamespace(**functions)
+    return expressions.function(mask, expressions.MASK_ARGUMENTS, library, {})(*indices)
 
 
-def relative_error(result: jax.Array, expected: jax.Array, skip_padding: jax.Array) -> jax.Array:
-    """The L2 error over the L2 norm. Padding is the rows in which `expected` is all zero."""
-    skipped = skip_padding & (expected == 0).all(axis=(-2, -1), keepdims=True)
-    error = jnp.where(skipped, 0, result.astype(jnp.float32) - expected)
-    return jnp.sqrt(jnp.sum(error**2) / jnp.sum(expected**2))
+def packing(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of padded THD, which we, flash-attn-4 and fa4-jax spell alike."""
+    offsets, used = inputs["offsets"], inputs["used"]
+    return {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "seqused_q": used, "seqused_k": used}
+
+
+def captured(name: str) -> str:
+    """The key among the inputs of an array that an expression reads, whatever its name."""
+    return _CAPTURED + name
+
+
+def captured_arrays(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(_CAPTURED): x for k, x in inputs.items() if k.startswith(_CAPTURED)}
+
+
+def differentiated(workload: Workload) -> tuple[str, ...]:
+    """The inputs whose gradients a step returns, in order."""
+    return ("q", "k", "v", *map(captured, workload.learned))
+
+
+def _alibi_slopes(shape: tuple[int, ...]) -> jax.Array:
+    count = math.prod(shape)
+    return jnp.exp2(-8 / count * jnp.arange(1.0, count + 1, dtype=jnp.float32)).reshape(shape)

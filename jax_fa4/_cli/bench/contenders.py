@@ -1,100 +1,149 @@
-"""One way to call jax_fa4 and each of its peers. Peers are imported only when they are timed."""
+"""The ways to call jax_fa4 and each of its peers. Peers are imported only when they are timed."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jax_fa4
-from jax_fa4._cli.bench import arrays
+from jax_fa4._cli.bench import arrays, bias_array, expressions, runners
 from jax_fa4._cli.bench.arrays import Inputs
+from jax_fa4._cli.bench.expressions import MASK_ARGUMENTS, SCORE_ARGUMENTS
+from jax_fa4._cli.bench.features import Features
+from jax_fa4._cli.bench.runners import Runner
 from jax_fa4._cli.bench.workloads import Workload
 
 OURS = "jax_fa4"
-_MODULES = {"cudnn": "jax", "flash-attn-4": "flash_attn", "fa4-jax": "fa4_jax"}
+FLEX = "flex"
+_IN_JAX = {"cudnn": "jax", "fa4-jax": "fa4_jax"}  # and the module that each needs
+_IN_PYTORCH = {"flash-attn-4": "flash_attn", FLEX: "torch", "sdpa": "torch"}
+_BLOCK_MASK = "block mask"
 
-
-class Runner(Protocol):
-    """One contender's compiled pass. It returns `(out,)`, or for a step `(out, dq, dk, dv)`."""
-
-    def bind(self, inputs: Inputs) -> None: ...
-
-    def run(self, calls: int) -> Any:
-        """Makes `calls` calls back to back, and waits for the last one's results."""
-
-    def results(self) -> Sequence[jax.Array]: ...
-
-    def peak_bytes(self) -> int:
-        """The device memory that a call needs beyond its inputs."""
+Program = Callable[[Inputs], tuple[jax.Array, ...]]
 
 
 def is_installed(peer: str) -> bool:
-    return importlib.util.find_spec(_MODULES[peer]) is not None
+    return importlib.util.find_spec((_IN_JAX | _IN_PYTORCH)[peer]) is not None
 
 
-def compile_runner(contender: str, workload: Workload, timed_pass: str, shapes: Inputs) -> Runner:
-    """Does all the compiling, and holds no device memory afterwards."""
-    if contender == "flash-attn-4":
-        return _FlashAttn4Runner(workload, timed_pass, shapes)
-    return _JaxRunner(jax_program(contender, workload, timed_pass), shapes)
+def forms(
+    contender: str, workload: Workload, timed_pass: str, shapes: Inputs
+) -> dict[str, Callable[[], Runner]]:
+    """For each way to make the call, what compiles it and holds no device memory afterwards."""
+    common = (
+        _prepare(contender, workload, timed_pass),
+        shapes,
+        runners.repeats(workload, timed_pass),
+    )
+    if contender not in _IN_PYTORCH:
+        program = _program(contender, workload, timed_pass)
+        return {"": lambda: runners.JaxRunner(program, *common)}
+    from jax_fa4._cli.bench import torch_peers
+
+    def compile_form(make: Callable[[], torch_peers.Attend]) -> Runner:
+        return runners.TorchRunner(make(), *common, _differentiated(workload, timed_pass))
+
+    makers = torch_peers.forms(contender, workload, timed_pass)
+    return {name: functools.partial(compile_form, make) for name, make in makers.items()}
 
 
-def jax_program(
-    contender: str, workload: Workload, timed_pass: str
-) -> Callable[[Inputs], tuple[jax.Array, ...]]:
-    attention = {OURS: _ours, "cudnn": _cudnn, "fa4-jax": _fa4_jax}[contender]
+def fill_flex_cache(passes: Sequence[tuple[Workload, str, Inputs]]) -> None:
+    """Compiles FlexAttention into PyTorch's cache on disk, for another process to load."""
+    from jax_fa4._cli.bench import torch_peers
+
+    for workload, timed_pass, shapes in passes:
+        differentiated = _differentiated(workload, timed_pass)
+        for make in torch_peers.forms(FLEX, workload, timed_pass).values():
+            with contextlib.suppress(Exception):  # the other process will meet it, and report it
+                runners.torch_pass(make(), runners.zeros(shapes), differentiated)
+
+
+def our_program(workload: Workload, timed_pass: str) -> Program:
+    """Our pass, with what it does outside the timing."""
+    prepare, program = _prepare(OURS, workload, timed_pass), _program(OURS, workload, timed_pass)
+    return lambda inputs: program(inputs | prepare(inputs))
+
+
+def _differentiated(workload: Workload, timed_pass: str) -> Sequence[str]:
+    return arrays.differentiated(workload) if timed_pass == "step" else ()
+
+
+def _prepare(contender: str, workload: Workload, timed_pass: str) -> runners.Prepare:
+    features = workload.features
+    if features and contender in ("cudnn", "sdpa"):
+        return functools.partial(bias_array.prepare, features, timed_pass)
+    if features and contender == OURS and features.mask and not features.mask_array:
+        mask_mod = expressions.function(features.mask, MASK_ARGUMENTS, jnp, {})
+        batch, heads = (n if n > 1 else None for n in features.extents(features.mask)[:2])
+        return lambda _: {
+            _BLOCK_MASK: jax_fa4.block_mask(mask_mod, batch, heads, workload.queries, workload.keys)
+        }
+    return lambda _: {}
+
+
+def _program(contender: str, workload: Workload, timed_pass: str) -> Program:
+    attention: Callable[..., jax.Array]
+    if contender == "cudnn" and workload.features:
+        attention = functools.partial(_cudnn_with_a_bias, workload.features, timed_pass)
+    else:
+        plain = {OURS: _ours, "cudnn": _cudnn, "fa4-jax": _fa4_jax}[contender]
+        attention = functools.partial(plain, workload)
+    learned = list(map(arrays.captured, workload.learned))
 
     def program(inputs: Inputs) -> tuple[jax.Array, ...]:
-        attend = functools.partial(attention, workload, inputs)
+        def attend(*primals: jax.Array) -> jax.Array:
+            return attention(inputs | dict(zip(learned, primals[3:], strict=True)), *primals[:3])
+
         q, k, v = (inputs.get(f"{name}_pages", inputs[name]) for name in "qkv")
         if contender != OURS:
             k, v = k.astype(q.dtype), v.astype(q.dtype)
+        primals = (q, k, v, *(inputs[name] for name in learned))
         if timed_pass == "forward":
-            return (attend(q, k, v),)
-        out, pull_back = jax.vjp(attend, q, k, v)
+            return (attend(*primals),)
+        out, pull_back = jax.vjp(attend, *primals)
         return out, *pull_back(inputs["dout"])
 
     return program
 
 
-def _window_size(workload: Workload) -> tuple[int, int] | None:
-    return (workload.window - 1, 0) if workload.window else None
-
-
-def _packing(inputs: Inputs) -> dict[str, Any]:
-    """The keywords of padded THD, which we, flash-attn-4 and fa4-jax spell alike."""
-    offsets, used = inputs["offsets"], inputs["used"]
-    return {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "seqused_q": used, "seqused_k": used}
-
-
 def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
-    layout: dict[str, Any] = {"seqused_k": inputs.get("used")}
+    options: dict[str, Any] = {"seqused_k": inputs.get("used")}
     if workload.layout == "packed":
-        layout = _packing(inputs)
+        options = arrays.packing(inputs)
     elif workload.layout == "segments":
-        layout = {"segment_ids": inputs["segment_ids"]}
+        options = {"segment_ids": inputs["segment_ids"]}
+    elif features := workload.features:
+        tables, score = arrays.captured_arrays(inputs), features.score
+        options = {
+            "bias": tables.get("bias"),
+            "mask": tables.get("mask"),
+            "score_mod": score and expressions.function(score, SCORE_ARGUMENTS, jnp, tables),
+            "mask_mod": inputs.get(_BLOCK_MASK),
+            "dropout_rate": features.dropout,
+            "dropout_key": inputs.get("dropout_key"),
+        }
     return jax_fa4.attention(
         *qkv,
         causal=workload.causal,
-        window_size=_window_size(workload),
+        window_size=workload.window_size,
         page_table=inputs.get("page_table"),
         k_scale=inputs.get("k_scale"),
         v_scale=inputs.get("v_scale"),
         deterministic=workload.deterministic,
-        **layout,
+        **options,
     )
 
 
 def _cudnn(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:
     q, k, v = qkv
     if workload.layout == "dense":
-        window = _window_size(workload)
+        window = workload.window_size
         return jax.nn.dot_product_attention(
             q, k, v, is_causal=workload.causal, local_window_size=window, implementation="cudnn"
         )
@@ -115,89 +164,37 @@ def _cudnn(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:
     )[0]
 
 
+def _cudnn_with_a_bias(
+    features: Features, timed_pass: str, inputs: Inputs, *qkv: jax.Array
+) -> jax.Array:
+    # The public function, which calls this one, has no dropout.
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    q, k, v = qkv
+    bias = inputs.get(bias_array.FIXED)
+    if bias_array.is_learned(features, timed_pass):
+        tables = arrays.captured_arrays(inputs)
+        learned = bias_array.learned_part(features, jnp, jnp.arange, tables).astype(q.dtype)
+        bias = learned if bias is None else bias + learned
+    mask: Any = None
+    if timed_pass == "step" and bias is not None and not features.whole_score:
+        bias, mask = None, bias == 0  # JAX has cuDNN differentiate any bias, but not a bool mask
+    return cudnn.dot_product_attention(
+        q,
+        k,
+        v,
+        bias,
+        mask,
+        scale=q.shape[-1] ** -0.5,
+        mask_type=cudnn.MaskType.NO_MASK if features.sees_later_keys() else cudnn.MaskType.CAUSAL,
+        dropout_rate=features.dropout,
+    )
+
+
 def _fa4_jax(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:
     import fa4_jax
 
-    mask = {"causal": workload.causal, "window_size": _window_size(workload)}
+    mask = {"causal": workload.causal, "window_size": workload.window_size}
     if workload.layout == "dense":
         return fa4_jax.flash_attn(*qkv, **mask)
-    return fa4_jax.flash_attn_varlen(*qkv, **_packing(inputs), **mask)
-
-
-class _JaxRunner:
-    def __init__(self, program: Callable[[Inputs], Any], shapes: Inputs) -> None:
-        self._compiled = jax.jit(program).lower(shapes).compile()
-
-    def bind(self, inputs: Inputs) -> None:
-        self._inputs = inputs
-
-    def run(self, calls: int) -> Any:
-        for _ in range(calls):
-            results = self._compiled(self._inputs)
-        return jax.block_until_ready(results)
-
-    def results(self) -> Sequence[jax.Array]:
-        return self.run(1)
-
-    def peak_bytes(self) -> int:
-        memory: Any = self._compiled.memory_analysis()
-        return memory.temp_size_in_bytes + memory.output_size_in_bytes
-
-
-class _FlashAttn4Runner:
-    """Runs in PyTorch, on the buffers of the JAX arrays."""
-
-    def __init__(self, workload: Workload, timed_pass: str, shapes: Inputs) -> None:
-        import torch
-        from flash_attn import cute
-
-        self._torch, self._step = torch, timed_pass == "step"
-        self._attention = functools.partial(
-            cute.flash_attn_func,
-            causal=workload.causal,
-            window_size=_window_size(workload) or (None, None),
-            deterministic=workload.deterministic,
-            num_splits=0 if workload.group == "decode" else 1,  # 0 lets it choose
-        )
-        if workload.layout == "packed":
-            longest = int(np.diff(workload.offsets()).max())
-            self._attention = functools.partial(
-                cute.flash_attn_varlen_func,
-                **self._attention.keywords,
-                **_packing(
-                    {n: torch.tensor(x).cuda() for n, x in arrays.metadata(workload).items()}
-                ),
-                max_seqlen_q=longest,
-                max_seqlen_k=longest,
-            )
-        # It compiles on its first call.
-        self._tensors = [
-            torch.zeros(shapes[name].shape, dtype=torch.bfloat16, device="cuda")
-            for name in arrays.FLOAT_INPUTS
-        ]
-        self.run(1)
-        self._tensors = []
-        torch.cuda.empty_cache()
-
-    def bind(self, inputs: Inputs) -> None:
-        self._tensors = [self._torch.from_dlpack(inputs[name]) for name in arrays.FLOAT_INPUTS]
-
-    def run(self, calls: int) -> Any:
-        *qkv, dout = self._tensors
-        q, k, v = (x.requires_grad_(self._step) for x in qkv)
-        for _ in range(calls):
-            results = None  # frees the last call's
-            out, _ = self._attention(q, k.to(q.dtype), v.to(q.dtype))
-            results = (out, *self._torch.autograd.grad(out, qkv, dout)) if self._step else (out,)
-        self._torch.cuda.synchronize()
-        return results
-
-    def results(self) -> Sequence[jax.Array]:
-        return [jnp.from_dlpack(x.detach().contiguous()) for x in self.run(1)]
-
-    def peak_bytes(self) -> int:
-        cuda = self._torch.cuda
-        before = cuda.memory_allocated()
-        cuda.reset_peak_memory_stats()
-        self.run(1)
-        return cuda.max_memory_allocated() - before
+    return fa4_jax.flash_attn_varlen(*qkv, **arrays.packing(inputs), **mask)

@@ -13,6 +13,8 @@ from jax_fa4._cli.bench.workloads import Workload
 
 Row = dict[str, Any]
 
+_HOST_BOUND = 0.9  # of a call's time, spent in launching it
+
 
 def make_rows(figures: Mapping[Cell, Mapping[str, Any]]) -> list[Row]:
     """One row for each workload and pass. Its ratios are of visible scores per second."""
@@ -53,8 +55,10 @@ def _speeds(row: Row) -> dict[str, float]:
     return {name: row["flops"] / cell["ms"] / 1e9 for name, cell in timed.items()}
 
 
-def markdown(rows: Sequence[Row]) -> str:
-    sections = (_speed_table(rows), _means(rows), _memory_table(rows), _notes(rows))
+def markdown(rows: Sequence[Row], costs: Mapping[str, float | str] | None = None) -> str:
+    once = [[name, x if isinstance(x, str) else f"{x:.3f}"] for name, x in (costs or {}).items()]
+    tables = (_memory_table(rows), _table(["cost", "seconds"], once))
+    sections = (_speed_table(rows), _means(rows), *tables, _notes(rows))
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
 
 
@@ -87,7 +91,7 @@ def _rate(row: Row, name: str) -> str:
 def _means(rows: Sequence[Row]) -> Iterator[str]:
     ratios = collections.defaultdict(list)
     for row in rows:
-        if row["group"] in ("dense", "packed"):
+        if row["group"] in ("dense", "packed", "features"):
             ratios[row["group"], row["pass"]].append(row.get("over_best_peer", 0))
     for (group, timed_pass), values in ratios.items():
         if all(values):  # a mean that left out failures would flatter
@@ -110,13 +114,15 @@ def _mebibytes(row: Row, name: str) -> str:
 
 
 def _notes(rows: Sequence[Row]) -> Iterator[str]:
-    """Profiles, and then each distinct failure once."""
+    """Doubts and profiles, and then each distinct failure once."""
     failures = collections.defaultdict(list)
     for row in rows:
         place = f"{row['workload']} {row['pass']}"
         for name, cell in row["contenders"].items():
             if failure := cell.get("failure") or cell.get("wrong") or cell.get("profile_failure"):
                 failures[name, failure].append(place)
+            if "ms" in cell and cell.get("host_ms", 0) > _HOST_BOUND * cell["ms"]:
+                yield f"- {name} may have waited for the host on {place}"
             if kernels := cell.get("kernels_ms"):
                 times = (f"{_short_name(kernel)} {1e3 * ms:.0f}" for kernel, ms in kernels.items())
                 yield f"- {place}, microseconds: {', '.join(times)}"

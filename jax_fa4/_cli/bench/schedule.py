@@ -22,6 +22,7 @@ class Run:
     def __init__(self, cells: Sequence[Cell], settings: Settings) -> None:
         self.figures: dict[Cell, dict[str, Any]] = {cell: {} for cell in cells}
         self.machine: dict[str, str] = {}
+        self.waiting: list[list[Cell]] = []  # the families that have yet to compile
         self._settings = settings
 
     def measure(self, jobs: int, timeout: float) -> Iterator[str]:
@@ -29,7 +30,7 @@ class Run:
         families = collections.defaultdict(list)
         for cell in self.figures:
             families[cell.workload.lineage[0]].append(cell)
-        waiting = list(families.values())
+        waiting = self.waiting = list(families.values())
         while waiting:
             size = math.ceil(len(waiting) / math.ceil(len(waiting) / jobs))  # waves of even size
             wave = [_Process(cells, self._settings) for cells in waiting[:size]]

@@ -10,15 +10,15 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,12 @@ import jax
 import numpy as np
 
 from jax_fa4._cli.bench import arrays, contenders
+from jax_fa4._cli.bench.oracle import Oracle
+from jax_fa4._cli.bench.runners import Runner
 from jax_fa4._cli.bench.workloads import PASSES, Workload
 from jax_fa4._cli.info import describe_machine
 
-TOLERANCE = 0.01  # the relative L2 error that `attention` promises in bfloat16
-_RESULT_NAMES = ("out", "dq", "dk", "dv")
-_FAST_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_TRIALS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Settings:
 def serve(cells: Sequence[Cell], settings: Settings, parent: Connection) -> None:
     """Sends the parent `(kind, content)` pairs, whose kinds are busy, figures, ready and done."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch and other workers share the GPU
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a pool of its own
     os.dup2(2, 1)  # whatever the peers print stays out of the table
     logging.getLogger("jax_fa4").setLevel(logging.ERROR)
     family = _Family(cells, parent)
@@ -66,78 +67,87 @@ def serve(cells: Sequence[Cell], settings: Settings, parent: Connection) -> None
     os._exit(0)  # the next family is waiting, and the frameworks take seconds to shut down
 
 
-def input_shapes(workload: Workload) -> arrays.Inputs:
-    make = functools.partial(arrays.make_inputs, workload)
-    return jax.eval_shape(make, arrays.metadata(workload), arrays.noise())
-
-
-def _compile(function: Callable[..., Any], *arguments: Any) -> Any:
-    return jax.jit(function).lower(*arguments).compile(_FAST_COMPILE)
-
-
-class _Oracle:
-    """A workload's inputs, and a check of results against its reference."""
-
-    def __init__(self, workload: Workload, shapes: arrays.Inputs) -> None:
-        self._seeds = arrays.metadata(workload), arrays.noise()
-        self._make = _compile(functools.partial(arrays.make_inputs, workload), *self._seeds)
-        self._reference = _compile(functools.partial(arrays.reference, workload), shapes)
-        self._errors = {
-            x.shape: _compile(arrays.relative_error, x.update(dtype=shapes["q"].dtype), x, True)
-            for x in {jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._reference.out_info}
-        }
-
-    def start(self) -> arrays.Inputs:
-        inputs = self._make(*self._seeds)
-        self._expected = jax.block_until_ready(self._reference(inputs))
-        return inputs
-
-    def errors(self, results: Sequence[jax.Array], skip_padding: bool) -> dict[str, float]:
-        return {
-            name: float(self._errors[expected.shape](result, expected, skip_padding))
-            for name, result, expected in zip(_RESULT_NAMES, results, self._expected, strict=False)
-        }
-
-
-def describe_wrong(errors: dict[str, float]) -> str | None:
-    wrong = [f"{name} is off by {e:.3g}" for name, e in errors.items() if not e < TOLERANCE]
-    return f"wrong results: {', '.join(wrong)} (relative L2)" if wrong else None
-
-
 class _Family:
     def __init__(self, cells: Sequence[Cell], parent: Connection) -> None:
         self._parent = parent
-        self._runners: dict[Cell, contenders.Runner] = {}
+        self._forms: dict[Cell, dict[str, Runner]] = {}
+        self._runners: dict[Cell, Runner] = {}  # the fastest form of each
         self._estimates: dict[Cell, float] = {}
-        shapes = {w: input_shapes(w) for w in dict.fromkeys(cell.workload for cell in cells)}
+        shapes = {w: arrays.input_shapes(w) for w in dict.fromkeys(c.workload for c in cells)}
+        # FlexAttention takes as long to compile as the rest together, so it gets a core of its own.
+        flex = [cell for cell in cells if cell.contender == contenders.FLEX]
+        helper = multiprocessing.get_context("spawn").Process(
+            target=contenders.fill_flex_cache,
+            args=([(c.workload, c.timed_pass, shapes[c.workload]) for c in flex],),
+        )
+        if flex:
+            helper.start()
         # XLA compiles without the GIL, so the oracles get ready while the peers' DSL code does.
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            oracles = pool.map(_Oracle, shapes, shapes.values())
-            for cell in cells:
+            oracles = pool.map(Oracle, shapes, shapes.values())
+            for cell in sorted(cells, key=flex.__contains__):
                 with self._attempt(cell):
-                    self._runners[cell] = contenders.compile_runner(
-                        cell.contender, cell.workload, cell.timed_pass, shapes[cell.workload]
-                    )
+                    if cell in flex:
+                        helper.join()
+                    self._compile(cell, shapes[cell.workload])
             parent.send(("busy", None))
             self._oracles = dict(zip(shapes, oracles, strict=True))
+
+    def _compile(self, cell: Cell, shapes: arrays.Inputs) -> None:
+        started = time.monotonic()
+        forms = contenders.forms(cell.contender, cell.workload, cell.timed_pass, shapes)
+        self._forms[cell] = self._each_form(cell, forms, lambda make: make(), "refused")
+        self._report(cell, compile_s=time.monotonic() - started)
 
     def check(self) -> None:
         for workload in list(self._oracles):
             oracle = self._oracles.pop(workload)
             self._parent.send(("busy", None))
             inputs = oracle.start()
-            for cell in [cell for cell in self._runners if cell.workload == workload]:
+            for cell in [cell for cell in self._forms if cell.workload == workload]:
                 with self._attempt(cell):
-                    runner = self._runners[cell]
-                    runner.bind(inputs)
-                    # Peers may leave anything in the padding; we must zero it.
-                    is_peer = cell.contender != contenders.OURS
-                    errors = oracle.errors(runner.results(), skip_padding=is_peer)
-                    if (wrong := describe_wrong(errors)) and not is_peer:
-                        raise ArithmeticError(wrong)
-                    verdict = {"wrong": wrong} if wrong else {"error": max(errors.values())}
-                    self._report(cell, **verdict, peak_bytes=runner.peak_bytes())
-                    self._estimates[cell] = _ms_per_call(runner, 2)
+                    self._choose_form(cell, oracle, inputs)
+
+    def _choose_form(self, cell: Cell, oracle: Oracle, inputs: arrays.Inputs) -> None:
+        """Keeps the fastest form that is right, or failing that the fastest."""
+        is_peer = cell.contender != contenders.OURS
+        forms = self._forms.pop(cell)
+
+        def verdict(runner: Runner) -> dict[str, Any]:
+            runner.bind(inputs)
+            found = oracle.judge(runner.results(), is_peer)
+            if "wrong" in found and not is_peer:
+                raise ArithmeticError(found["wrong"])
+            return found
+
+        verdicts = self._each_form(cell, forms, verdict, "broken")
+        right = [name for name in verdicts if "wrong" not in verdicts[name]] or list(verdicts)
+        times = dict.fromkeys(right, math.inf)
+        for name in right * (_TRIALS if len(right) > 1 else 1):
+            times[name] = min(times[name], _ms_per_call(forms[name], 2))
+        best = min(times, key=times.__getitem__)
+        runner = self._runners[cell] = forms[best]
+        self._estimates[cell] = times[best]
+        self._report(cell, **verdicts[best], peak_bytes=runner.peak_bytes())
+        self._report(cell, repeats=runner.repeats, host_ms=_host_ms_per_call(runner))
+        if best:
+            trials = {name: verdicts[name] | {"ms": times.get(name)} for name in verdicts}
+            self._report(cell, form=best, forms=trials)
+
+    def _each_form(
+        self, cell: Cell, forms: Mapping[str, Any], action: Callable[[Any], Any], label: str
+    ) -> dict[str, Any]:
+        """What `action` gives for each form that survives it. It raises if none does."""
+        results, failures = {}, {}
+        for name, form in forms.items():
+            try:
+                results[name] = action(form)
+            except Exception as error:
+                failures[name] = _summary(error)
+                self._report(cell, **{f"forms_{label}": failures} if name else {})
+                if len(failures) == len(forms):
+                    raise
+        return results
 
     def time(self, settings: Settings) -> None:
         """Times one pass after the other, giving its cells bursts of equal length by turns."""
@@ -145,11 +155,11 @@ class _Family:
         for timed_pass in PASSES:
             cells = [cell for cell in self._runners if cell.timed_pass == timed_pass]
             for cell in map(cells.__getitem__, balanced_order(len(cells), settings.rounds)):
-                if cell in self._runners:
+                if runner := self._runners.get(cell):
                     with self._attempt(cell):
                         time.sleep(settings.rest_ms / 1e3)
-                        calls = math.ceil(settings.burst_ms / self._estimates[cell])
-                        samples[cell].append(_ms_per_call(self._runners[cell], calls))
+                        launches = settings.burst_ms / self._estimates[cell] / runner.repeats
+                        samples[cell].append(_ms_per_call(runner, math.ceil(launches)))
         for cell in self._runners:
             self._report(cell, ms=statistics.median(samples[cell]), rounds_ms=samples[cell])
 
@@ -170,8 +180,8 @@ class _Family:
             yield
         except Exception as error:
             self._runners.pop(cell, None)
-            summary = f"{type(error).__name__}: {error}".splitlines()[0][:300]
-            self._report(cell, **{label: summary, "traceback": traceback.format_exc()[-4000:]})
+            trace = traceback.format_exc()[-4000:]
+            self._report(cell, **{label: _summary(error), "traceback": trace})
             # After a fault on the device this raises too, and the parent starts afresh without it.
             np.asarray(jax.device_put(np.zeros(1, np.float32)) + 1)
 
@@ -195,21 +205,38 @@ def balanced_order(count: int, rounds: int) -> Iterator[int]:
             yield chosen
 
 
-def _ms_per_call(runner: contenders.Runner, calls: int) -> float:
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
+def _ms_per_call(runner: Runner, launches: int) -> float:
     started = time.perf_counter()
-    runner.run(calls)
-    return 1e3 * (time.perf_counter() - started) / calls
+    for _ in range(launches):
+        runner.launch()
+    runner.wait()
+    return 1e3 * (time.perf_counter() - started) / launches / runner.repeats
 
 
-def _kernel_times(runner: contenders.Runner, calls: int = 5) -> dict[str, float]:
+def _host_ms_per_call(runner: Runner) -> float:
+    """The time to launch on an idle device. A burst in which a call takes longer keeps it busy."""
+    least = math.inf
+    for _ in range(_TRIALS):
+        started = time.perf_counter()
+        runner.launch()
+        least = min(least, time.perf_counter() - started)
+        runner.wait()
+    return 1e3 * least / runner.repeats
+
+
+def _kernel_times(runner: Runner, launches: int = 5) -> dict[str, float]:
     """Milliseconds of device time in each kernel of one call, in order of launch."""
     times: dict[str, float] = collections.defaultdict(float)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            runner.run(calls)
+            _ms_per_call(runner, launches)
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     gpus = (plane for plane in trace.planes if plane.name.startswith("/device:GPU"))
     streams = (line for gpu in gpus for line in gpu.lines if line.name.startswith("Stream"))
     for event in sorted((e for line in streams for e in line.events), key=lambda e: e.start_ns):
-        times[event.name[:60]] += event.duration_ns / 1e6 / calls
+        times[event.name[:60]] += event.duration_ns / 1e6 / launches / runner.repeats
     return dict(times)

@@ -12,10 +12,13 @@ from typing import Any, Literal
 import numpy as np
 
 from jax_fa4._cli import UsageError
+from jax_fa4._cli.bench import features
+from jax_fa4._cli.bench.features import Features
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 # cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
-PEERS = ("flash-attn-4", "fa4-jax", "cudnn")
+PEERS = ("flash-attn-4", "fa4-jax", "flex", "sdpa", "cudnn")
+_PLAIN_PEERS = ("flash-attn-4", "fa4-jax", "cudnn")
 PASSES = ("forward", "step")
 _STEP_IN_FORWARDS = 3.5
 
@@ -40,13 +43,18 @@ class Workload:
     scales: Literal["head", "token"] | None = None
     page_size: int | None = None
     passes: tuple[str, ...] = PASSES
-    peers: tuple[str, ...] = PEERS
+    peers: tuple[str, ...] = _PLAIN_PEERS
+    features: Features | None = None
     baseline: Workload | None = None  # what this is a variation of, and is timed beside
 
     @property
     def lineage(self) -> tuple[Workload, ...]:
         """The baseline's own baselines, the baseline, and this workload."""
         return (*(self.baseline.lineage if self.baseline else ()), self)
+
+    @property
+    def window_size(self) -> tuple[int, int] | None:
+        return (self.window - 1, 0) if self.window else None
 
     def offsets(self) -> np.ndarray:
         """Where each packed document's slot starts, and where the last one ends."""
@@ -80,9 +88,17 @@ class Workload:
 
     def flops(self, timed_pass: str) -> float:
         """Counts visible scores only, so padding and masked tiles earn nothing."""
-        start, end = self.intervals()
-        forward = 4.0 * self.dim * self.heads * int((end - start).sum(dtype=np.int64))
-        return forward * (_STEP_IN_FORWARDS if timed_pass == "step" else 1)
+        if self.features and self.features.mask:
+            scores = self.features.visible_scores()
+        else:
+            start, end = self.intervals()
+            scores = self.heads * int((end - start).sum(dtype=np.int64))
+        return 4.0 * self.dim * scores * (_STEP_IN_FORWARDS if timed_pass == "step" else 1)
+
+    @property
+    def learned(self) -> tuple[str, ...]:
+        """The inputs beside q, k and v whose gradients a step includes."""
+        return (self.features.learned,) if self.features and self.features.learned else ()
 
     def cache_bytes(self) -> int:
         keys = sum(self.lengths) if self.lengths else self.batch * self.keys
@@ -126,8 +142,9 @@ def _parse(
     **sizes: Any,
 ) -> Workload:
     expected = {"tokens", "lengths", "slot_multiple"} if group == "packed" else {"batch", "seq"}
-    if group not in ("dense", "packed", "decode"):
-        raise ValueError(f"the group {group!r} is not dense, packed or decode")
+    if group not in ("dense", "packed", "decode", "features"):
+        raise ValueError(f"the group {group!r} is not dense, packed, decode or features")
+    extras = {key: sizes.pop(key) for key in features.KEYS if key in sizes and group == "features"}
     if set(sizes) != expected:
         raise ValueError(f"{name} gives {sorted(sizes)}, where it needs {sorted(expected)}")
     lengths = tuple(sizes.pop("lengths", ()))
@@ -143,6 +160,9 @@ def _parse(
     )
     if group == "decode":
         return dataclasses.replace(workload, queries=1, causal=False, passes=("forward",))
+    if group == "features":
+        parsed = features.parse((workload.batch, heads, keys, keys), causal, extras)
+        return dataclasses.replace(workload, features=parsed, peers=_peers_with(parsed))
     if group == "packed":
         workload = dataclasses.replace(
             workload, layout="packed", lengths=lengths, slot_multiple=sizes["slot_multiple"]
@@ -150,6 +170,12 @@ def _parse(
         if not lengths or workload.offsets()[-1] > keys:
             raise ValueError(f"{name} needs one or more lengths, whose slots fit {keys} tokens")
     return workload
+
+
+def _peers_with(wanted: Features) -> tuple[str, ...]:
+    """Those that take functions have no dropout, and the others can only add an array."""
+    by_function = () if wanted.dropout else ("flash-attn-4", "flex")
+    return (*by_function, *(("sdpa", "cudnn") if wanted.is_additive else ()))
 
 
 def _vary(base: Workload, suffix: str, group: str, **changes: Any) -> Workload:
@@ -166,8 +192,11 @@ def _variations(base: Workload) -> Iterator[Workload]:
     if base.name in ("d128-4k-causal", "gqa-8k-causal", "packed-mixed"):
         rivals = {"peers": ("flash-attn-4",), "baseline": None, "passes": ("step",)}
         yield _vary(base, "deterministic", "deterministic", deterministic=True, **rivals)
+    if base.name in ("d128-4k-causal", "gqa-8k-causal"):
+        causal = Features((base.batch, base.heads, base.queries, base.keys), False, mask="k <= q")
+        yield _vary(base, "block-mask", "block-mask", causal=False, features=causal)
     if base.name == "d128-16k-causal":
-        yield _vary(base, "window1k", "window", window=1024, peers=PEERS, baseline=None)
+        yield _vary(base, "window1k", "window", window=1024, peers=base.peers, baseline=None)
         sizes = {"batch": 1, "queries": 131072, "keys": 131072, "heads": 4, "kv_heads": 4}
         yield dataclasses.replace(_vary(base, "", "long", **sizes), name="d128-128k-causal")
     if base.name == "gqa-8k-causal":
