@@ -3,19 +3,24 @@
 import sys as _sys
 
 from jax_fa4._api import attention, check_metadata
+from jax_fa4._api.block_mask import BlockMask, block_mask
 from jax_fa4._api.dot_product import dot_product_attention
 from jax_fa4._api.merge import merge_attention
+from jax_fa4._api.mods import dropout_mask
 from jax_fa4._backends.choice import default_backend
 from jax_fa4._kv_cache.paged import PagedKVCache
 from jax_fa4._kv_cache.quantize import quantize_kv
 from jax_fa4._runtime import export_checks
 
 __all__ = [
+    "BlockMask",
     "PagedKVCache",
     "attention",
+    "block_mask",
     "check_metadata",
     "default_backend",
     "dot_product_attention",
+    "dropout_mask",
     "export_checks",
     "merge_attention",
     "quantize_kv",

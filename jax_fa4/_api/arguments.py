@@ -9,42 +9,64 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fa4._core.mods import BATCH, LOWEST_SCORE
 from jax_fa4._core.operands import FP8_DTYPES, TABLE, Operands
 from jax_fa4._core.problem import Problem, is_symbolic
+from jax_fa4._mods import dropout
+from jax_fa4._mods.arrays import as_bits, as_loadable
 
 # A call's arrays in the caller's shapes. Those that came from the host are still NumPy arrays.
 Arrays = dict[str, Any]
 
-_KEY_RANGES = {"key_start": "key_ranges[0]", "key_end": "key_ranges[1]"}
+# The keywords that take two arrays, their operands, and what each of those must be.
+_PAIRS = {
+    "key_ranges": ("key_start", "key_end", "(start, end), each None or of shape q.shape[:-2]"),
+    "positions": ("q_positions", "k_positions", "of shapes q.shape[:-2] and k.shape[:-2]"),
+    "segment_ids": ("q_ids", "k_ids", "of shapes q.shape[:-2] and k.shape[:-2]"),
+}
+_OVER_SCORES = ("bias", "mask", "kept")
 _PAGE_MULTIPLE = 16
 _INT32 = np.iinfo(np.int32)
 _HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
-# Below this, a sink stands for -inf, as `finfo.min` does. In base 2 it would leave float32's range.
-_LOWEST_SINK = -(2.0**127)
 
 
 def is_array_keyword(name: str) -> bool:
     """Whether this keyword of `attention` is for `check_arrays`."""
-    return name == "key_ranges" or (name in TABLE and TABLE[name].is_argument)
+    return name in _PAIRS or (name in TABLE and TABLE[name].is_argument)
 
 
-def check_arrays(q: Any, k: Any, v: Any, *, key_ranges: Any = None, **optional: Any) -> Arrays:
+def check_arrays(q: Any, k: Any, v: Any, **optional: Any) -> Arrays:
     """The arrays that were given, by operand name, once their shapes and dtypes fit together."""
     arrays = {"q": _tensor("q", q), "k": _tensor("k", k), "v": _tensor("v", v)}
-    for name, value in {**optional, **_split_key_ranges(key_ranges)}.items():
+    readers = {"float32": _floats, "narrow": _floats, "bool": _bools}
+    for name, value in _with_pairs_split(optional, arrays["q"].ndim - 2).items():
         if value is not None:
-            arrays[name] = (_floats if TABLE[name].dtype == "float32" else _integers)(name, value)
+            arrays[name] = readers.get(TABLE[name].dtype, _integers)(name, value)
     _check_dtypes(arrays)
     _check_heads(arrays)
     _check_layout(arrays)
     _check_masks(arrays)
     _check_scales(arrays)
     _expect_shape(arrays, "sinks", arrays["q"].shape[-2:-1], "one logit per query head")
-    return arrays
+    return arrays | {name: _over_scores(name, arrays) for name in _OVER_SCORES if name in arrays}
+
+
+def score_shape(arrays: Arrays) -> tuple[int, ...]:
+    """`(B, H, Sq, Sk)`, with the most queries and keys that a sequence can have."""
+    q, pages = arrays["q"], arrays["page_table"].shape[-1] if "page_table" in arrays else 1
+    sequences = _count_sequences(arrays)
+    return (
+        1 if sequences is None else sequences,
+        q.shape[-2],
+        q.shape[-3],
+        pages * arrays["k"].shape[-3],
+    )
 
 
 def to_jax(arrays: Arrays) -> Arrays:
     """Narrows the integers that came from the host, which JAX would let wrap around."""
+    if "q_ids" in arrays:
+        arrays = arrays | _renumber_pair(arrays["q_ids"], arrays["k_ids"])
     narrow = {"ids": _renumber, "int32": saturate_to_int32}
     narrowed = {
         name: narrow[TABLE[name].dtype](array)
@@ -56,7 +78,13 @@ def to_jax(arrays: Arrays) -> Arrays:
 
 def to_operands(problem: Problem, arrays: Arrays) -> Operands:
     """Gives every array the dtype and the axes of its row of the operand table."""
-    operands = {name: _canonical_dtype(name, array) for name, array in to_jax(arrays).items()}
+    arrays = to_jax(arrays)
+    if "dropout_key" in arrays:
+        *shape, keys = score_shape(arrays)
+        if problem.queries_are_last:
+            shape[2] = keys
+        arrays |= dropout.tables(arrays.pop("dropout_key"), (*shape, keys))
+    operands = {name: to_operand(name, array) for name, array in arrays.items()}
     q, k = operands["q"], operands["k"]
     for name, array in operands.items():
         row = TABLE[name]
@@ -65,25 +93,36 @@ def to_operands(problem: Problem, arrays: Arrays) -> Operands:
         is_pool = "key" in row.logical_axes and "page_table" in arrays
         # A dense batch is a mapped axis, also of the operands that its sequences share.
         operands[name] = array[None] if q.ndim == 4 and (is_pool or row.is_per_head) else array
-    if problem.reads_indices and q.ndim == 4:
+    if problem.mods is not None and problem.mods.reads(BATCH) and q.ndim == 4:
         operands["batch_index"] = jnp.arange(q.shape[0], dtype=jnp.int32)
     return operands
 
 
 def _label(name: str) -> str:
     """An operand's name as the caller wrote it."""
-    return _KEY_RANGES.get(name, name)
+    labels = (f"{keyword}[{x.index(name)}]" for keyword, x in _PAIRS.items() if name in x)
+    return next(labels, name)
 
 
-def _split_key_ranges(key_ranges: Any) -> dict[str, Any]:
-    if key_ranges is None:
-        return {}
-    if not isinstance(key_ranges, tuple | list) or len(key_ranges) != 2:
-        raise ValueError(
-            f"key_ranges is {_summary(key_ranges)}; it must be a pair (start, end), "
-            "each None or an integer array of shape q.shape[:-2]"
-        )
-    return {"key_start": key_ranges[0], "key_end": key_ranges[1]}
+def _with_pairs_split(given: dict[str, Any], token_axes: int) -> dict[str, Any]:
+    given = dict(given)
+    for keyword, (*names, demand) in _PAIRS.items():
+        pair = given.get(keyword)
+        # One array of segment ids may be a tuple too, of two ids or of two batch rows.
+        if pair is None or (keyword == "segment_ids" and not _is_id_pair(pair, token_axes)):
+            continue
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not is_pair or (keyword != "key_ranges" and any(x is None for x in pair)):
+            raise ValueError(
+                f"{keyword} is {_summary(pair)}; it must be a pair of integer arrays {demand}"
+            )
+        given |= {keyword: None, **dict(zip(names, pair, strict=True))}
+    return given
+
+
+def _is_id_pair(ids: Any, token_axes: int) -> bool:
+    is_two = isinstance(ids, tuple) and len(ids) == 2
+    return is_two and _array("segment_ids", ids[0]).ndim >= token_axes
 
 
 def _summary(value: Any) -> str:
@@ -137,6 +176,28 @@ def _floats(name: str, value: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers")
     return array
+
+
+def _bools(name: str, value: Any) -> Any:
+    array = _array(name, value)
+    if array.dtype != bool:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; it must be bool (an additive one is a bias)"
+        )
+    return array
+
+
+def _over_scores(name: str, arrays: Arrays) -> Any:
+    """The array, with as many axes as the scores."""
+    array, rank = arrays[name], arrays["q"].ndim
+    if "cu_seqlens_q" in arrays or "page_table" in arrays:
+        function = "score_mod" if name == "bias" else "mask_mod"
+        raise ValueError(f"{name} cannot go with packed sequences or a paged cache: use {function}")
+    scores, shape = score_shape(arrays)[-rank:], (1,) * (rank - array.ndim) + array.shape
+    if len(shape) > rank or any(n not in (1, full) for n, full in zip(shape, scores, strict=True)):
+        axes = ", ".join(("batch", "heads", "queries", "keys")[-rank:])
+        raise ValueError(f"{name} has shape {array.shape}; it must broadcast to {scores}: [{axes}]")
+    return array.reshape(shape)
 
 
 def _check_dtypes(arrays: Arrays) -> None:
@@ -261,13 +322,15 @@ def _check_flat_keys(arrays: Arrays) -> None:
 
 def _check_masks(arrays: Arrays) -> None:
     q, k = arrays["q"], arrays["k"]
-    for name in ("segment_ids", "key_start", "key_end"):
+    for name in ("segment_ids", "key_start", "key_end", "q_positions", "q_ids"):
         _expect_shape(arrays, name, q.shape[:-2], "one value per query, q.shape[:-2]")
+    for name in ("k_positions", "k_ids"):
+        _expect_shape(arrays, name, k.shape[:-2], "one value per key, k.shape[:-2]")
     if "segment_ids" in arrays and ("page_table" in arrays or k.shape[:-2] != q.shape[:-2]):
         keys = "a paged cache" if "page_table" in arrays else f"k has shape {k.shape}"
         raise ValueError(
             f"segment_ids needs self-attention, with a key for every query, but q has shape "
-            f"{q.shape} and {keys}: use key_ranges"
+            f"{q.shape} and {keys}: use key_ranges, or a pair (q_ids, k_ids)"
         )
 
 
@@ -297,12 +360,17 @@ def _expect_shape(arrays: Mapping[str, Any], name: str, shape: tuple, meaning: s
         )
 
 
-def _canonical_dtype(name: str, array: Any) -> jax.Array:
+def to_operand(name: str, array: Any) -> jax.Array:
+    """In the dtype of its row of the operand table."""
+    if TABLE[name].dtype == "bool":
+        return as_bits(jnp.asarray(array))
+    if TABLE[name].dtype == "narrow":
+        return as_loadable(jnp.asarray(array), is_float=name == "bias")
     if TABLE[name].dtype in ("own", "ids"):
         return jnp.asarray(array)
     if name == "sinks":
         sinks = jnp.asarray(array, jnp.float32)
-        return jnp.where(sinks < _LOWEST_SINK, -jnp.inf, sinks)
+        return jnp.where(sinks < LOWEST_SCORE, -jnp.inf, sinks)
     if TABLE[name].dtype == "float32":
         return jnp.asarray(array, jnp.float32)
     return jnp.asarray(saturate_to_int32(array))
@@ -312,6 +380,20 @@ def _renumber(ids: np.ndarray) -> np.ndarray:
     """Ids that fit an int32, and are equal or negative exactly where `ids` are."""
     ranks = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
     return np.where(ids < 0, -1, ranks).astype(np.int32)
+
+
+def _renumber_pair(q_ids: Any, k_ids: Any) -> Arrays:
+    """As `_renumber`, for two arrays that may be traced."""
+    if all(np.can_cast(x.dtype, np.int32) for x in (q_ids, k_ids)):
+        return {}
+    xp = np if isinstance(q_ids, np.ndarray) and isinstance(k_ids, np.ndarray) else jnp
+    known = xp.sort(xp.ravel(k_ids))
+
+    def ranks(ids: Any) -> Any:
+        first, end = (xp.searchsorted(known, ids, side=side) for side in ("left", "right"))
+        return xp.where((ids < 0) | (first == end), -1, first).astype(np.int32)
+
+    return {"q_ids": ranks(q_ids), "k_ids": ranks(k_ids)}
 
 
 def saturate_to_int32(array: Any) -> Any:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_fa4._api import metadata, options
+from jax_fa4._api import metadata, mods, options
 from jax_fa4._api.arguments import Arrays, check_arrays, is_array_keyword, to_jax, to_operands
+from jax_fa4._api.block_mask import BlockMask
 from jax_fa4._backends import choice
 from jax_fa4._core.jax_flags import entry_point
 from jax_fa4._core.operands import Operands
@@ -39,6 +40,13 @@ class _Keywords(TypedDict, total=False):
     v_scale: ArrayLike | None
     softcap: float | None
     sinks: ArrayLike | None
+    bias: ArrayLike | None
+    mask: ArrayLike | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | BlockMask | None
+    dropout_rate: float
+    dropout_key: jax.Array | None
+    positions: tuple[Indices, Indices] | None
     deterministic: bool
     backend: str
     interpret: bool
@@ -85,6 +93,13 @@ def attention(
     backend: str = "auto",
     interpret: bool = False,
     balance_shards: bool = False,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | BlockMask | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    positions: tuple[Indices, Indices] | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Computes `softmax(scale * q @ k.T) @ v` for each head, in memory linear in tokens.
 
@@ -103,6 +118,7 @@ def attention(
       causal: hides the keys after the diagonal.
       window_size: `(left, right)` keys seen around the diagonal, inclusive. None or -1 is open.
       segment_ids: `q.shape[:-2]`. A query sees its own run of equal ids; a negative id, nothing.
+        With a tuple `(q_ids, k_ids)`, it sees the keys with its id wherever they lie.
       key_ranges: `(start, end)`, each None or `q.shape[:-2]`. A query sees keys `[start, end)`,
         counted from the start of its sequence.
       cu_seqlens_q: `[B + 1]`, the row where each packed sequence's slot starts, and the last end.
@@ -121,10 +137,23 @@ def attention(
       interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
       balance_shards: where q is sharded along its tokens, gives every shard the same share of
         causal work. Results stay in the caller's order.
+      bias: floats that broadcast to `[B, H, Sq, Sk]`, added to the scores after the softcap. It and
+        `mask` go with dense batches, or as `[H, Sq, Sk]` with one sequence.
+      mask: bools that broadcast likewise, True where a query sees a key.
+      score_mod: a JAX function of `(s, b, h, q, k)`, a float32 score after the bias and four int32
+        scalars, that returns the new score. `q` and `k` count from the start of their sequence.
+        It may close over arrays and index them. A score of `-inf` is masked.
+      mask_mod: such a function of `(b, h, q, k)` that returns True where the key is seen, or a
+        `block_mask` of one. Blocks that it hides are skipped.
+      dropout_rate: the share of probabilities to drop, those where `dropout_mask` is False.
+      dropout_key: the JAX random key for that.
+      positions: `(q_pos, k_pos)`, of shapes `q.shape[:-2]` and `k.shape[:-2]`, for reordered
+        tokens. `causal` and `window_size` then compare these.
 
     Returns:
       `out`, of shape `q.shape[:-1] + (Dv,)` and q's dtype; with `return_lse`, also `lse`, float32
-      of shape `q.shape[:-1]`. Both are differentiable with respect to q, k, v and sinks.
+      of shape `q.shape[:-1]`. Both are differentiable with respect to q, k, v, sinks, the bias
+      and the float arrays that `score_mod` closes over.
 
     Raises:
       ValueError: for a wrong shape, or a wrong value that is not traced.
@@ -152,6 +181,13 @@ def attention(
         backend=backend,
         interpret=interpret,
         balance_shards=balance_shards,
+        bias=bias,
+        mask=mask,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        positions=positions,
     )
     return_lse = options.static_flag("return_lse", return_lse)
     out, lse = _attend(problem, to_jax(arrays))
@@ -181,13 +217,20 @@ def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Arr
 def describe_call(
     q: Any, k: Any, v: Any, *, backend_keyword: str = "backend", **keywords: Any
 ) -> tuple[Problem, Arrays]:
-    """Checks `attention`'s arguments, and splits them into static options and arrays."""
-    if unknown := keywords.keys() - _Keywords.__annotations__.keys():
+    """Checks `attention`'s arguments, and splits them into static options and arrays.
+
+    The other entry points have two more keywords. With `queries_are_last`, functions and dropout
+    know a query by its place in its whole sequence. `kept`, which is like `mask`, says which
+    probabilities dropout keeps, in place of `dropout_key`.
+    """
+    if unknown := keywords.keys() - {*_Keywords.__annotations__, "queries_are_last", "kept"}:
         raise TypeError(f"attention has no argument {', '.join(sorted(unknown))}")
     optional = {name: keywords.pop(name) for name in list(keywords) if is_array_keyword(name)}
+    for_mods = {name: keywords.pop(name) for name in mods.KEYWORDS if name in keywords}
     arrays = check_arrays(q, k, v, **optional)
     problem = options.describe_problem(arrays["q"].shape[-1], **keywords)
     problem = dataclasses.replace(problem, backend_keyword=backend_keyword)
+    problem, arrays = mods.with_mods(problem, arrays, **for_mods)
     choice.require_support(Pass.FORWARD, problem, arrays)
     metadata.check_concrete_values(arrays)
     return problem, arrays
@@ -195,9 +238,12 @@ def describe_call(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attend(problem: Problem, arrays: Operands) -> tuple[jax.Array, jax.Array]:
-    operands = to_operands(problem, arrays)
+    return attend_operands(problem, to_operands(problem, arrays))
+
+
+def attend_operands(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     if (sign := np.sign(np.float32(problem.scale))) <= 0:
         # Backends take a row's largest score before scaling it, so q carries the sign, exactly.
-        operands["q"] *= int(sign)
+        operands = operands | {"q": operands["q"] * int(sign)}
         problem = dataclasses.replace(problem, scale=-problem.scale if sign else 1.0)
     return autodiff.attend(problem, operands)

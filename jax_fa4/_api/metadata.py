@@ -18,7 +18,7 @@ from jax.experimental import checkify
 from jax_fa4._api.arguments import Arrays, saturate_to_int32
 from jax_fa4._core.operands import TABLE
 from jax_fa4._core.problem import MAX_ROWS, is_symbolic
-from jax_fa4._sharding.mesh_types import reshard
+from jax_fa4._sharding.mesh_types import replicated
 
 # The arrays that describe the layout.
 _INDEX_NAMES = [name for name, row in TABLE.items() if row.is_argument and not row.logical_axes]
@@ -47,7 +47,10 @@ def check_all_values(arrays: Arrays) -> None:
         values["segment_ids"] = arrays["segment_ids"]
     on_host = all(_concrete(array) for array in values.values())
     xp = np if on_host else jnp
-    values = {name: np.asarray(x) if on_host else _replicated(x) for name, x in values.items()}
+    # Sorting and indexing have no rules for Explicit shardings, and these arrays are small.
+    values = {
+        n: np.asarray(x) if on_host else replicated(jnp.asarray(x)) for n, x in values.items()
+    }
     for rule in (*_layout_rules(xp, arrays, values), *_segment_rules(xp, values)):
         (_raise_if_broken if on_host else _checkify)(rule, values[rule.name])
 
@@ -56,12 +59,6 @@ def _concrete(array: Any) -> bool:
     if array is None or isinstance(array, jax.core.Tracer):
         return False
     return isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated
-
-
-def _replicated(array: Any) -> jax.Array:
-    """Sorting and indexing have no rules for Explicit shardings, and these arrays are small."""
-    array = jnp.asarray(array)
-    return reshard(array, jax.typeof(array).sharding.update(spec=jax.P()))
 
 
 def _raise_if_broken(rule: _Rule, array: np.ndarray) -> None:

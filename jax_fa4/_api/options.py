@@ -11,10 +11,11 @@ import numpy as np
 
 from jax_fa4._backends import choice
 from jax_fa4._core.problem import MAX_ROWS, Problem
-from jax_fa4._core.score_mod import ScoreMod
-from jax_fa4._mods.softcap import capped_at
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Beyond these, `score / cap` may leave float32's range. A cap so large changes no float32 score
+# below 2^52, and one so small leaves all probabilities equal.
+_LEAST_CAP, _NO_CAP = 2.0**-64, 2.0**64
 
 
 def describe_problem(
@@ -28,17 +29,19 @@ def describe_problem(
     balance_shards: Any = False,
     backend: Any = "auto",
     interpret: Any = False,
+    queries_are_last: bool = False,
 ) -> Problem:
     left, right = _window(window_size)
     interpret = static_flag("interpret", interpret)
     return Problem(
-        scale=head_dim**-0.5 if scale is None else _static_float("scale", scale),
+        scale=head_dim**-0.5 if scale is None else static_float("scale", scale),
         window=(left, 0 if static_flag("causal", causal) else right),
-        score_mod=_softcap(softcap),
+        softcap=_softcap(softcap),
         deterministic=static_flag("deterministic", deterministic),
         balance_shards=static_flag("balance_shards", balance_shards),
         backend=choice.requested_backend(backend, interpret),
         interpret=interpret,
+        queries_are_last=queries_are_last,
     )
 
 
@@ -61,7 +64,7 @@ def _static(name: str, value: Any) -> Any:
     return value
 
 
-def _static_float(name: str, value: Any) -> float:
+def static_float(name: str, value: Any) -> float:
     value = _static(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a float or None")
@@ -70,13 +73,13 @@ def _static_float(name: str, value: Any) -> float:
     return float(value)
 
 
-def _softcap(value: Any) -> ScoreMod | None:
+def _softcap(value: Any) -> float | None:
     if value is None:
         return None
-    softcap = _static_float("softcap", value)
+    softcap = static_float("softcap", value)
     if softcap <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
-    return capped_at(softcap)
+    return None if softcap >= _NO_CAP else max(softcap, _LEAST_CAP)
 
 
 def _window(window_size: Any) -> tuple[int | None, int | None]:

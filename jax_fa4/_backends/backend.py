@@ -34,4 +34,6 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def backward(self, batch: Batch, target: Target) -> Operands:
-        """`dq` and, unless the cache is fp8, `dk` and `dv`, on flat rows."""
+        """`dq` and, unless the cache is fp8, `dk` and `dv`, on flat rows. Also the gradients
+        of the learned arrays, in float32.
+        """

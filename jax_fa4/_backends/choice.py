@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._backends.backend import Backend
 from jax_fa4._backends.registry import ARCHITECTURES, BACKENDS, KERNEL_NAMES, NAMES, backend_for
 from jax_fa4._core.lowering import when_lowered
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
@@ -37,7 +38,7 @@ def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None
     """Raises where the problem names a backend that cannot run it."""
     if problem.backend == "auto":
         return
-    if reason := BACKENDS[problem.backend].obstacle(direction, operands):
+    if reason := _obstacle(BACKENDS[problem.backend], direction, problem, operands):
         error = TypeError if operands["q"].dtype == jnp.float32 else ValueError
         named = f'{problem.backend_keyword}="{problem.backend}"'
         raise error(f'{named} cannot run this call: {reason}; "xla" can')
@@ -58,7 +59,7 @@ def choose_target(direction: Pass, problem: Problem, operands: Shapes, platform:
             f"{_naming_kernels(problem.backend_keyword)}, or set JAX_FA4_ARCH to one of "
             f"{', '.join(ARCHITECTURES)}"
         )
-    if reason := backend_for(arch).obstacle(direction, operands):
+    if reason := _obstacle(backend_for(arch), direction, problem, operands):
         warn_of_fallback(reason, problem.backend_keyword)
         return Target(platform)
     return Target(arch)
@@ -108,6 +109,12 @@ def local_architecture() -> str | None:
     """That of this machine's GPU, if there are kernels for it."""
     arch = toolkit.gpu_architecture()
     return arch if arch in ARCHITECTURES else None
+
+
+def _obstacle(backend: Backend, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
+    if backend.name in KERNEL_NAMES and problem.mods is not None and problem.mods.obstacle:
+        return f"{problem.mods.obstacle}, which the kernels cannot compile"
+    return backend.obstacle(direction, operands)
 
 
 def _named_target(problem: Problem, platform: str) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import jax
@@ -20,10 +21,12 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands, target: Targ
     # An empty operand is an empty axis of q or k, an empty batch or a table with no pages.
     if any(array.size == 0 for array in operands.values()):
         return _without_scores(direction, problem, operands)
+    if direction is Pass.FORWARD and problem.mods is not None:
+        problem = dataclasses.replace(problem, mods=problem.mods.forward())
     backend, batch = backend_for(target.arch), flatten(problem, operands)
     with jax.enable_x64(False):  # backends count on 32-bit indices
         flat = (backend.forward if direction is Pass.FORWARD else backend.backward)(batch, target)
-    types = result_types(direction, operands)
+    types = result_types(direction, problem, operands)
     return {name: flat[name].reshape(kind.shape) for name, kind in types.items()}
 
 
@@ -31,7 +34,7 @@ def _without_scores(direction: Pass, problem: Problem, operands: Operands) -> Op
     """Every result is as in padding, but a real row's lse is its sink."""
     results = {
         name: jnp.full(kind.shape, row_of(name).padding, kind.dtype)
-        for name, kind in result_types(direction, operands).items()
+        for name, kind in result_types(direction, problem, operands).items()
     }
     if "sinks" in operands and results["lse"].size:
         shape = results["lse"].shape[:-1]

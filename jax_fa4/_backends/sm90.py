@@ -6,6 +6,7 @@ import dataclasses
 
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
+from jax_fa4._core.mods import Mods
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, BackwardConfig
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
@@ -36,8 +37,11 @@ class Sm90(KernelBackend):
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-        # The MMA can subtract lse only if a positive factor is all that lies between it and P.
-        if batch.score_mod is None and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
+        # The MMAs can subtract lse and delta only if a positive factor and a sum are all that lies
+        # between S and P, and nothing between dP and dS.
+        mods = batch.mods or Mods()
+        is_linear = batch.softcap is None and mods.is_additive and mods.kept is None
+        if is_linear and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
             config = dataclasses.replace(config, adds_statistics=True)
         (rows, heads, _), (_, columns), size = batch.q.shape, config.dq_block, batch.queries.size
         spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._core.problem import Pass, is_symbolic
+from jax_fa4._core.problem import Pass, Problem, is_symbolic
 
 FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 
@@ -38,7 +38,8 @@ class Operand:
     # sequences or pages, if the keys have them.
     logical_axes: tuple[LogicalAxis, ...]
     # What it is cast to. "ids" keep their integer dtype, since only their equality matters.
-    dtype: Literal["own", "float32", "int32", "ids"] = "own"
+    # A "narrow" one keeps its dtype if kernels can load that, and otherwise takes 32 bits.
+    dtype: Literal["own", "float32", "int32", "ids", "narrow", "bool"] = "own"
     passes: tuple[Pass, ...] = (Pass.FORWARD, Pass.BACKWARD)  # that read it
     differentiable: bool = False  # its gradient, "d" and its name, shares this row
     padding: float = 0.0  # what a result holds there
@@ -46,6 +47,14 @@ class Operand:
     # `Batch`. Every other operand is flattened by its axes, and reaches the kernels by its name.
     is_metadata: bool = False
     is_argument: bool = True  # if not, the library makes it
+    # Such an operand is read only through the problem's `Mods`. Its gradient is returned if they
+    # list it as learned, in float32 and in the operand's own shape.
+    is_read_by_mods: bool = False
+
+    @property
+    def is_per_token(self) -> bool:
+        """Whether it has one value for each query, or each key."""
+        return self.logical_axes in (("row",), ("key",))
 
     @property
     def is_per_head(self) -> bool:
@@ -57,37 +66,60 @@ def _metadata(*logical_axes: LogicalAxis, **fields: Any) -> Operand:
     return Operand(logical_axes, **{"dtype": "int32", "is_metadata": True, **fields})
 
 
+def _for_mods(dtype: Any, *logical_axes: LogicalAxis, **fields: Any) -> Operand:
+    return Operand(logical_axes, dtype, is_read_by_mods=True, **fields)
+
+
+class _Table(dict[str, Operand]):
+    def __missing__(self, name: str) -> Operand:
+        if not name.startswith(CAPTURED):
+            raise KeyError(name)
+        return _WHOLE
+
+
+CAPTURED = "captured_"  # and a number: an array that a function closes over
+_WHOLE = _for_mods("narrow", is_argument=False)  # every device has all of it
 _BACKWARD = (Pass.BACKWARD,)
-TABLE = {
-    "q": Operand(("row", "head"), differentiable=True),
-    "k": Operand(("key", "kv_head"), differentiable=True),
-    "v": Operand(("key", "kv_head"), differentiable=True),
-    "k_scale": Operand(("key", "kv_head"), "float32"),
-    "v_scale": Operand(("key", "kv_head"), "float32"),
-    # The backward pass finds all that it needs of the sinks in lse.
-    "sinks": Operand(("head",), "float32", passes=(Pass.FORWARD,), differentiable=True),
-    "out": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
-    "lse": Operand(("row", "head"), passes=_BACKWARD, padding=-math.inf, is_argument=False),
-    "dout": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
-    "dlse": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
-    "cu_seqlens_q": _metadata(),
-    "cu_seqlens_k": _metadata(),
-    "seqused_q": _metadata(),
-    "seqused_k": _metadata(),
-    "page_table": _metadata(),
-    "key_start": _metadata("row"),  # this and the next are `key_ranges`
-    "key_end": _metadata("row"),
-    "segment_ids": _metadata("key", dtype="ids"),  # a row's segment may start at any key
-    # Where this device's arrays lie in the user's: each dense row's number, and a shard's origin.
-    "batch_index": _metadata(is_argument=False),
-    "first_head": _metadata(is_argument=False),
-    "first_row": _metadata(is_argument=False),
-}
+TABLE = _Table(
+    {
+        "q": Operand(("row", "head"), differentiable=True),
+        "k": Operand(("key", "kv_head"), differentiable=True),
+        "v": Operand(("key", "kv_head"), differentiable=True),
+        "k_scale": Operand(("key", "kv_head"), "float32"),
+        "v_scale": Operand(("key", "kv_head"), "float32"),
+        # The backward pass finds all that it needs of the sinks in lse.
+        "sinks": Operand(("head",), "float32", passes=(Pass.FORWARD,), differentiable=True),
+        "out": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+        "lse": Operand(("row", "head"), passes=_BACKWARD, padding=-math.inf, is_argument=False),
+        "dout": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+        "dlse": Operand(("row", "head"), passes=_BACKWARD, is_argument=False),
+        "cu_seqlens_q": _metadata(),
+        "cu_seqlens_k": _metadata(),
+        "seqused_q": _metadata(),
+        "seqused_k": _metadata(),
+        "page_table": _metadata(),
+        "key_start": _metadata("row"),  # this and the next are `key_ranges`
+        "key_end": _metadata("row"),
+        "segment_ids": _metadata("key", dtype="ids"),  # a row's segment may start at any key
+        # Where this device's arrays lie in the user's: a dense row's number, a shard's origin.
+        "batch_index": _metadata(is_argument=False),
+        "first_head": _metadata(is_argument=False),
+        "first_row": _metadata(is_argument=False),
+        "bias": _for_mods("narrow", "head", "row"),
+        "mask": _for_mods("bool", "head", "row"),
+        "kept": _for_mods("bool", "head", "row"),  # by dropout, where the caller has drawn that
+        "q_positions": _for_mods("int32", "row", is_argument=False),
+        "k_positions": _for_mods("int32", "key", is_argument=False),
+        "q_ids": _for_mods("int32", "row", is_argument=False),
+        "k_ids": _for_mods("int32", "key", is_argument=False),
+        **dict.fromkeys(("dropout_heads", "dropout_queries", "dropout_keys"), _WHOLE),
+    }
+)
 
 
 def row_of(name: str) -> Operand:
     """For an operand, or for its gradient."""
-    return TABLE.get(name) or TABLE[name.removeprefix("d")]
+    return TABLE[name if name in TABLE else name.removeprefix("d")]
 
 
 def has_symbolic_shapes(operands: Shapes) -> bool:
@@ -99,8 +131,17 @@ def mapped_shape(operands: Shapes) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:count] for x in operands.values()))
 
 
-def result_types(direction: Pass, operands: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
-    """What a pass returns. Every result has all the mapped elements."""
+def pool_shape(operands: Shapes) -> tuple[int, ...]:
+    """The mapped axes of the operands that lie in a pool of pages."""
+    count = operands["q"].ndim - 3
+    pool = (x for name, x in operands.items() if "key" in TABLE[name].logical_axes)
+    return jnp.broadcast_shapes(*(x.shape[:count] for x in pool))
+
+
+def result_types(
+    direction: Pass, problem: Problem, operands: Shapes
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a pass returns. All but the gradients of learned arrays have all mapped elements."""
     mapped = mapped_shape(operands)
     if direction is Pass.FORWARD:
         rows = (*mapped, *operands["q"].shape[-3:-1])
@@ -113,7 +154,7 @@ def result_types(direction: Pass, operands: Shapes) -> dict[str, jax.ShapeDtypeS
         f"d{name}": jax.ShapeDtypeStruct((*mapped, *x.shape[len(mapped) :]), x.dtype)
         for name, x in primals.items()
         if TABLE[name].differentiable and x.dtype not in FP8_DTYPES
-    }
+    } | {f"d{x}": jax.ShapeDtypeStruct(operands[x].shape, jnp.float32) for x in problem.learned}
 
 
 def logical_axes_of(name: str, shapes: Shapes) -> tuple[LogicalAxis, ...]:

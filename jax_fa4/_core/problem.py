@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_fa4._core.score_mod import ScoreMod
+from jax_fa4._core.mods import Mods
 
 # Rows and window sides stay below this, so that a position plus a window side fits an int32.
 MAX_ROWS = 2**30
@@ -20,7 +20,9 @@ class Problem:
 
     scale: float
     window: tuple[int | None, int | None] = (None, None)  # causal is a right side of 0
-    score_mod: ScoreMod | None = None
+    softcap: float | None = None  # from 2^-64 to 2^64
+    mods: Mods | None = None
+    queries_are_last: bool = False  # whether `mods` count a query from its sequence's first key
     deterministic: bool = False
     balance_shards: bool = False
     backend: str = "auto"
@@ -30,8 +32,8 @@ class Problem:
     unsharded_rows: int | None = None
 
     @property
-    def reads_indices(self) -> bool:
-        return self.score_mod is not None and self.score_mod.function.reads_indices
+    def learned(self) -> tuple[str, ...]:
+        return () if self.mods is None else self.mods.learned
 
 
 class Pass(enum.Enum):

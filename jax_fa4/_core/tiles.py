@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 Int = Any  # a Python integer, a JAX array or a DSL register
 
 RECORD_WORDS = 16  # a table row is a `Schedule`, then a tile, then zeros
+WORD_BLOCKS = 32
+P_EXPONENT = 14  # in float16, the backward kernels carry P times 2 to this power
 PANEL_COLUMNS = 64  # of 16-bit values: the 128 bytes that shared memory's swizzle spans
 
 
@@ -41,6 +43,8 @@ class QueryTile(NamedTuple):
     end: Int
     full_start: Int  # every real row sees all of [full_start, full_end)
     full_end: Int
+    position: Int = 0  # the first one's place in its sequence
+    listed_blocks: Int = 0  # with a block list, how many of the blocks in [start, end) it has
 
     def overlaps(self, first_key: Int, keys: int) -> Int:
         return (self.start < first_key + keys) & (first_key < self.end)
@@ -49,13 +53,28 @@ class QueryTile(NamedTuple):
         return (first_key < self.full_start) | (first_key + keys > self.full_end)
 
 
+class BlockWord(NamedTuple):
+    """32 blocks of a query tile's block list. Blocks count from the sequence's first key."""
+
+    seen: Int  # a bit for each block that the tile visits
+    partial: Int  # and for each in which the mask must be evaluated
+    before: Int  # the blocks seen in earlier words
+    count: Int  # and in this one
+
+
+class KeyBlock(NamedTuple):
+    first_key: Int
+    is_partial: Int = None  # by the block list, if there is one
+
+
 @dataclass(frozen=True)
 class KeyBlocks:
-    """The blocks of keys that a query tile visits, in order, each named by its first key.
+    """The blocks of keys that a query tile visits, in order.
 
     Every role of a forward or decode kernel takes its trips from here and from nowhere else: roles
-    that disagreed on them would wait for each other for ever. A role counts (`count`, `first_key`)
-    or follows (`includes`, `after`), whichever needs fewer of its registers.
+    that disagreed on them would wait for each other for ever. A role counts (`count`, `nth`) or
+    follows a cursor (`start`, `includes`, `after`, `at`), whichever needs fewer of its registers.
+    `common.block_list` has the form for a mask that is no interval.
     """
 
     queries: QueryTile
@@ -76,14 +95,17 @@ class KeyBlocks:
     def has_several(self) -> Int:
         return self.end - self.start > self.size
 
-    def first_key(self, index: Int) -> Int:
-        return self.start + index * self.size
+    def nth(self, index: Int) -> KeyBlock:
+        return self.at(self.start + index * self.size)
 
-    def after(self, first_key: Int) -> Int:
-        return first_key + self.size
+    def at(self, cursor: Int) -> KeyBlock:
+        return KeyBlock(cursor)
 
-    def includes(self, first_key: Int) -> Int:
-        return first_key < self.end
+    def after(self, cursor: Int) -> Int:
+        return cursor + self.size
+
+    def includes(self, cursor: Int) -> Int:
+        return cursor < self.end
 
     def keys_to_load(self, first_key: Int) -> Int:
         """May exceed the block. Keys past it are padding or another sequence's, and read as 0."""

@@ -15,9 +15,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float16, Float32, Int32, Int64, Numeric, const_expr
 
-from jax_fa4._core.tiles import QueryTile
-from jax_fa4._kernels.common.float16_range import P_EXPONENT
-from jax_fa4._kernels.common.scheduler import read_tile
+from jax_fa4._core.mods import LARGEST_LSE
+from jax_fa4._core.tiles import P_EXPONENT, QueryTile
+from jax_fa4._kernels.common.scheduler import read_query_tile
 from jax_fa4._kernels.common.softmax import LOG2_E
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -46,6 +46,7 @@ def launch(
     *,
     tile_rows: int,
     value_width: int,
+    has_mods: bool,
     counter: cute.Tensor,
     dq_semaphores: cute.Tensor,
     dkv_semaphores: cute.Tensor,
@@ -53,19 +54,21 @@ def launch(
 ) -> None:
     arrays = Arrays(counters=(counter, dq_semaphores, dkv_semaphores), **others)
     tiles, heads = arrays.statistics.shape[:2]
-    backward_preprocess(arrays, tile_rows, value_width).launch(
+    backward_preprocess(arrays, tile_rows, value_width, has_mods).launch(
         grid=(tiles * heads, 1, 1), block=(_THREADS, 1, 1), stream=stream
     )
 
 
 @cute.kernel
-def backward_preprocess(arrays: Arrays, tile_rows: Constexpr, value_width: Constexpr) -> None:
+def backward_preprocess(
+    arrays: Arrays, tile_rows: Constexpr, value_width: Constexpr, has_mods: Constexpr
+) -> None:
     thread, ctas = cute.arch.thread_idx()[0], cute.arch.grid_dim()[0]
     # In reverse, so that the rows that the main kernel reads first are the last to enter L2.
     cta = ctas - 1 - cute.arch.block_idx()[0]
     heads = arrays.statistics.shape[1]
     index, head = cta // heads, cta % heads
-    tile = read_tile("global.nc", ptx.address_of(arrays.query_table, index), QueryTile)
+    tile = read_query_tile(arrays.query_table, index, head)
 
     rows = _rows_of(thread, tile_rows)
     loaded = _load_rows(arrays, tile, head, rows, value_width)
@@ -78,7 +81,12 @@ def backward_preprocess(arrays: Arrays, tile_rows: Constexpr, value_width: Const
     if row_lane < len(rows):
         row, delta = thread // _ROW_LANES + row_lane * _ROWS_AT_ONCE, _pick(deltas, row_lane)
         lse_log2 = Float32(math.inf)
-        if arrays.intervals[index, row, 1] > 0:  # the end of the row's keys
+        has_keys = arrays.intervals[index, row, 1] > 0  # the end of the row's keys
+        if const_expr(has_mods):  # they may have masked all of those
+            if has_keys:
+                lse = arrays.lse[tile.row + row, head]
+                has_keys = ~((lse < -LARGEST_LSE) | (lse > LARGEST_LSE))
+        if has_keys:
             lse_log2 = arrays.lse[tile.row + row, head] * LOG2_E
             if const_expr(dtype is Float16):
                 lse_log2 -= P_EXPONENT

@@ -1,1 +1,1 @@
-"""The functions that can modify scores, each written once for every backend."""
+"""Turns score and mask functions, and the arguments that are special cases of them, into `Mods`."""

@@ -7,8 +7,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._core.mods import Mods
 from jax_fa4._core.operands import FP8_DTYPES, Operands, row_of
-from jax_fa4._core.score_mod import Indices, ScoreMod
 from jax_fa4._plan.scans import count_up_to
 
 _STATIC = {"static": True}
@@ -59,11 +59,11 @@ class Batch:
     slots or pages, or Tk. A paged cache has `page_table`: `k` and `v` are then the pool, with
     `pages * page_size` rows, and `keys` describes the table's rows.
 
-    Under `jit` the scale, the score function's unit and the window's sides are traced, so layers
+    Under `jit` the scale, the softcap and the window's sides are traced, so layers
     that differ only in those share the function's trace and its code.
     """
 
-    operands: Operands  # all but the metadata, which the other fields stand for
+    operands: Operands  # all but those that the other fields stand for
     queries: Slots
     keys: Slots
     scale: float
@@ -74,9 +74,13 @@ class Batch:
     documents: tuple[jax.Array, jax.Array] | None = None
     page_table: jax.Array | None = None  # int32 [N, max_pages], clamped into the pool
     page_size: int | None = dataclasses.field(default=None, metadata=_STATIC)
-    score_mod: ScoreMod | None = None
-    # If that reads indices, int32 [N] each: the user's for a slot's first query, key and head.
-    origins: Indices | None = None
+    softcap: float | None = None
+    # In a backend's own indices. Each array that they read has one axis for its mapped elements or,
+    # if it has a value for each token, is flat.
+    mods: Mods | None = dataclasses.field(default=None, metadata=_STATIC)
+    mod_arrays: Operands = dataclasses.field(default_factory=dict)
+    # int32 [N]: the index that the user's functions know each slot's first query by, if not 0.
+    first_queries: jax.Array | None = None
     deterministic: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
@@ -97,6 +101,11 @@ class Batch:
         return self.q.shape[1] // self.k.shape[1]
 
     @property
+    def lists_blocks(self) -> bool:
+        """Whether a query's keys may be other than an interval."""
+        return self.mods is not None and self.mods.visible is not None
+
+    @property
     def is_fp8(self) -> bool:
         return self.k.dtype in FP8_DTYPES
 
@@ -110,7 +119,7 @@ class Batch:
     def key_intervals(self, rows: jax.Array, sequences: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The keys `[start, end)` that each of q's `rows` sees, counted within its sequence.
 
-        This is the whole mask. `sequences` holds each row's slot and broadcasts against `rows`.
+        Only `mods` mask more. `sequences` holds each row's slot and broadcasts against `rows`.
         A row that sees nothing, as padding and rows past the slot do, gets `(0, 0)`.
         """
         position = rows - self.queries.offsets[sequences]

@@ -22,7 +22,8 @@ _SHORTEST = 128  # before a shorter document, the partial tile of a cut costs mo
 def split_at_documents(batch: Batch) -> Batch:
     """The same problem, with each row cut before the long documents in it."""
     size = batch.queries.size
-    if batch.documents is None or size is None or size <= _SPACING:
+    # Mods count keys from the start of the row, and their loads are faster on aligned blocks.
+    if batch.documents is None or size is None or size <= _SPACING or batch.mods is not None:
         return batch
     return dataclasses.replace(batch, documents=None, **_split(batch))
 
@@ -45,14 +46,9 @@ def _split(batch: Batch) -> dict[str, Any]:
     )
     slot_start = jnp.where(later <= jnp.arange(size), later, earlier).ravel()
     assert batch.key_start is not None and batch.key_end is not None
-    origins = batch.origins
-    if origins is not None:
-        origins = jax.tree.map(lambda x: jnp.repeat(x, cuts.shape[1]), origins)
-        origins = origins._replace(query=cuts.ravel(), key=cuts.ravel())
     return {
         "queries": slots,
         "keys": slots,
         "key_start": batch.key_start - slot_start,
         "key_end": jnp.maximum(batch.key_end, slot_start) - slot_start,
-        "origins": origins,
     }

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fa4._core.operands import TABLE, Operands, mapped_shape
+from jax_fa4._core.operands import TABLE, Operands, mapped_shape, pool_shape
 from jax_fa4._core.problem import Problem, is_symbolic
-from jax_fa4._core.score_mod import Indices
 from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._plan.localize import with_mods
 from jax_fa4._plan.row_shard import narrow_to_shard
 from jax_fa4._plan.scans import run_bounds, running_max
 
@@ -32,10 +32,12 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
     """
     paged, queries = "page_table" in operands, query_slots(problem, operands)
     segments = _segment_ranges(operands, queries) if "segment_ids" in operands else None
+    keys = _key_slots(operands)
+    own = (x for x in operands if not (TABLE[x].is_metadata or TABLE[x].is_read_by_mods))
     batch = Batch(
-        operands={x: _flat(x, operands) for x in operands if not TABLE[x].is_metadata},
+        operands={x: _flat(x, operands) for x in own},
         queries=queries,
-        keys=_key_slots(operands),
+        keys=keys,
         scale=problem.scale,
         window=problem.window,
         key_start=segments and segments[0],
@@ -43,14 +45,15 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         documents=None if operands.keys() & _LENGTHS else segments,
         page_table=_page_table(operands) if paged else None,
         page_size=operands["k"].shape[-3] if paged else None,
-        score_mod=problem.score_mod,
-        origins=_origins(operands, queries) if problem.reads_indices else None,
+        softcap=problem.softcap,
+        first_queries=keys.used - queries.used if problem.queries_are_last else None,
         deterministic=problem.deterministic,
     )
     if problem.unsharded_rows is not None:
         elements, first_row = math.prod(mapped_shape(operands)), operands["first_row"].reshape(())
         batch = narrow_to_shard(batch, elements, problem.unsharded_rows, first_row)
-    return _within_key_ranges(batch, operands)
+    batch = _within_key_ranges(batch, operands)
+    return batch if problem.mods is None else with_mods(batch, problem.mods, operands)
 
 
 def query_slots(problem: Problem, operands: Operands) -> Slots:
@@ -80,7 +83,7 @@ def _flat_keys(name: str, operands: Operands) -> jax.Array:
     """With a row for each key or, if that says as much, for each sequence or page, or for all."""
     array, k = operands[name], operands["k"]
     # Elements that share a pool of pages must not each get a copy of it.
-    mapped = _pool_shape(operands) if "page_table" in operands else mapped_shape(operands)
+    mapped = pool_shape(operands) if "page_table" in operands else mapped_shape(operands)
     *blocks, rows = (*mapped, *k.shape[len(mapped) : -2])
     given, rest = array.shape[: k.ndim - 2], array.shape[k.ndim - 2 :]
     if name in ("k", "v") or math.prod(given) != 1:
@@ -147,32 +150,14 @@ def _key_slots(operands: Operands) -> Slots:
     return Slots(jnp.asarray(offsets.astype(np.int32)), used, None)
 
 
-def _pool_shape(operands: Operands) -> tuple[int, ...]:
-    """The mapped axes of the operands that lie in a pool of pages."""
-    count = operands["q"].ndim - 3
-    pool = (x for name, x in operands.items() if "key" in TABLE[name].logical_axes)
-    return jnp.broadcast_shapes(*(x.shape[:count] for x in pool))
-
-
 def _page_table(operands: Operands) -> jax.Array:
-    table, pools, pages = operands["page_table"], _pool_shape(operands), operands["k"].shape[-4]
+    table, pools, pages = operands["page_table"], pool_shape(operands), operands["k"].shape[-4]
     first_pages = _numpy_for(*pools, pages).arange(math.prod(pools), dtype=np.int32) * pages
     first_pages = first_pages.reshape(pools + (1,) * (table.ndim - len(pools)))
     table = _by_element(jnp.clip(table, 0, pages - 1) + first_pages, mapped_shape(operands))
     if "cu_seqlens_q" in operands:
         table = _after_gap(table)
     return table.reshape(-1, table.shape[-1])
-
-
-def _origins(operands: Operands, queries: Slots) -> Indices:
-    mapped, zeros = mapped_shape(operands), jnp.zeros(queries.count, jnp.int32)
-    batch = zeros
-    if "batch_index" in operands:
-        batch = _by_element(operands["batch_index"], mapped)
-    elif "cu_seqlens_q" in operands:  # the caller's slots come after the empty one
-        batch = jnp.arange(queries.count, dtype=jnp.int32) % operands["cu_seqlens_q"].shape[-1] - 1
-    head = zeros + operands["first_head"].ravel() if "first_head" in operands else zeros
-    return Indices(batch, head, query=zeros, key=zeros)
 
 
 def _within_key_ranges(batch: Batch, operands: Operands) -> Batch:

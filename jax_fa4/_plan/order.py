@@ -126,5 +126,11 @@ def heads_within(row_budget: int, reaches: jax.Array, lengths: jax.Array | None)
     return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
 
 
+def heads_to_cover(work: jax.Array, sequences: int, sms: int) -> jax.Array:
+    """How many heads keep the other SMs busy while the heaviest tile runs, as a sink's does."""
+    each_head = jnp.maximum(work.sum(dtype=jnp.float32) / sequences, 1)
+    return jnp.ceil(work.max() / each_head * sms / 2).astype(jnp.int32)
+
+
 def with_sections(schedule: Schedule, section_heads: jax.Array, heads: int) -> Schedule:
     return schedule._replace(section_heads=jnp.minimum(section_heads, schedule.sequences * heads))

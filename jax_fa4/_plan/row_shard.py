@@ -31,6 +31,7 @@ def narrow_to_shard(whole: Batch, elements: int, total: int, first_row: jax.Arra
         (local_end - local_start).ravel(),
         None if whole.queries.size is None else count,
     )
+    skipped = (local_start - start).ravel()
     return dataclasses.replace(
         whole,
         queries=queries,
@@ -38,5 +39,5 @@ def narrow_to_shard(whole: Batch, elements: int, total: int, first_row: jax.Arra
         key_start=key_start,
         key_end=key_end,
         documents=None,
-        origins=whole.origins and whole.origins._replace(query=(local_start - start).ravel()),
+        first_queries=skipped if whole.first_queries is None else whole.first_queries + skipped,
     )

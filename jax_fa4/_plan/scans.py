@@ -22,10 +22,11 @@ def all_pairs_win(elements: int, partners: int) -> bool:
 
 
 def running_total(values: jax.Array) -> jax.Array:
-    """The cumulative sum of an int32 vector."""
-    if len(values) > _ALL_PAIRS_LIMIT:
-        return jnp.cumsum(values, dtype=jnp.int32)
-    return jnp.where(jnp.tri(len(values), dtype=bool), values, 0).sum(axis=1, dtype=jnp.int32)
+    """The cumulative sum of int32 `values` along the last axis."""
+    length = values.shape[-1]
+    if not all_pairs_win(values.size, length) or length > _ALL_PAIRS_LIMIT:
+        return jnp.cumsum(values, axis=-1, dtype=jnp.int32)
+    return jnp.where(jnp.tri(length, dtype=bool), values[..., None, :], 0).sum(-1, dtype=jnp.int32)
 
 
 def running_max(values: jax.Array) -> jax.Array:
@@ -65,16 +66,16 @@ def run_bounds(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _run_bounds_by_rows(ids)
     words = _run_start_words(ids)
     origins = jnp.arange(words.shape[1], dtype=jnp.int32) * _WORD
-    last = running_max(jnp.where(words != 0, origins + _highest_bit(words), 0))
-    first = jnp.where(words != 0, origins + _lowest_bit(words), length)
+    last = running_max(jnp.where(words != 0, origins + highest_bit(words), 0))
+    first = jnp.where(words != 0, origins + lowest_bit(words), length)
     first = -running_max(-first[:, ::-1])[:, ::-1]
     # The first word and the last both hold a start, so what rolls around is never selected.
     before, after = jnp.roll(last, 1, 1)[..., None], jnp.roll(first, -1, 1)[..., None]
 
     up_to_row = jnp.uint32(2**_WORD - 1) >> jnp.arange(_WORD, dtype=jnp.uint32)[::-1]
     behind, ahead = words[..., None] & up_to_row, words[..., None] & ~up_to_row
-    start = jnp.where(behind != 0, origins[:, None] + _highest_bit(behind), before)
-    end = jnp.where(ahead != 0, origins[:, None] + _lowest_bit(ahead), after)
+    start = jnp.where(behind != 0, origins[:, None] + highest_bit(behind), before)
+    end = jnp.where(ahead != 0, origins[:, None] + lowest_bit(ahead), after)
     return start.reshape(rows, -1)[:, :length], end.reshape(rows, -1)[:, :length]
 
 
@@ -84,6 +85,17 @@ def _run_bounds_by_rows(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, 1), row, 0), axis=1)
     ends = jnp.where(ids != jnp.roll(ids, -1, 1), row + 1, jnp.int32(ids.shape[1]))
     return start, lax.cummin(ends, axis=1, reverse=True)
+
+
+def extent(
+    flags: jax.Array, numbers: jax.Array, none: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Along axis 1: the least and the greatest of the flagged `numbers`, and how many there are."""
+    return (
+        jnp.where(flags, numbers, none).min(axis=1),
+        jnp.where(flags, numbers, -1).max(axis=1),
+        flags.sum(axis=1, dtype=jnp.int32),
+    )
 
 
 def covering_ranges(
@@ -121,9 +133,9 @@ def _run_start_words(ids: jax.Array) -> jax.Array:
     return jnp.sum(bits << jnp.arange(_WORD, dtype=jnp.uint32), axis=-1, dtype=jnp.uint32)
 
 
-def _highest_bit(words: jax.Array) -> jax.Array:
+def highest_bit(words: jax.Array) -> jax.Array:
     return _WORD - 1 - lax.clz(words).astype(jnp.int32)
 
 
-def _lowest_bit(words: jax.Array) -> jax.Array:
+def lowest_bit(words: jax.Array) -> jax.Array:
     return lax.population_count(~words & (words - 1)).astype(jnp.int32)

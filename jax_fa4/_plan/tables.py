@@ -7,23 +7,29 @@ So such steps have two forms, which give the same tables.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._core.split_kv import block_count
 from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule
-from jax_fa4._plan import order, scans
+from jax_fa4._plan import block_lists, order, scans
 from jax_fa4._plan.batch import Batch, Slots
 from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.scans import covering_ranges
+from jax_fa4._plan.sorting import Tiles
 
 _NEVER = 2**31 - 1
+Tile = TypeVar("Tile", QueryTile, KeyTile)
 
 
 class QueryPlan(NamedTuple):
+    """Under a mask that varies by head, each table has an axis of heads before its last."""
+
     table: jax.Array  # int32 [tiles, RECORD_WORDS]: a Schedule and a QueryTile
     intervals: jax.Array  # int32 [tiles, tile rows, 2]: each row's keys, as `Batch.key_intervals`
+    block_words: jax.Array | None = None  # as `BlockLists.words`, if the batch lists its blocks
 
 
 class BackwardPlan(NamedTuple):
@@ -46,28 +52,43 @@ class _Cut(NamedTuple):
         """In `others`, of each tile's sequence. None where all tiles share one schedule."""
         return None if isinstance(self.schedule.tiles, int) else others.used[self.sequence]
 
+    def partners(self, sequences: jax.Array) -> jax.Array:
+        """Rows of this cut's table, `[len(sequences) or 1, n]`, with all of each sequence's."""
+        if isinstance(per_sequence := self.schedule.tiles, int):
+            return sequences[:, None] * per_sequence + jnp.arange(per_sequence, dtype=jnp.int32)
+        return jnp.arange(self.row.size, dtype=jnp.int32)[None]
 
-@jax.jit(static_argnames=("tuning", "tile_rows", "key_alignment"))
-def plan_forward(batch: Batch, tuning: Tuning, tile_rows: int, key_alignment: int = 1) -> QueryPlan:
+
+@jax.jit(static_argnames=("tuning", "tile_rows", "block_keys", "key_alignment"))
+def plan_forward(
+    batch: Batch, tuning: Tuning, tile_rows: int, block_keys: int, key_alignment: int = 1
+) -> QueryPlan:
     """Query tiles for a forward kernel. Each one's `start` is a multiple of `key_alignment`."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
-    tiles, intervals = _query_tiles(batch, cut, tile_rows)
-    tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
+    tiles, intervals = _query_tiles(batch, cut, tile_rows, key_alignment)
+    reaches, words = tiles.end - tiles.start, None
+    if batch.lists_blocks:
+        words, tiles = _list_blocks(batch, tiles, tile_rows, block_keys)
+        reaches = tiles.listed_blocks.max(axis=1) * block_keys
     key_bytes = (batch.k.shape[2] + batch.v.shape[2]) * batch.k.dtype.itemsize
-    kv_heads = order.heads_within(
-        tuning.forward_l2_bytes // key_bytes, tiles.end - tiles.start, cut.lengths(batch.keys)
-    )
+    row_budget = tuning.forward_l2_bytes // key_bytes
+    kv_heads = order.heads_within(row_budget, reaches, cut.lengths(batch.keys))
     schedule = order.with_sections(cut.schedule, kv_heads * batch.group, batch.q.shape[1])
-    return QueryPlan(_table(schedule, tiles), intervals)
+    return QueryPlan(_table(schedule, tiles), intervals, words)
 
 
-@jax.jit(static_argnames=("tile_rows", "key_alignment"))
-def plan_decode(batch: Batch, tile_rows: int, key_alignment: int) -> tuple[QueryPlan, QueryTile]:
-    """The same tiles, also as arrays, in no order of work: a decode kernel divides their keys."""
+@jax.jit(static_argnames=("tile_rows", "block_keys", "key_alignment"))
+def plan_decode(
+    batch: Batch, tile_rows: int, block_keys: int, key_alignment: int
+) -> tuple[QueryPlan, jax.Array]:
+    """The same tiles, in no order of work, and their blocks, which a decode kernel divides."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
-    tiles, intervals = _query_tiles(batch, cut, tile_rows)
-    tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
-    return QueryPlan(_table(Schedule(0, 0, 0, 0), tiles), intervals), tiles
+    tiles, intervals = _query_tiles(batch, cut, tile_rows, key_alignment)
+    blocks, words = block_count(tiles, block_keys), None
+    if batch.lists_blocks:
+        words, tiles = _list_blocks(batch, tiles, tile_rows, block_keys, heads_share=True)
+        blocks = tiles.listed_blocks[:, 0]
+    return QueryPlan(_table(Schedule(0, 0, 0, 0), tiles), intervals, words), blocks
 
 
 @jax.jit(static_argnames=("tuning", "query_rows", "key_rows", "heads_per_work_tile"))
@@ -79,9 +100,13 @@ def plan_backward(
     cut = _cut(batch.keys, batch.k.shape[0], key_rows)
     queries, intervals = _query_tiles(batch, query_cut, query_rows)
 
-    partners = queries.row.size if batch.queries.size is None else query_cut.schedule.tiles
-    if scans.all_pairs_win(cut.row.size, partners):
-        visitors = _visitors_by_pairs(queries, query_cut, cut, key_rows)
+    partners, words = query_cut.partners(cut.sequence), None
+    is_own = query_cut.sequence[partners] == cut.sequence[:, None]
+    if batch.lists_blocks:
+        words, queries = _list_blocks(batch, queries, query_rows, key_rows)
+        visitors = block_lists.visitors(words, partners, is_own, cut.position // key_rows)
+    elif scans.all_pairs_win(cut.row.size, partners.shape[1]):
+        visitors = _visitors_by_pairs(queries, partners, is_own, cut, key_rows)
     else:
         visitors = _visitors_by_ranges(queries, cut, key_rows)
     keys = KeyTile(
@@ -91,35 +116,41 @@ def plan_backward(
     # Each query costs its row of q, of dO and of dQ's float32 accumulator.
     query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_work_tile
     budget = tuning.deterministic_l2_bytes if batch.deterministic else tuning.backward_l2_bytes
+    work = keys.query_tiles.reshape(len(cut.row), -1).max(axis=1)
     sections = order.heads_within(
-        budget // query_bytes, keys.query_tiles * query_rows, cut.lengths(batch.queries)
+        budget // query_bytes, work * query_rows, cut.lengths(batch.queries)
     )
+    if batch.lists_blocks:
+        sections = jnp.maximum(sections, order.heads_to_cover(work, batch.keys.count, tuning.sms))
     schedule = order.with_sections(cut.schedule, sections, batch.q.shape[1] // heads_per_work_tile)
-    if batch.key_start is not None and batch.keys.size is not None:
+    if batch.key_start is not None and batch.keys.size is not None and not batch.lists_blocks:
         keys = order.ending_on_light_tiles(keys, schedule, tuning.sms)
     return BackwardPlan(
-        QueryPlan(_table(query_cut.schedule, queries), intervals), _table(schedule, keys)
+        QueryPlan(_table(query_cut.schedule, queries), intervals, words), _table(schedule, keys)
     )
+
+
+def tiles_of(table: jax.Array, kind: type[Tile]) -> Tile:
+    """The tiles in a table, as those of its first head."""
+    records = table.reshape(len(table), -1)
+    return kind(*records.T[len(Schedule._fields) :][: len(kind._fields)])
+
+
+def _list_blocks(
+    batch: Batch, tiles: QueryTile, tile_rows: int, block_keys: int, heads_share: bool = False
+) -> block_lists.BlockLists:
+    cut = _cut(batch.keys, batch.k.shape[0], block_keys)
+    keys = Tiles(cut.sequence, cut.position, cut.rows, block_keys)
+    return block_lists.list_blocks(batch, tiles, tile_rows, keys, cut.first_tiles, heads_share)
 
 
 def _visitors_by_pairs(
-    queries: QueryTile, query_cut: _Cut, cut: _Cut, key_rows: int
+    queries: QueryTile, partners: jax.Array, is_own: jax.Array, cut: _Cut, key_rows: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each key tile, the first and the last query tile that overlap it, and how many do."""
-    if isinstance(per_sequence := query_cut.schedule.tiles, int):
-        within = jnp.arange(per_sequence, dtype=jnp.int32)
-        candidates = cut.sequence[:, None] * per_sequence + within
-    else:
-        candidates = jnp.arange(queries.row.size, dtype=jnp.int32)[None]
-    others = QueryTile(*(field[candidates] for field in queries))
-    overlaps = (others.sequence == cut.sequence[:, None]) & others.overlaps(
-        cut.position[:, None], key_rows
-    )
-    return (
-        jnp.where(overlaps, candidates, queries.row.size).min(axis=1),
-        jnp.where(overlaps, candidates, -1).max(axis=1),
-        overlaps.sum(axis=1, dtype=jnp.int32),
-    )
+    others = QueryTile(*(field[partners] for field in queries))
+    overlaps = is_own & others.overlaps(cut.position[:, None], key_rows)
+    return scans.extent(overlaps, partners, queries.row.size)
 
 
 def _visitors_by_ranges(
@@ -157,7 +188,9 @@ def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
     return _Cut(sequence, position, row, rows, slot_rows, schedule, first_tiles)
 
 
-def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, jax.Array]:
+def _query_tiles(
+    batch: Batch, cut: _Cut, tile_rows: int, key_alignment: int = 1
+) -> tuple[QueryTile, jax.Array]:
     within = jnp.arange(tile_rows, dtype=jnp.int32)
     start, end = batch.key_intervals(cut.row[:, None] + within, cut.sequence[:, None])
     is_real = within < cut.rows[:, None]
@@ -172,14 +205,24 @@ def _query_tiles(batch: Batch, cut: _Cut, tile_rows: int) -> tuple[QueryTile, ja
         end=hull_end,
         full_start=start.max(axis=1),
         full_end=jnp.minimum(jnp.where(is_real, end, _NEVER).min(axis=1), hull_end),
+        position=cut.position,
+        listed_blocks=jnp.zeros_like(cut.row),
     )
+    tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
+    if batch.mods is not None and batch.mods.score is not None:
+        # Padding has zeros for q, but a function can make anything of those, so it must be masked.
+        tiles = tiles._replace(full_end=jnp.where(cut.rows < tile_rows, 0, tiles.full_end))
     return tiles, jnp.stack([start, end], axis=-1)
 
 
 def _table(schedule: Schedule, tiles: QueryTile | KeyTile) -> jax.Array:
+    """A field is a number, `[tiles]`, or `[tiles, heads or 1]`."""
     # Selects fuse with their producers, where a concatenation would be a kernel of its own.
-    word = jnp.arange(RECORD_WORDS)
-    table = jnp.zeros((tiles.row.size, RECORD_WORDS), jnp.int32)
+    word, count = jnp.arange(RECORD_WORDS), len(tiles.row)
+    table = jnp.zeros((count, 1, RECORD_WORDS), jnp.int32)
     for place, field in enumerate((*schedule, *tiles)):
-        table = jnp.where(word == place, jnp.asarray(field, jnp.int32)[..., None], table)
-    return table
+        field = jnp.asarray(field, jnp.int32)
+        table = jnp.where(
+            word == place, field.reshape(count, -1, 1) if field.ndim else field, table
+        )
+    return table[:, 0] if table.shape[1] == 1 else table

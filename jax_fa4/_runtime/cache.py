@@ -62,7 +62,7 @@ def symbol_for(variant: Variant) -> str:
     """A C identifier that hashes everything that shapes the code, but for the CUDA version."""
     facts = (
         variant.describe(),
-        *map(_source_digest, sources.roots(variant)),
+        _source_digest(variant.kernel),
         toolkit.DSL_VERSION,
         platform.machine(),
         *(os.environ.get(name, "") for name in _CODEGEN_VARIABLES),
@@ -114,7 +114,7 @@ def _compile_once(variant: Variant, directory: Path, symbol: str) -> CompiledKer
         if kernel := _loaded.get((directory, symbol)) or _find(directory, symbol):
             return kernel
         kernel = _loaded[directory, symbol] = _compile(variant, symbol)
-        if any(map(sources.edited_since_import, sources.roots(variant))):
+        if sources.edited_since_import(variant.kernel):
             logger.warning("Not keeping %s: its source changed under this process", variant.name)
         else:
             _store(kernel, directory)

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import functools
 import hashlib
-import inspect
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jax_fa4._core.variant import Variant
-
 PACKAGE = Path(__file__).resolve().parents[1]
 _COMPILER = PACKAGE / "_kernels" / "compiler.py"
 _IMPORTED_AT = time.time()
-
-
-def roots(variant: Variant) -> list[str | Path]:
-    """The kernel, and the files of options that bring code of their own, as score functions do."""
-    kinds = (type(value) for _, value in variant.options if dataclasses.is_dataclass(value))
-    return [variant.kernel, *(Path(inspect.getfile(kind)) for kind in kinds)]
 
 
 def kernel_file(kernel: str | Path) -> Path:

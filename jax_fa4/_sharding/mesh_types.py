@@ -26,6 +26,11 @@ def reshard(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*entries)))
 
 
+def replicated(array: jax.Array) -> jax.Array:
+    """Whole along every Explicit axis, for code that has no sharding rules."""
+    return reshard(array, jax.typeof(array).sharding.update(spec=PartitionSpec()))
+
+
 def sharded_like(like: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with its inside left to XLA's partitioner and its results sharded as `like`.
 

@@ -55,10 +55,10 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
     given = {name: mesh_axes_of(name, types) for name in "qkv"}
     if mesh.manual_axes:
         given["q"] = _with_auto_axes_placed(mesh, given["q"], types)
-    division = Division.following(direction, operands, given, mesh.shape)
+    division = Division.following(direction, problem, operands, given, mesh.shape)
     if mesh.manual_axes or not mesh.auto_axes:
         return _over_known_axes(mesh, division, run, direction, problem, operands)
-    results = result_types(direction, operands)
+    results = result_types(direction, problem, operands)
     # With both kinds, the partitioner sees all axes, and we only state the results' types.
     return jax.sharding.auto_axes(
         functools.partial(_over_auto_axes, run, direction, problem),
@@ -93,7 +93,9 @@ def _over_known_axes(
         functools.partial(run_shard, division, run, direction, problem),
         mesh=mesh,
         in_specs=(specs,),
-        out_specs={name: division.spec(name) for name in result_types(direction, operands)},
+        out_specs={
+            name: division.spec(name) for name in result_types(direction, problem, operands)
+        },
         check_vma=False,
     )(placed)
     # Unchecked, the results may forget which of the caller's Manual axes they vary over.
@@ -132,7 +134,7 @@ def _over_auto_axes(
     partition = functools.partial(_partition, run, direction, problem)
     partitioned.def_partition(
         partition,
-        sharding_rule=_sharding_rule(direction, operands),
+        sharding_rule=_sharding_rule(direction, problem, operands),
         infer_sharding_from_operands=lambda *call: partition(*call)[2],  # for GSPMD, not Shardy
     )
     return partitioned(operands)
@@ -159,7 +161,7 @@ def _partition(
     """States the shardings that we require; XLA moves whatever has another."""
     (operands,) = arguments
     given = {name: mesh_axes_of(name, operands) for name in "qkv"}
-    division = Division.following(direction, operands, given, mesh.shape)
+    division = Division.following(direction, problem, operands, given, mesh.shape)
 
     def local(operands: Operands) -> Operands:
         with without_mesh():
@@ -168,7 +170,7 @@ def _partition(
     return mesh, local, _shardings(mesh, division, results), (_shardings(mesh, division, operands),)
 
 
-def _sharding_rule(direction: Pass, operands: Operands) -> SdyShardingRule:
+def _sharding_rule(direction: Pass, problem: Problem, operands: Operands) -> SdyShardingRule:
     """Lets shardings spread between axes of one logical axis and size.
 
     Query heads are not written as (KV heads x group): Shardy cannot split such a product among
@@ -186,4 +188,4 @@ def _sharding_rule(direction: Pass, operands: Operands) -> SdyShardingRule:
     def mappings(arrays: Shapes) -> tuple[ArrayMapping, ...]:
         return tuple(ArrayMapping(*factors(name, arrays[name])) for name in sorted(arrays))
 
-    return SdyShardingRule(mappings(operands), mappings(result_types(direction, operands)))
+    return SdyShardingRule(mappings(operands), mappings(result_types(direction, problem, operands)))

@@ -1,9 +1,10 @@
 """How a pass divides among devices, and what each of them then does.
 
-Mapped elements and heads are independent, so their shards need no communication. Two things do:
+Mapped elements and heads are independent, so their shards need no communication. Three things do:
 
 - With fewer KV heads than head shards, several devices read one KV head, and add up its gradient.
 - With the queries' rows sharded, each device gathers all keys and attends with its own rows.
+- Devices that share a bias or a captured array add up its gradient.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_fa4._core.jax_flags import default_promotion
+from jax_fa4._core.mods import HEAD
 from jax_fa4._core.operands import (
     LogicalAxis,
     Operands,
@@ -46,6 +48,7 @@ class Division:
     def following(
         cls,
         direction: Pass,
+        problem: Problem,
         operands: Shapes,
         given: Mapping[str, Mapping[LogicalAxis, MeshAxes]],
         mesh_shape: Mapping[str, int],
@@ -63,7 +66,7 @@ class Division:
         rows = axes.setdefault("row", ())
         key_axes = _dividing(k.get("key", ()), shapes["k"].shape[-3], mesh_shape)
         axes["key"] = rows if key_axes == rows else ()
-        division = cls({**shapes, **result_types(direction, shapes)}, mesh_shape, axes)
+        division = cls({**shapes, **result_types(direction, problem, shapes)}, mesh_shape, axes)
         if "row" in sizes:  # or there is no work
             _warn_of_gathers(division, given)
         return division
@@ -77,6 +80,9 @@ class Division:
         pairs = zip(axes, self.shapes[name].shape, strict=True)
         # Only an axis that broadcasts fails to divide.
         return PartitionSpec(*(() if size % self.count(names) else names for names, size in pairs))
+
+    def axes_of(self, name: str) -> set[str]:
+        return {axis for entry in self.spec(name) for axis in entry_axes(entry)}
 
     def split_axis(self, name: str, logical: LogicalAxis) -> int | None:
         """The axis of `name` that is this logical one, unless it broadcasts."""
@@ -115,7 +121,7 @@ def _warn_of_gathers(
 ) -> None:
     """Names each operand that is sharded along a mesh axis, but needed whole along it."""
     for name, axes in given.items():
-        kept = {axis for entry in division.spec(name) for axis in entry_axes(entry)}
+        kept = division.axes_of(name)
         # Sharded rows need all keys, however those arrive.
         kept |= set(axes.get("key", ())) & set(division.axes["row"])
         if gathered := sorted(x for x in _flat(axes) - kept if division.mesh_shape[x] > 1):
@@ -155,7 +161,7 @@ def run_shard(
         operands = lax.optimization_barrier(operands)
     kv_heads = _own_kv_heads(division, operands)
     local = {name: _key_operand(division, name, x, kv_heads) for name, x in operands.items()}
-    if problem.reads_indices and division.axes["head"]:
+    if problem.mods is not None and problem.mods.reads(HEAD) and division.axes["head"]:
         first_head = lax.axis_index(division.axes["head"]) * local["q"].shape[-2]
         local = _with_origin(local, "first_head", first_head)
     if division.count(division.axes["row"]) == 1:
@@ -168,6 +174,11 @@ def run_shard(
     for name in sorted(x for x in results if "key" in row_of(x).logical_axes):
         primal = operands[name.removeprefix("d")]
         results[name] = _key_gradient(division, results[name], primal, kv_heads)
+    for name in (f"d{x}" for x in problem.learned):
+        sharers = _flat(division.axes) - division.axes_of(name)
+        results[name] = lax.psum(
+            results[name], tuple(x for x in division.mesh_shape if x in sharers)
+        )
     return results
 
 

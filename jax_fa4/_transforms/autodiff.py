@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NoReturn
 
@@ -17,6 +18,9 @@ from jax_fa4._core.operands import FP8_DTYPES, TABLE, Operands
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._sharding.mesh_types import reshard, vary_like
 from jax_fa4._transforms import batching
+
+# The arrays that the backward pass reads and, as static keys, the names of those to differentiate.
+Residuals = tuple[Operands, dict[str, None]]
 
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
@@ -44,14 +48,15 @@ def _forward(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array
 
 def _forward_rule(
     problem: Problem, primals: dict[str, Any]
-) -> tuple[tuple[jax.Array, jax.Array], Operands]:
+) -> tuple[tuple[jax.Array, jax.Array], Residuals]:
     operands = {name: primal.value for name, primal in primals.items()}
-    _check_differentiable(operands, {name for name, x in primals.items() if x.perturbed})
+    wanted = {name for name, x in primals.items() if x.perturbed}
+    _check_differentiable(operands, wanted)
     choice.require_support(Pass.BACKWARD, problem, operands)
     out, lse = _forward(problem, operands)
     # Residuals are results of the caller's jit, where `debug_infs` would find an empty row's -inf.
     lse_bits = jax.lax.bitcast_convert_type(lse, jnp.int32)
-    return (out, lse), {**operands, "out": out, "lse": lse_bits}
+    return (out, lse), ({**operands, "out": out, "lse": lse_bits}, dict.fromkeys(wanted))
 
 
 def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
@@ -70,9 +75,11 @@ def _check_differentiable(operands: Operands, wanted: set[str]) -> None:
 
 
 def _backward_rule(
-    problem: Problem, saved: Operands, cotangents: tuple[Any, Any]
+    problem: Problem, residuals: Residuals, cotangents: tuple[Any, Any]
 ) -> tuple[dict[str, jax.Array | None]]:
-    dout, dlse = cotangents
+    (saved, perturbed), (dout, dlse) = residuals, cotangents
+    if problem.mods is not None:
+        problem = dataclasses.replace(problem, mods=problem.mods.learning(perturbed))
     operands = {name: x for name, x in saved.items() if Pass.BACKWARD in TABLE[name].passes}
     operands["lse"] = jax.lax.bitcast_convert_type(saved["lse"], jnp.float32)
     operands["dout"] = jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout
@@ -84,7 +91,7 @@ def _backward_rule(
     wanted: dict[str, jax.Array | None] = dict.fromkeys(saved.keys() - {"out", "lse"})
     for name, gradient in gradients.items():
         primal = name.removeprefix("d")
-        wanted[primal] = reshard(gradient, jax.typeof(saved[primal]).sharding)
+        wanted[primal] = reshard(gradient.astype(saved[primal].dtype), jax.typeof(saved[primal]).sharding)
     return (wanted,)
 
 

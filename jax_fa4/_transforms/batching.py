@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jax_fa4._backends import choice
@@ -20,8 +21,9 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands:
     def add_mapped_axis(
         size: int, mapped: list[dict[str, bool]], operands: Operands
     ) -> tuple[Operands, dict[str, bool]]:
-        del size
         operands = {name: x if mapped[0][name] else x[None] for name, x in operands.items()}
+        for name in problem.learned:  # each element gets its own gradient
+            operands[name] = jnp.broadcast_to(operands[name], (size, *operands[name].shape[1:]))
         results = run_pass(direction, problem, operands)
         return results, dict.fromkeys(results, True)
 

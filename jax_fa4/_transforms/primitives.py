@@ -22,20 +22,19 @@ from jax_fa4._sharding.mesh_types import without_mesh
 def bind(direction: Pass, problem: Problem, operands: Operands) -> Operands:
     """One pass over operands that are all on one device."""
     results = _PRIMITIVES[direction].bind(*operands.values(), problem=problem, names=(*operands,))
-    return dict(zip(result_types(direction, operands), results, strict=True))
+    return dict(zip(result_types(direction, problem, operands), results, strict=True))
 
 
 def _abstract_eval(
     direction: Pass, *avals: Any, problem: Problem, names: Sequence[str]
 ) -> list[jax.core.ShapedArray]:
-    del problem
     operands = dict(zip(names, avals, strict=True))
     _check_size(operands)
     q = operands["q"]  # Results vary over the same manual mesh axes as q.
     sharding = q.sharding.update(spec=PartitionSpec())
     return [
         q.update(shape=kind.shape, dtype=kind.dtype, weak_type=False, sharding=sharding)
-        for kind in result_types(direction, operands).values()
+        for kind in result_types(direction, problem, operands).values()
     ]
 
 

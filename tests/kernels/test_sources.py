@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from jax_fa4._backends.registry import KERNEL_NAMES
+from jax_fa4._core.mods import SCORE, Mods
 from jax_fa4._core.variant import Variant
-from jax_fa4._mods import softcap
 from jax_fa4._runtime import sources
 
 INTERNALS = "jax_fa4._kernels.hardware.dsl_internals"
@@ -21,9 +21,12 @@ def test_a_cache_key_hashes_no_other_architecture_and_no_host_code(backend, kern
     assert {file.parts[1] for file in files} & set(KERNEL_NAMES) == {backend}
 
 
-def test_a_cache_key_hashes_the_score_function():
-    variant = Variant("sm90.forward", "sm_90a", (("score_function", softcap.Tanh()),), (), ())
-    assert softcap.__file__ in map(str, sources.roots(variant))
+def test_a_cache_key_spells_out_the_score_function():
+    def text(slope):
+        mods = Mods(SCORE * slope)
+        return Variant("sm90.forward", "sm_90a", (("mods", mods),), (), ()).describe()
+
+    assert text(2.0) == text(2.0) != text(3.0)
 
 
 def test_only_one_file_uses_the_private_parts_of_the_dsl():

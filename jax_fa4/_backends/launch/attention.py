@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._core.expression import in_order, rewrite
+from jax_fa4._core.mods import Mods
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
@@ -25,15 +28,15 @@ def run_attention_kernel(
     **results: Any,
 ) -> Operands:
     """`run_kernel`, with the batch's operands by their names, and what the score hook needs."""
-    function, unit = None, {}
-    if batch.score_mod is not None:
-        function, unit = batch.score_mod.function, {"score_unit": float(batch.score_mod.unit)}
+    mods = batch.mods and _for_kernels(batch.mods)
+    arrays = {name: _loadable(batch.mod_arrays[name]) for name in (mods.arrays if mods else ())}
+    softcap = {} if batch.softcap is None else {"softcap": float(batch.softcap)}
     return run_kernel(
         kernel,
         target,
-        options={**options, "score_function": function},
-        inputs={**batch.operands, **inputs, "origins": _origins(batch)},
-        scalars={**scalars, "scale": float(batch.scale), **unit},
+        options={**options, "mods": mods, "vectors": _vectors(mods, arrays)},
+        inputs={**batch.operands, **arrays, **inputs},
+        scalars={**scalars, "scale": float(batch.scale), **softcap},
         **results,
     )
 
@@ -60,9 +63,29 @@ def box_rows(batch: Batch, block_keys: int) -> int:
     return 64 if batch.page_size % 64 == 0 and block_keys % 64 == 0 else 16
 
 
-def _origins(batch: Batch) -> jax.Array | None:
-    """The kernels know a query by its row in q, and not by its place in its slot."""
-    if batch.origins is None:
-        return None
-    query = batch.origins.query - batch.queries.offsets[:-1]
-    return jnp.stack(batch.origins._replace(query=query), axis=1)
+def key_alignment(batch: Batch, block_keys: int) -> int:
+    """What a tile's first key is a multiple of. Mods count on whole blocks, and pages on boxes."""
+    if batch.mods is not None:
+        return block_keys
+    return box_rows(batch, block_keys) if batch.page_size else 1
+
+
+def _for_kernels(mods: Mods) -> Mods:
+    """Less what only the plan reads, so that a block mask runs the same kernels as its function."""
+    return mods.map(lambda root: rewrite(root, lambda x: x.inputs[1] if x.op == "sorted" else x))
+
+
+def _loadable(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.uint8) if array.dtype == bool else array
+
+
+def _vectors(mods: Mods | None, arrays: Operands) -> tuple[int, ...]:
+    """For each array, the elements that one load may take. Only where it helps, as it compiles."""
+    loads = (x for x in in_order(mods.expressions if mods else ()) if x.op == "load")
+    runs = {x.detail for x in loads if len(x.inputs[-1].leaves & {"position", "key"}) == 1}
+    return tuple(
+        math.gcd(x.shape[-1], 4)
+        if name in runs and (x.itemsize == 4 or jnp.issubdtype(x.dtype, jnp.floating))
+        else 1
+        for name, x in arrays.items()
+    )

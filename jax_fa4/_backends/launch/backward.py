@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import float16_range
+from jax_fa4._backends.launch import float16_range, learned
 from jax_fa4._backends.launch.attention import run_attention_kernel
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.tiles import tile_width
@@ -51,7 +52,14 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
         sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
         ds_scales = float16_range.ds_scales(batch, v, plan, tiling.keys, *sizes)
     operands = {name: x for name, x in batch.operands.items() if name not in _USED_UP}
-    return run_attention_kernel(
+    scalars = {
+        "heads_per_work_tile": heads_per_work_tile,
+        "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
+        "deterministic": int(batch.deterministic),
+        **tiling.scalars,
+    }
+    launch = functools.partial(
+        run_attention_kernel,
         kernel,
         target,
         dataclasses.replace(batch, operands=operands | {"k": k, "v": v}),
@@ -63,6 +71,7 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
             "key_table": plan.keys,
             "query_table": plan.queries.table,
             "intervals": plan.queries.intervals,
+            "block_words": plan.queries.block_words,
         },
         outputs={
             "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
@@ -70,14 +79,13 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
             "dq_accum": jax.ShapeDtypeStruct(dq_accum, jnp.float32),
             "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
         },
-        updated=prepared,
-        scalars={
-            "heads_per_work_tile": heads_per_work_tile,
-            "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
-            "deterministic": int(batch.deterministic),
-            **tiling.scalars,
-        },
     )
+    sums = learned.accumulators(batch)
+    if sums and batch.deterministic:  # a first run finds the scales of the fixed-point sums
+        first = launch(updated=prepared | sums, scalars=scalars | {"finds_scales": 1})
+        sums, scalars = {name: first[name] for name in sums}, scalars | {"finds_scales": 0}
+    results = launch(updated=prepared | sums, scalars=scalars)
+    return results | {name: learned.gradient(batch, results[name]) for name in sums}
 
 
 def _preprocess(
@@ -86,10 +94,15 @@ def _preprocess(
     """A call of its own, so that XLA can free `out` and `lse` before the gradients exist."""
     (tiles, tile_rows, _), heads = plan.intervals.shape, batch.q.shape[1]
     squares = jax.ShapeDtypeStruct((tiles, heads, tile_rows), jnp.float32)
+    counters = 2 if batch.lists_blocks else 1  # the tickets follow the semaphores
     return run_kernel(
         "backward_preprocess",
         target,
-        options={"tile_rows": tile_rows, "value_width": tile_width(batch.v.shape[2])},
+        options={
+            "tile_rows": tile_rows,
+            "value_width": tile_width(batch.v.shape[2]),
+            "has_mods": batch.mods is not None,
+        },
         inputs={
             **{name: batch.operands.get(name) for name in ("out", "lse", "dout", "dlse")},
             "query_table": plan.table,
@@ -100,7 +113,7 @@ def _preprocess(
             "dout_squares": squares if batch.q.dtype == jnp.float16 else None,
             "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
-            "dq_semaphores": jax.ShapeDtypeStruct((tiles, heads), jnp.int32),
+            "dq_semaphores": jax.ShapeDtypeStruct((counters * tiles, heads), jnp.int32),
             "dkv_semaphores": jax.ShapeDtypeStruct(dkv_semaphores, jnp.int32),
         },
     )
@@ -108,6 +121,8 @@ def _preprocess(
 
 def _heads_per_work_tile(batch: Batch, tile_keys: int, tuning: Tuning) -> int:
     """The most query heads whose dK and dV one work tile can sum, leaving enough work tiles."""
+    if batch.mods is not None and batch.mods.mask_varies_by_head:
+        return 1  # each head has its own blocks
     tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
     divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)
     return max(n for n in divisors if n == 1 or tile_heads // n >= tuning.enough_work_tiles)

@@ -54,9 +54,9 @@ def applies(batch: Batch, limits: MmaLimits) -> bool:
 
 def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operands:
     config, shape = _choose_shape(batch, limits)
-    key_alignment = config.box_rows if batch.page_size else 1
-    query_plan, tiles = plan_decode(batch, shape.queries, key_alignment)
-    costs = split_kv.tile_cost(split_kv.block_count(tiles, config.keys))
+    alignment = attention.key_alignment(batch, config.keys)
+    query_plan, blocks = plan_decode(batch, shape.queries, config.keys, alignment)
+    costs = split_kv.tile_cost(blocks)
     (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
     max_splits = max(1, split_kv.MAX_CTAS // (kv_heads * ceil_div(batch.group, shape.heads)))
     partial_rows = split_kv.spare_row(rows, max_splits, shape.queries)

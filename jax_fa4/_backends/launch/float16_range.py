@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule
+from jax_fa4._core.tiles import KeyTile, QueryTile
 from jax_fa4._plan.batch import Batch
-from jax_fa4._plan.tables import BackwardPlan
+from jax_fa4._plan.tables import BackwardPlan, tiles_of
 
 _LARGEST_EXPONENT = 15
+_LARGEST_DERIVATIVE = 256  # of a score function, for which there is room
 _SHIFT_LIMIT = 80  # keeps the power, and the scale over it, normal float32 numbers
 
 
@@ -33,8 +34,7 @@ def ds_scales(
     `dS = P (dO . V - delta)` and P is at most 1, so the longest rows of dO and V and the largest
     delta bound it. `dout_squares` and `deltas` are `[query tiles, H, tile rows]`, and 0 in padding.
     """
-    queries = QueryTile(*plan.queries.table.T[len(Schedule._fields) :][: len(QueryTile._fields)])
-    keys = KeyTile(*plan.keys.T[len(Schedule._fields) :][: len(KeyTile._fields)])
+    queries, keys = tiles_of(plan.queries.table, QueryTile), tiles_of(plan.keys, KeyTile)
     key_sequences, count = batch.keys.slot_of(keys.row), batch.keys.count
 
     def by_sequence(sizes: jax.Array, sequences: jax.Array) -> jax.Array:
@@ -49,6 +49,8 @@ def ds_scales(
     v_squares = jnp.where((within < keys.rows[:, None])[..., None], v_squares, 0).max(axis=1)
     squares = by_sequence(dout_squares, queries.sequence) * by_sequence(v_squares, key_sequences)
     bound = jnp.sqrt(squares) + by_sequence(jnp.abs(deltas), queries.sequence)
+    if batch.mods is not None:
+        bound *= (1 if batch.mods.is_additive else _LARGEST_DERIVATIVE) / batch.mods.kept_share
     shift = jnp.clip(_LARGEST_EXPONENT - jnp.frexp(bound)[1], -_SHIFT_LIMIT, _SHIFT_LIMIT)
     powers = lax.bitcast_convert_type(shift + 127 << 23, jnp.float32)
     return powers.at[key_sequences].get(mode="clip")

@@ -26,7 +26,9 @@ class Config(Protocol):
 
 def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batch) -> Operands:
     box_rows = attention.box_rows(batch, config.keys)
-    plan = plan_forward(batch, tuning, config.queries, box_rows if batch.page_size else 1)
+    plan = plan_forward(
+        batch, tuning, config.queries, config.keys, attention.key_alignment(batch, config.keys)
+    )
     results = attention.run_attention_kernel(
         kernel,
         target,

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.xla.block import Block, BlockAttention, Softmax
+from jax_fa4._backends.xla.block import Block, BlockAttention, Indices, Softmax
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.problem import Problem, is_symbolic
-from jax_fa4._core.score_mod import Indices
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.flatten import flatten
 
@@ -54,7 +53,7 @@ def attend(
     q = jnp.where(real_queries[..., None, None], q, 0).swapaxes(1, 2)
     k, v = (jnp.where(real_keys[..., None, None], x, 0).swapaxes(1, 2) for x in (k, v))
 
-    attention = BlockAttention(problem.scale, problem.score_mod, batch.k.dtype)
+    attention = BlockAttention(batch)
     tile = functools.partial(_attend_tile, attention, k, v, operands.get("sinks"), dropout_rate)
     rows = _Rows(q, *_geometry(batch, query_rows, key_rows.shape[1]), scores)
     out, lse = (x.swapaxes(1, 2) for x in _map_tiles(tile, rows))
@@ -85,10 +84,9 @@ def _geometry(
     slot = batch.queries.slot_of(rows)
     start, end = batch.key_intervals(rows, slot)
     first_key, indices = batch.keys.offsets[slot] % keys_per_row, None
-    if batch.origins is not None:
+    if batch.mods is not None:
         heads = jnp.arange(batch.q.shape[1], dtype=jnp.int32)[:, None, None]
-        offsets = 0, heads, rows - batch.queries.offsets[slot], -first_key
-        indices = Indices(*(x[slot] + by for x, by in zip(batch.origins, offsets, strict=True)))
+        indices = Indices(slot, heads[None], rows - batch.queries.offsets[slot], -first_key)
     return start + first_key, end + first_key, indices
 
 
@@ -146,6 +144,6 @@ def _attend_tile(
         kept,
     )
     q, sinks = q.astype(k.dtype), None if sinks is None else sinks.reshape(*q.shape[1:3], 1)
-    out, lse = attention.forward(q, block, Softmax.before_any_key(q, v.shape[-1], sinks)).results()
+    out, lse = attention.forward(q, attention.with_masks(block), Softmax.before_any_key(q, v.shape[-1], sinks)).results()
     out = jnp.where(start < end, out / (1 - dropout_rate), 0)  # keeps padding's cotangents out too
     return jax.lax.collapse(out.astype(rows.q.dtype), 1, 3), jax.lax.collapse(lse, 1, 3)

@@ -17,8 +17,10 @@ from jax_fa4._core.operands import Operands, row_of
 from jax_fa4._plan.batch import Batch, Slots
 
 # A CPU wants scores that stay in its cache. An accelerator pays for each trip through a loop.
-_CPU = Style(block=128, lockstep=False, converts_whole_arrays=True)
-_ACCELERATOR = Style(block=512, lockstep=True, converts_whole_arrays=False)
+_CPU = Style(block=128, lockstep=False, converts_whole_arrays=True, scatters_in_any_order=False)
+_ACCELERATOR = Style(
+    block=512, lockstep=True, converts_whole_arrays=False, scatters_in_any_order=True
+)
 
 
 def run(body: Callable[[Walk], Operands], batch: Batch, on_cpu: bool) -> Operands:
@@ -29,7 +31,8 @@ def run(body: Callable[[Walk], Operands], batch: Batch, on_cpu: bool) -> Operand
 @jax.jit(static_argnames=("body", "style"))
 def _run(body: Callable[[Walk], Operands], style: Style, batch: Batch) -> Operands:
     is_dense = batch.queries.size and batch.keys.size and batch.page_table is None
-    if not (style.lockstep and is_dense):
+    # In lockstep each sequence would have its own copy of a learned array's gradient.
+    if not (style.lockstep and is_dense) or (batch.mods is not None and batch.mods.learned):
         return body(Walk(batch, style))
 
     def by_sequence(array: jax.Array) -> jax.Array:
@@ -37,21 +40,24 @@ def _run(body: Callable[[Walk], Operands], style: Style, batch: Batch) -> Operan
             return jnp.broadcast_to(array, (batch.queries.count, *array.shape))
         return array.reshape(batch.queries.count, -1, *array.shape[1:])
 
-    def one_sequence(fields: dict[str, Any], used: list[jax.Array]) -> Operands:
+    def one_sequence(fields: dict[str, Any], used: list[jax.Array], slot: jax.Array) -> Operands:
         sizes = (fields["operands"][side].shape[0] for side in "qk")
         queries, keys = (
             Slots(jnp.array([0, size], jnp.int32), count, size)
             for size, count in zip(sizes, used, strict=True)
         )
-        return body(Walk(dataclasses.replace(batch, queries=queries, keys=keys, **fields), style))
+        return body(
+            Walk(dataclasses.replace(batch, queries=queries, keys=keys, **fields), style, slot)
+        )
 
-    fields = {x: getattr(batch, x) for x in ("operands", "key_start", "key_end", "origins")}
+    fields = {x: getattr(batch, x) for x in ("operands", "key_start", "key_end")}
     split = jax.tree.map(by_sequence, (fields, [batch.queries.used, batch.keys.used]))
-    return jax.tree.map(lambda array: lax.collapse(array, 0, 2), jax.vmap(one_sequence)(*split))
+    results = jax.vmap(one_sequence)(*split, jnp.arange(batch.queries.count, dtype=jnp.int32))
+    return jax.tree.map(lambda array: lax.collapse(array, 0, 2), results)
 
 
 def forward(walk: Walk) -> Operands:
-    batch, attention = walk.batch, _attention_of(walk.batch)
+    batch, attention = walk.batch, BlockAttention(walk.batch)
     rows, value_dim, sinks = batch.q.shape[:2], batch.v.shape[-1], batch.operands.get("sinks")
 
     def attend(tile: Tile, results: Operands) -> Operands:
@@ -71,15 +77,20 @@ def forward(walk: Walk) -> Operands:
 
 
 def backward(walk: Walk) -> Operands:
-    batch, attention, saved = walk.batch, _attention_of(walk.batch), walk.batch.operands
+    batch, attention, saved = walk.batch, BlockAttention(walk.batch), walk.batch.operands
+    learned, in_order = (
+        attention.mods.learned,
+        batch.deterministic and walk.style.scatters_in_any_order,
+    )
 
     def add_block(rows: BackwardRows, span: Span, block: Block, sums: Operands) -> Operands:
-        """Here "dq" is the tile's, while "dk" and "dv" are the whole batch's."""
-        parts = dict(zip(("dq", "dk", "dv"), attention.backward(rows, block), strict=True))
-        return {
-            name: total + parts[name] if name == "dq" else span.add_to(total, parts[name])
-            for name, total in sums.items()
+        """Here "dq" is the tile's, while the others are the whole batch's."""
+        of_arrays = {name: sums[f"d{name}"] for name in learned}
+        (dq, dk, dv), of_arrays = attention.backward(rows, block, of_arrays, in_order)
+        of_keys = {
+            x: span.add_to(sums[x], part) for x, part in (("dk", dk), ("dv", dv)) if x in sums
         }
+        return {"dq": sums["dq"] + dq, **of_keys, **{f"d{x}": y for x, y in of_arrays.items()}}
 
     def differentiate(tile: Tile, gradients: Operands) -> Operands:
         # A row with no key adds nothing, whatever its cotangent holds.
@@ -92,11 +103,9 @@ def backward(walk: Walk) -> Operands:
         return done | {"dq": walk.write_tile(tile, gradients["dq"], done["dq"])}
 
     zeros = {f"d{x}": _padding(x, saved[x].shape) for x in ("q" if batch.is_fp8 else "qkv")}
-    return jax.tree.map(lambda x: x.astype(batch.q.dtype), walk.over_tiles(differentiate, zeros))
-
-
-def _attention_of(batch: Batch) -> BlockAttention:
-    return BlockAttention(batch.scale, batch.score_mod, batch.k.dtype)
+    of_arrays = {f"d{x}": _padding(x, batch.mod_arrays[x].shape) for x in learned}
+    gradients = walk.over_tiles(differentiate, zeros | of_arrays)
+    return gradients | {name: gradients[name].astype(batch.q.dtype) for name in zeros}
 
 
 def _padding(name: str, shape: tuple[int, ...]) -> jax.Array:

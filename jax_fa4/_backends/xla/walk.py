@@ -19,8 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jax_fa4._backends.xla.block import Block
-from jax_fa4._core.score_mod import Indices
+from jax_fa4._backends.xla.block import Block, BlockAttention, Indices
 from jax_fa4._plan.batch import Batch, Slots
 from jax_fa4._plan.scans import count_up_to
 
@@ -31,6 +30,7 @@ class Style(NamedTuple):
     block: int  # the rows in a tile, and the keys in a block
     lockstep: bool  # whether all the sequences of a dense batch go through the loops together
     converts_whole_arrays: bool  # whether XLA does that to slice bfloat16 or fp8
+    scatters_in_any_order: bool
 
 
 class Span(NamedTuple):
@@ -67,6 +67,7 @@ class Tile(NamedTuple):
 class Walk:
     batch: Batch  # in lockstep it is one sequence, under `vmap`
     style: Style
+    first_slot: jax.Array | int = 0  # in lockstep, that sequence's
 
     def over_tiles(self, body: Callable[[Tile, State], State], state: State) -> State:
         batch, queries = self.batch, self.batch.queries
@@ -92,7 +93,12 @@ class Walk:
         start = _least(jnp.where(tile.key_end > 0, tile.key_start, end).min())
 
         def iteration(index: jax.Array, state: State) -> State:
-            return body(*self._block(tile, start + index * width, width), state)
+            span, block = self._block(tile, start + index * width, width)
+            block = BlockAttention(self.batch).with_masks(block)
+            if not self.batch.lists_blocks:
+                return body(span, block, state)
+            is_seen = _greatest(block.visible.any())
+            return lax.cond(is_seen, lambda x: body(span, block, x), lambda x: x, state)
 
         return lax.fori_loop(jnp.int32(0), (end - start + width - 1) // width, iteration, state)
 
@@ -133,13 +139,12 @@ class Walk:
 
     def _indices(self, tile: Tile, keys: jax.Array) -> Indices | None:
         batch = self.batch
-        if batch.origins is None:
+        if batch.mods is None:
             return None
         heads = _iota(batch.q.shape[1]).reshape(-1, batch.group, 1, 1)
         rows = tile.span.first + _iota(tile.span.wanted.shape[0])[:, None]
-        offsets = 0, heads, rows - batch.queries.offsets[tile.sequence], keys
-        pairs = zip(batch.origins, offsets, strict=True)
-        return Indices(*(origin[tile.sequence] + offset for origin, offset in pairs))
+        positions = rows - batch.queries.offsets[tile.sequence]
+        return Indices(self.first_slot + tile.sequence, heads, positions, keys)
 
     def _scaled(self, stored: jax.Array, name: str, rows: jax.Array, span: Span) -> jax.Array:
         if (scale := self.batch.operands.get(name)) is None:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32
 
+from jax_fa4._core.tiles import P_EXPONENT
 from jax_fa4._kernels.common.float16_range import Rescaling
-from jax_fa4._kernels.common.query_blocks import QueryBlocks
+from jax_fa4._kernels.common.learned import Accumulators
+from jax_fa4._kernels.common.query_blocks import Listed, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.hardware import tma
@@ -26,16 +28,18 @@ class Arguments(NamedTuple):
     query_table: cute.Tensor
     key_table: cute.Tensor
     intervals: cute.Tensor
+    block_words: cute.Tensor | None  # the query tiles' block lists
     statistics: cute.Tensor  # lse and delta, from `backward_preprocess`
     kv_factors: cute.Tensor | None  # [rows, KV heads, 2]: what widened fp8 K and V still lack
     ds_scales: cute.Tensor | None  # [key tiles, KV heads], with float16
     counter: cute.Tensor  # of the work tiles claimed so far
     dq_accum: cute.Tensor  # float32, laid out as the registers are; each kernel picks its shape
-    dq_semaphores: cute.Tensor  # [query tiles, heads]
+    dq_semaphores: cute.Tensor  # [query tiles, heads]; with block lists, then as many tickets
     dkv_accum: cute.Tensor  # [key tiles, KV heads, blocks, floats], laid out as registers
     dkv_semaphores: cute.Tensor
     scale: Value
     hook: ScoreHook
+    learned: Accumulators
     heads_per_work_tile: Int32
     work_tiles_per_kv_head: Int32
     deterministic: Int32
@@ -45,9 +49,17 @@ class Arguments(NamedTuple):
         return self.statistics.shape[1] // self.heads_per_work_tile
 
     def blocks(self, tile_keys: int) -> QueryBlocks:
-        return QueryBlocks(
-            self.query_table, tile_keys, self.heads_per_work_tile, self.work_tiles_per_kv_head
-        )
+        listed = None
+        if self.block_words is not None:
+            listed = Listed(self.block_words, self.dq_semaphores, self.deterministic)
+        heads = self.heads_per_work_tile, self.work_tiles_per_kv_head
+        return QueryBlocks(self.query_table, tile_keys, *heads, listed)
+
+    @property
+    def dv_scale(self) -> float | None:
+        """What multiplies the finished dV."""
+        scale = self.hook.after_dropout(1.0 if self.ds_scales is None else 2.0**-P_EXPONENT)
+        return None if scale == 1 else scale
 
     def rescaling(self, work: WorkTile) -> Rescaling:
         if self.ds_scales is None:
@@ -58,4 +70,6 @@ class Arguments(NamedTuple):
 def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:
     """`given` is what the host passes. The arrays named in `box_rows` become TMA descriptors."""
     given = given | {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
-    return Arguments(hook=ScoreHook.take_from(given), **given)
+    hook = ScoreHook.take_from(given)
+    learned = Accumulators.take_from(given, hook.mods)
+    return Arguments(hook=hook, learned=learned, **given)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
+from jax_fa4._core.tiles import P_EXPONENT
 from jax_fa4._kernels.hardware.ptx import Value
 
-P_EXPONENT = 14
 _ONE = 127 << 23  # as float32 bits
 
 
@@ -25,11 +25,6 @@ class Rescaling(NamedTuple):
     @classmethod
     def to(cls, ds_scale: Value) -> Rescaling:
         return cls(ds_scale * 2.0**-P_EXPONENT)
-
-    @property
-    def dv(self) -> float | None:
-        """What multiplies the finished dV."""
-        return None if self.ds is None else 2.0**-P_EXPONENT
 
     def dq_and_dk(self, scale: Value) -> Value:
         """What multiplies the finished dQ and dK, given the scale of the scores."""

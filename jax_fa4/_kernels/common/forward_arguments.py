@@ -7,6 +7,7 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32
 
+from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.hardware import tma
@@ -21,6 +22,7 @@ class Arguments(NamedTuple):
     lse: cute.Tensor
     table: cute.Tensor  # the plan's query tiles
     intervals: cute.Tensor  # [query tiles, tile rows, 2]: each row's [start, end) of keys
+    block_words: cute.Tensor | None  # their block lists
     counter: cute.Tensor  # of the work tiles claimed so far
     page_table: cute.Tensor | None
     page_size: Int32
@@ -30,6 +32,10 @@ class Arguments(NamedTuple):
     group: Int32  # query heads for each KV head
     # The host passes an operand by its name in the operand table, and only if the call has it.
     sinks: cute.Tensor | None = None
+
+    @property
+    def block_order(self) -> BlockOrder:
+        return BlockOrder(self.block_words, is_reversed=self.hook.mods.score is not None)
 
     def scales_at(self, row: Value, head: Value) -> tuple[Value, Value]:
         """The scales of K and V in that row of an fp8 cache, for a query head."""

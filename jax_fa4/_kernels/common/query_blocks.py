@@ -9,12 +9,16 @@ the first.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cutlass.cute as cute
+from cutlass import Int32
 
-from jax_fa4._core.tiles import Contributor, QueryTile, dq_contributor
-from jax_fa4._kernels.common.scheduler import WorkTile, read_tile
+from jax_fa4._core.tiles import WORD_BLOCKS, Contributor, QueryTile, dq_contributor
+from jax_fa4._kernels.common.block_list import BlockList
+from jax_fa4._kernels.common.scheduler import WorkTile, read_query_tile
+from jax_fa4._kernels.common.score_hook import Corner
+from jax_fa4._kernels.common.tickets import Drawer, Reader
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
 
@@ -26,6 +30,17 @@ class QueryBlock(NamedTuple):
     first_key: Value
     needs_mask: Value
     contributor: Contributor  # to this block's dQ
+    is_partial: Value = None  # by the block list, if there is one
+
+    @property
+    def corner(self) -> Corner:
+        return Corner(self.queries.sequence, self.head, self.queries.position, self.first_key)
+
+
+class Listed(NamedTuple):
+    words: cute.Tensor
+    counters: cute.Tensor  # the dQ semaphores, then the tickets
+    deterministic: Value
 
 
 class Visitor(Protocol):
@@ -38,6 +53,11 @@ class QueryBlocks:
     keys: int  # in a tile
     heads_per_work_tile: Value
     work_tiles_per_kv_head: Value
+    listed: Listed | None
+
+    @property
+    def shares_dkv(self) -> Value:
+        return self.work_tiles_per_kv_head > 1
 
     def count(self, work: WorkTile) -> Value:
         """How many blocks `walk` visits, for a role that needs no more than that."""
@@ -54,12 +74,43 @@ class QueryBlocks:
         first_head = work.head * self.heads_per_work_tile
         return (block.index == work.tile.last_query_tile) & (block.head == first_head)
 
-    @cute.jit
-    def walk(self, work: WorkTile, visitor: Visitor) -> None:
+    def walk(self, work: WorkTile, visitor: Visitor, tickets: Drawer | Reader | None) -> None:
         """Calls `visitor.visit` with each of the work tile's blocks, in order."""
+        if self.listed is None:
+            self._walk_interval(work, visitor)
+        else:
+            self._walk_list(work, visitor, self.listed, tickets)
+
+    @cute.jit
+    def _walk_list(self, work: WorkTile, visitor: Visitor, listed: Listed, tickets: Any) -> None:
+        """If the mask varies by head, a work tile has one head."""
+        first_key, index = work.tile.first_key, work.tile.last_query_tile
+        lists, block = BlockList.of(listed.words, work.head), first_key // self.keys
+        while index >= work.tile.first_query_tile:
+            index = lists.latest_visitor(block, work.tile.first_query_tile, index)
+            queries = read_query_tile(self.query_table, index, work.head)
+            word, bit = lists.word(index, block // WORD_BLOCKS), Int32(1) << block % WORD_BLOCKS
+            earlier = word.before + cute.arch.popc(word.seen & bit - 1)
+            needs_mask, is_partial = (
+                queries.needs_mask(first_key, self.keys),
+                word.partial & bit != 0,
+            )
+            head = work.head * self.heads_per_work_tile
+            while head < (work.head + 1) * self.heads_per_work_tile:
+                counter = ptx.address_of(listed.counters, self.query_table.shape[0] + index, head)
+                rank = tickets.rank(earlier, counter, listed.deterministic)
+                contributor = Contributor(rank, queries.listed_blocks)
+                visitor.visit(
+                    QueryBlock(index, queries, head, first_key, needs_mask, contributor, is_partial)
+                )
+                head += 1
+            index -= 1
+
+    @cute.jit
+    def _walk_interval(self, work: WorkTile, visitor: Visitor) -> None:
         first_key, index = work.tile.first_key, work.tile.last_query_tile
         while index >= work.tile.first_query_tile:
-            queries = read_tile("global.nc", ptx.address_of(self.query_table, index), QueryTile)
+            queries = read_query_tile(self.query_table, index, work.head)
             overlaps = queries.overlaps(first_key, self.keys)
             needs_mask = queries.needs_mask(first_key, self.keys)
             contributor = dq_contributor(queries, work.tile, self.keys)

@@ -40,6 +40,15 @@ class WorkTile(NamedTuple):
         return self.index >= 0
 
 
+def record_of(table: cute.Tensor, index: Value, head: Value) -> tuple[Value, ...]:
+    """Where a tile is in its table, which has an axis of heads if the mask varies by head."""
+    return (index, head) if len(table.shape) == 3 else (index,)
+
+
+def read_query_tile(table: cute.Tensor, index: Value, head: Value) -> QueryTile:
+    return read_tile("global.nc", ptx.address_of(table, *record_of(table, index, head)), QueryTile)
+
+
 def read_tile(space: str, record: Value, kind: type[QueryTile] | type[KeyTile]) -> Any:
     """The tile in the table row at address `record`."""
     fields = len(kind._fields)
@@ -88,7 +97,7 @@ class Scheduler:
         lane = ptx.lane()
         number = Int32(0)
         if lane == 0:
-            number = _take_next(counter)
+            number = ptx.take_next(ptx.address_of(counter))
         number = cute.arch.shuffle_sync(number, 0)
 
         index, head, word = Int32(-1), Int32(0), Int32(0)
@@ -99,7 +108,7 @@ class Scheduler:
             if schedule.tiles > 0:
                 # Under a causal mask the last query tile and the first key tile are the longest.
                 index, head = locate(number, schedule, heads, descending=self.kind is QueryTile)
-                word = table[index, lane % RECORD_WORDS]
+                word = table[(*record_of(table, index, head), lane % RECORD_WORDS)]
 
         stage = producer.wait()
         if lane < RECORD_WORDS:
@@ -108,11 +117,6 @@ class Scheduler:
             ptx.store("shared", self.records + stage * _RECORD_BYTES + 4 * lane, [word])
         self.pipeline.full(stage).arrive()
         return index >= 0
-
-
-def _take_next(counter: cute.Tensor) -> Int32:
-    text = "atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
-    return ptx.asm(text, ptx.address_of(counter), results=[Int32])[0]
 
 
 @dataclass(frozen=True)

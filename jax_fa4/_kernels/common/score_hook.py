@@ -1,120 +1,233 @@
-"""The one place in each kernel where `Q K'` becomes logits: the scale, and any score function."""
+"""The one place in each kernel where `Q K'` becomes logits: the scale, the softcap and the mods."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from jax_fa4._core.score_mod import Indices, Math, ScoreFunction
-from jax_fa4._core.tiles import QueryTile
+from jax_fa4._core.expression import Expression, leaf, substitute
+from jax_fa4._core.mods import KEY, OWN_HEAD, POSITION, SCORE, SLOT, Mods
+from jax_fa4._kernels.common.emitter import Array, Emitter, Term, Terms, indices
+from jax_fa4._kernels.common.instructions import signed
 from jax_fa4._kernels.common.softmax import LOG2_E
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-CORNER_BYTES = 4 * len(Indices._fields)
+WORD_BITS = 32
+CORNER_BYTES = 16
+_QK, _UNIT = leaf("qk", "float32"), leaf("unit", "float32")
+
+
+class Corner(NamedTuple):
+    """Where a block's first score lies in the batch."""
+
+    slot: Value
+    head: Value
+    position: Value
+    key: Value
+
+    def send(self, address: Value) -> None:
+        """Leaves it in shared memory, for roles that do not read the query tile."""
+        ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *self)
+
+    @classmethod
+    def receive(cls, address: Value) -> Corner:
+        return cls(*ptx.load("shared", address, Int32, 4))
+
+
+class Place:
+    """Where some of a thread's scores lie, and what has been emitted for them so far."""
+
+    def __init__(self, emitter: Emitter, leaves: Mapping[Expression, Terms]) -> None:
+        self.emitter, self.leaves = emitter, leaves
+
+    def part(self, first: int, count: int) -> Place:
+        return self.given({x: y[first:][:count] for x, y in self.leaves.items() if len(y) > 1})
+
+    def given(self, leaves: Mapping[Expression, Terms]) -> Place:
+        return Place(self.emitter, {**self.leaves, **leaves})
+
+    def evaluate(self, root: Expression) -> Fragment:
+        return self.emitter.registers(root, self.leaves)
+
+    def words(self, root: Expression) -> Fragment:
+        """A bool expression as bits, which can wait for the scores in few registers."""
+        flags, words = self.evaluate(root), []
+        for first in range(0, len(flags), WORD_BITS):
+            word = Int32(0)
+            for bit, flag in enumerate(flags[first : first + WORD_BITS]):
+                text = f"@$1 or.b32 $0, $0, {signed(1 << bit)};"
+                (word,) = ptx.asm(text, flag, updated=[word], pure=True)
+            words.append(word)
+        return words
+
+
+def where_bits(words: Fragment, values: Fragment, otherwise: float, first: int = 0) -> Fragment:
+    """`values`, which have the bits from `first` on, where those are set."""
+    places = (divmod(first + i, WORD_BITS) for i in range(len(values)))
+    return [
+        ptx.where_bit(words[w], bit, x, otherwise)
+        for (w, bit), x in zip(places, values, strict=True)
+    ]
+
+
+class Compiled:
+    """What the hook knows at compile time. To the DSL it is a value with no registers."""
+
+    def __init__(self, mods: Mods | None, vectors: tuple[int, ...]) -> None:
+        self.has_mods, self.mods, self.vectors = mods is not None, mods or Mods(), vectors
+
+    def __extract_mlir_values__(self) -> list[Value]:
+        return []
+
+    def __get_mlir_types__(self) -> list[Value]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[Value]) -> Compiled:
+        return self
+
+
+class Factors(NamedTuple):
+    """What multiplies `dP - delta` to give each gradient: P, times a derivative."""
+
+    ds: Fragment
+    learned: list[Fragment]  # for each of the mods' partials
 
 
 class ScoreHook(NamedTuple):
-    """A base-2 logit is `outer * function(inner * qk)` or, with no function, `outer * qk`.
+    """A base-2 logit is `outer * apply(qk)`.
 
-    The softmax applies `outer` itself, in the FMA that subtracts the row's maximum or lse.
+    The softmax applies `outer` itself, in the FMA that subtracts the row's maximum or lse. Under a
+    score function it is 1. That subtraction is then exact, even beside a bias of -1e9.
     """
 
     outer: Value  # positive
-    inner: Value | None
-    function: ScoreFunction | None
-    # If the function reads indices, int32 [sequences, 4]: what `corner` adds to the kernel's own.
-    origins: cute.Tensor | None
+    inner: Value | None  # with a softcap, `qk` is first replaced by `tanh(inner * qk)`
+    unit: Value | None  # a score function gets `unit * qk`
+    compiled: Compiled
+    arrays: tuple[cute.Tensor, ...]  # that the mods read
 
     @classmethod
     def take_from(cls, given: dict[str, Value]) -> ScoreHook:
-        """Removes the score function's arguments from those of a launch. "scale" stays."""
-        scale, function, origins = given["scale"], given.pop("score_function"), given.pop("origins")
-        if function is None:
-            return cls(scale * LOG2_E, None, None, None)
-        unit = given.pop("score_unit")
-        return cls(unit * LOG2_E, scale / unit, function, origins)
+        """Removes the hook's arguments from those of a launch. "scale" stays."""
+        compiled = Compiled(given.pop("mods"), given.pop("vectors"))
+        arrays = tuple(given.pop(name) for name in compiled.mods.arrays)
+        unit, inner = given["scale"], None
+        if "softcap" in given:
+            unit = given.pop("softcap")
+            inner = given["scale"] / unit
+        if compiled.mods.score is None:
+            return cls(unit * LOG2_E, inner, None, compiled, arrays)
+        return cls(Float32(1.0), inner, unit, compiled, arrays)
+
+    @property
+    def mods(self) -> Mods:
+        return self.compiled.mods
+
+    @property
+    def has_mods(self) -> bool:
+        return self.compiled.has_mods
+
+    @property
+    def logits_per_qk(self) -> Value:
+        """Unless there is a softcap, or a score function that is not additive."""
+        return self.outer if self.unit is None else self.unit * LOG2_E
 
     def times(self, factor: Value) -> ScoreHook:
         """The hook for a `qk` that has yet to be multiplied by `factor`.
 
         If the scores are masked before `outer` is applied, it must be positive, to keep -inf.
         """
-        if self.inner is None:
-            return self._replace(outer=self.outer * factor)
-        return self._replace(inner=self.inner * factor)
+        name = next(x for x in ("inner", "unit", "outer") if getattr(self, x) is not None)
+        return self._replace(**{name: getattr(self, name) * factor})
 
-    @property
-    def reads_indices(self) -> bool:
-        return self.origins is not None
-
-    def corner(self, tile: QueryTile, head: Value, first_key: Value = 0) -> Indices | None:
-        """The user's indices of the score of `tile`'s first query with `first_key`.
-
-        None unless the score function reads indices.
-        """
-        if self.origins is None:
-            return None
-        origin = Indices(
-            *ptx.load("global.nc", ptx.address_of(self.origins, tile.sequence), Int32, 4)
-        )
-        return Indices(
-            origin.batch, origin.head + head, origin.query + tile.row, origin.key + first_key
+    def place(self, slot: Value, heads: Terms, positions: Terms, keys: Terms) -> Place:
+        arrays = map(Array, self.arrays, self.compiled.vectors)
+        emitter = Emitter(dict(zip(self.mods.arrays, arrays, strict=True)))
+        return Place(
+            emitter, {SLOT: indices(slot), OWN_HEAD: heads, POSITION: positions, KEY: keys}
         )
 
-    def apply(self, math: Math, qk: Fragment, indices: Indices | None) -> Fragment:
+    def apply(self, math: ScalarMath, qk: Fragment, place: Place | None) -> Fragment:
         """The scores that `outer` multiplies."""
-        if self.function is None:
-            return qk
-        return self.function.apply(math, math.multiply(qk, self.inner), indices)
+        if self.mods.score is None:
+            return self._capped(math, qk)
+        logit = _times(_of_qk(self.mods.score), LOG2_E)
+        return self._with_qk(place, self._capped(math, qk)).evaluate(logit)
 
     def pull_back(
-        self, math: Math, p: Fragment, scores: Fragment, indices: Indices | None
-    ) -> Fragment:
-        """What multiplies `dP - delta` to give dS: P, times the function's derivative."""
-        return p if self.function is None else self.function.pull_back(math, p, scores, indices)
+        self, math: ScalarMath, p: Fragment, qk: Fragment, scores: Fragment, place: Place | None
+    ) -> Factors:
+        """`scores` are what `apply` gave. Where they are masked, any finite number will do."""
+        ds, learned = p, []
+        if self.mods.derivative is not None:
+            scores = self._capped(math, qk)
+            place = self._with_qk(place, scores)
+            ds = _weighted(p, self.mods.derivative, place)
+            learned = [_weighted(p, x.derivative, place) for x in self.mods.partials]
+        if self.inner is not None:
+            # Not `ds * (1 - scores ** 2)`: the assembler would compute every second factor ahead
+            # of P, and run out of registers.
+            ds = math.multiply_add(math.multiply(ds, scores), [-x for x in scores], ds)
+        return Factors(ds, learned)
+
+    def dropped(self, p: Fragment, place: Place | None) -> Fragment:
+        """P after dropout. The kernel divides its result by `mods.kept_share`."""
+        if self.mods.kept is None:
+            return p
+        assert place is not None
+        return [ptx.where(*x, 0.0) for x in zip(place.evaluate(self.mods.kept), p, strict=True)]
+
+    def after_dropout(self, factor: Value) -> Value:
+        return factor if self.mods.kept is None else factor * (1 / self.mods.kept_share)
+
+    def _capped(self, math: ScalarMath, qk: Fragment) -> Fragment:
+        return qk if self.inner is None else [ptx.tanh(x) for x in math.multiply(qk, self.inner)]
+
+    def _with_qk(self, place: Place | None, qk: Fragment) -> Place:
+        assert place is not None
+        return place.given({_QK: [Term(x) for x in qk], _UNIT: [Term(self.unit)]})
 
 
-def spread(
-    corner: Indices, queries: Fragment | Value, keys: Fragment | Value, heads: Fragment | Value = 0
-) -> Indices:
-    """The indices of a thread's scores, which lie at these offsets from `corner`."""
-    offsets = _broadcast(0, heads, queries, keys)
-    return Indices(*([first + x for x in row] for first, row in zip(corner, offsets, strict=True)))
+def _of_qk(x: Expression) -> Expression:
+    return substitute(x, {SCORE: _QK * _UNIT})
 
 
-def send_corner(address: Value, corner: Indices | None) -> None:
-    """Leaves `corner` in shared memory, for roles that do not read the query tile."""
-    if corner is not None:
-        ptx.elected("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *corner)
+def _times(x: Expression, factor: float) -> Expression:
+    """`x * factor`, with the factor moved to where it multiplies the fewest distinct values."""
+    if x.op in ("add", "sub"):
+        return Expression(x.op, x.dtype, tuple(_times(y, factor) for y in x.inputs))
+    if x.op == "mul":
+        steadier, other = sorted(x.inputs, key=_variety)
+        return _times(steadier, factor) * other
+    return x * factor
 
 
-def receive_corner(address: Value) -> Indices:
-    return Indices(*ptx.load("shared", address, Int32, 4))
+@functools.cache
+def _variety(x: Expression) -> int:
+    return 2 * ("qk" in x.leaves) + len(x.leaves & {"position", "key"})
+
+
+def _weighted(p: Fragment, derivative: Expression, place: Place) -> Fragment:
+    """Where P is 0, as at a masked score, the derivative may be NaN."""
+    if derivative.op == "const":
+        return p if derivative.value == 1 else [x * derivative.value for x in p]
+    pairs = zip(p, place.evaluate(_of_qk(derivative)), strict=True)
+    return [ptx.where(x == 0.0, 0.0, x * slope) for x, slope in pairs]
 
 
 class ScalarMath:
-    """`Math` on a thread's registers, one instruction for each element."""
-
-    def add(self, a: Fragment, b: Fragment | Value) -> Fragment:
-        return [x + y for x, y in zip(*_broadcast(a, b), strict=True)]
+    """Arithmetic on a thread's registers. An operand after the first may be one value for all."""
 
     def multiply(self, a: Fragment, b: Fragment | Value) -> Fragment:
         return [x * y for x, y in zip(*_broadcast(a, b), strict=True)]
 
     def multiply_add(self, a: Fragment, b: Fragment | Value, c: Fragment | Value) -> Fragment:
         return [ptx.fma(*terms) for terms in zip(*_broadcast(a, b, c), strict=True)]
-
-    def negate(self, a: Fragment) -> Fragment:
-        return [-x for x in a]
-
-    def tanh(self, a: Fragment) -> Fragment:
-        return [ptx.tanh(x) for x in a]
-
-    def to_float(self, integers: Fragment) -> Fragment:
-        return [Float32(x) for x in integers]
 
 
 def _broadcast(*operands: Fragment | Value) -> list[Fragment]:

@@ -108,7 +108,7 @@ def attention_combine(
     dim = (32 * part + ptx.lane()) * _WIDTH
     if index < plan.tiles:
         tile = plan.tile(index)
-        blocks = split_kv.block_count(tile, block_keys)
+        blocks = plan.block_count(tile, block_keys)
         split_cost = split_kv.split_cost(plan.total_cost(), plan.splits)
         first_split, last_split = split_kv.splits_of_tile(plan.cost_ends[index], blocks, split_cost)
         cute.arch.griddepcontrol_wait()

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, Protocol
 from cutlass import Float32, Int32, const_expr, cute
 
 from jax_fa4._core import split_kv
+from jax_fa4._core.mods import KEY
 from jax_fa4._core.tiles import KeyBlocks
-from jax_fa4._kernels.common import score_hook
+from jax_fa4._kernels.common.emitter import indices
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.decode.softmax import (
     ColumnSoftmax,
@@ -98,10 +99,11 @@ class Consumer:
             softmax = ColumnSoftmax.empty(len(self.mmas.layout.columns))
             o = self.mmas.zero_o()
             blocks = self.split.key_blocks(partial)
-            first_key = blocks.start
-            while blocks.includes(first_key):
-                softmax, o = self.attend_block(states, blocks, first_key, k_scale, softmax, o)
-                first_key = blocks.after(first_key)
+            cursor = blocks.start
+            while blocks.includes(cursor):
+                softmax, o = self.attend_block(states, blocks, cursor, k_scale, softmax, o)
+                cursor = blocks.after(cursor)
+            v_scale = self.arguments.hook.after_dropout(v_scale)
             self.write_partials(softmax, self.mmas.read_o(o), v_scale)
             partial = self.split.after(partial)
 
@@ -153,13 +155,14 @@ class Consumer:
         self,
         states: tuple[PipelineState, ...],
         blocks: KeyBlocks,
-        first_key: Value,
+        cursor: Value,
         k_scale: Value,
         softmax: ColumnSoftmax,
         o: Any,
     ) -> tuple[ColumnSoftmax, Any]:
         storage, mmas = self.storage, self.mmas
         k_consumer, v_consumer, scale_consumer = states
+        first_key, is_partial = blocks.at(cursor)
         k_stage = k_consumer.wait()
         scores = mmas.qk(storage.k[k_stage])
         if const_expr(self.footprint.types.is_fp8):
@@ -167,14 +170,19 @@ class Consumer:
         storage.k_pipeline.empty(k_stage).arrive()
 
         k_scales, v_scales = self.block_scales(scale_consumer, k_scale)
-        logits = self.logits(scores, k_scales, blocks, first_key)
-        if blocks.needs_mask(first_key):
+        logits = self.logits(scores, k_scales, self.places(blocks, first_key))
+        # A score function can make anything of a column that has no query.
+        if blocks.needs_mask(first_key) | (self.arguments.hook.mods.score is not None):
             logits = self.masked(logits, first_key)
+        if const_expr(is_partial is not None):
+            if is_partial:
+                logits = self.masked_by_mods(logits, self.places(blocks, first_key))
         exponents = [scale_exponent(x) for x in v_scales] or [0.0] * len(logits)
         if any_in_consumer(softmax.would_overflow(logits, exponents)):
             softmax, factors = softmax.raised(logits, exponents, mmas.layout, storage.scratch)
             o = mmas.rescale_o(o, factors)
         softmax, p = softmax.exponentiate(logits)
+        p = list(map(self.arguments.hook.dropped, p, self.places(blocks, first_key)))
         if const_expr(self.footprint.config.token_scales):
             p = [[x * by for x in row] for row, by in zip(p, v_scales, strict=True)]
 
@@ -197,19 +205,32 @@ class Consumer:
         self.storage.scale_pipeline.empty(stage).arrive()
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
-    def logits(
-        self, qk: ThreadMatrix, k_scales: Fragment, blocks: KeyBlocks, first_key: Value
-    ) -> ThreadMatrix:
-        hook, layout, width = self.arguments.hook, self.mmas.layout, self.heads.width
-        corner, logits = hook.corner(blocks.queries, self.heads.first, first_key), []
-        for row, k_scale, key in zip(qk, k_scales, layout.keys, strict=True):
-            scaled, indices = hook.times(k_scale), None
-            if corner is not None:
-                queries = [column // width for column in layout.columns]
-                heads = [column % width for column in layout.columns]
-                indices = score_hook.spread(corner, queries, key, heads)
-            logits.append([x * scaled.outer for x in scaled.apply(ScalarMath(), row, indices)])
-        return logits
+    def places(self, blocks: KeyBlocks, first_key: Value) -> list[Any]:
+        """The `Place` of each of this thread's rows of scores, or None without mods."""
+        hook, layout, heads, tile = (
+            self.arguments.hook,
+            self.mmas.layout,
+            self.heads,
+            blocks.queries,
+        )
+        if not hook.has_mods:
+            return [None] * len(layout.keys)
+        own_heads = [x for c in layout.columns for x in indices(heads.first + c % heads.width)]
+        positions = [x for c in layout.columns for x in indices(tile.position + c // heads.width)]
+        place = hook.place(tile.sequence, own_heads, positions, indices(first_key))
+        return [place.given({KEY: indices(first_key + key)}) for key in layout.keys]
+
+    def logits(self, qk: ThreadMatrix, k_scales: Fragment, places: list[Any]) -> ThreadMatrix:
+        hooks = (self.arguments.hook.times(k_scale) for k_scale in k_scales)
+        terms = zip(hooks, qk, places, strict=True)
+        return [
+            [x * hook.outer for x in hook.apply(ScalarMath(), row, at)] for hook, row, at in terms
+        ]
+
+    def masked_by_mods(self, logits: ThreadMatrix, places: list[Any]) -> ThreadMatrix:
+        shown = (place.evaluate(self.arguments.hook.mods.visible) for place in places)
+        rows = (zip(*pair, strict=True) for pair in zip(shown, logits, strict=True))
+        return [[ptx.where(*pair, -math.inf) for pair in row] for row in rows]
 
     def masked(self, logits: ThreadMatrix, first_key: Value) -> ThreadMatrix:
         layout = self.mmas.layout

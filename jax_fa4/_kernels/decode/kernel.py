@@ -80,6 +80,7 @@ def launch(
     page_table: cute.Tensor | None,
     table: cute.Tensor,
     intervals: cute.Tensor,
+    block_words: cute.Tensor | None,
     cost_ends: cute.Tensor,
     out: cute.Tensor,
     lse: cute.Tensor,
@@ -98,7 +99,7 @@ def launch(
     splits = sm_count * footprint.ctas_per_sm // ctas_per_split
     splits = ptx.where(splits > max_splits, max_splits, ptx.where(splits > 0, splits, 1))
     plan, partials = (
-        SplitPlan(table, intervals, cost_ends, splits),
+        SplitPlan(table, intervals, block_words, cost_ends, splits),
         Partials(partial_out, partial_softmax),
     )
     scales = Scales.of(k_scale, k), Scales.of(v_scale, v)

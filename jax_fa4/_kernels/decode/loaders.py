@@ -31,14 +31,15 @@ def load_blocks(
     partial = split.first()
     while partial.exists:
         blocks = split.key_blocks(partial)
-        first_key = blocks.start
-        while blocks.includes(first_key):
+        cursor = blocks.start
+        while blocks.includes(cursor):
+            first_key = blocks.at(cursor).first_key
             rows = key_rows.box_starts(partial.tile, first_key, stages.rows)
             stage = producer.wait()
             full = pipeline.full(stage)
             full.arrive_expecting(stages.size)
             key_rows.copy(array, stages[stage], rows, blocks.keys_to_load(first_key), head, full)
-            first_key = blocks.after(first_key)
+            cursor = blocks.after(cursor)
         partial = split.after(partial)
 
 
@@ -51,12 +52,13 @@ def load_scales(
     partial = split.first()
     while partial.exists:
         blocks = split.key_blocks(partial)
-        first_key = blocks.start
-        while blocks.includes(first_key):
+        cursor = blocks.start
+        while blocks.includes(cursor):
+            first_key = blocks.at(cursor).first_key
             sources = _scale_sources(key_rows, scales, head, blocks, first_key)
             stage = producer.wait()
             _copy_scales(storage, stage, sources, storage.scale_pipeline.full(stage))
-            first_key = blocks.after(first_key)
+            cursor = blocks.after(cursor)
         partial = split.after(partial)
     ptx.asm("cp.async.wait_all;")
 

@@ -9,6 +9,7 @@ from cutlass import Int32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._kernels.common.block_list import BlockList, NumberedBlocks
 from jax_fa4._kernels.common.scheduler import read_tile
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
@@ -21,6 +22,7 @@ class SplitPlan(NamedTuple):
 
     table: cute.Tensor
     intervals: cute.Tensor  # [tiles, queries in a tile, 2]: each query's first key and end
+    block_words: cute.Tensor | None  # block lists, which all heads share
     cost_ends: cute.Tensor  # [tiles]: the running total of `split_kv.tile_cost`
     splits: Int32
 
@@ -34,6 +36,11 @@ class SplitPlan(NamedTuple):
 
     def total_cost(self) -> Int32:
         return self.cost_ends[self.tiles - 1]
+
+    def block_count(self, tile: QueryTile, block_keys: int) -> Value:
+        if self.block_words is None:
+            return split_kv.block_count(tile, block_keys)
+        return tile.listed_blocks
 
     def tile(self, index: Value) -> QueryTile:
         return read_tile("global.nc", ptx.address_of(self.table, index), QueryTile)
@@ -55,7 +62,7 @@ class PartialRange(NamedTuple):
 
     index: Value  # of the tile
     tile: QueryTile
-    start: Value  # its keys, counted from the start of the sequence
+    start: Value  # its keys in the sequence or, with a block list, as if that had no holes
     end: Value
     cost_end: Value  # the tile's entry of `SplitPlan.cost_ends`
 
@@ -86,7 +93,11 @@ class Split:
         return cls(plan, index, index * split_cost, end, block_keys)
 
     def key_blocks(self, partial: PartialRange) -> KeyBlocks:
-        return KeyBlocks(partial.tile, self.block_keys, partial.start, partial.end)
+        tile, size, listed = partial.tile, self.block_keys, BlockList.of(self.plan.block_words, 0)
+        if listed is None:
+            return KeyBlocks(tile, size, partial.start, partial.end)
+        start, end = ((key - tile.start) // size for key in (partial.start, partial.end))
+        return NumberedBlocks(tile, size, start, end, partial.index, listed, is_reversed=False)
 
     def first(self) -> PartialRange:
         return self._partial_from(self.begin)
@@ -97,7 +108,7 @@ class Split:
     def _partial_from(self, position: Value) -> PartialRange:
         index = _tile_at(self.plan, position)
         tile, cost_end = self.plan.tile(index), self.plan.cost_ends[index]
-        blocks = split_kv.block_count(tile, self.block_keys)
+        blocks = self.plan.block_count(tile, self.block_keys)
         first, last = (ptx.clamp(x - (cost_end - blocks), 0, blocks) for x in (position, self.end))
         start, end = (tile.start + block * self.block_keys for block in (first, last))
         return PartialRange(index, tile, start, end, cost_end)

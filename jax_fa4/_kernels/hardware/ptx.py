@@ -175,6 +175,11 @@ def address_of(tensor: cute.Tensor, *index: Value) -> Int64:
     return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
 
 
+def take_next(counter: Value) -> Int32:
+    """Adds 1 to the word at that global address, and returns what it held."""
+    return asm("atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", counter, results=[Int32])[0]
+
+
 def complete(not_negative: Value) -> None:
     """Makes the assembler finish computing `not_negative` before the code that follows.
 

@@ -168,8 +168,16 @@ def thread_rows(warp: Value) -> list[Value]:
 
 def thread_columns(columns: int) -> list[Value]:
     """The columns that this thread holds in each of its rows."""
-    first = 2 * (ptx.lane() & 3)
-    return [first + 8 * (i // 2) + i % 2 for i in range(columns // 4)]
+    first = first_column()
+    return [first + offset for offset in column_offsets(columns)]
+
+
+def first_column() -> Value:
+    return 2 * (ptx.lane() & 3)
+
+
+def column_offsets(columns: int) -> list[int]:
+    return [8 * (i // 2) + i % 2 for i in range(columns // 4)]
 
 
 def load(tile: SharedTile, warp: Value) -> Fragment:

@@ -1,4 +1,4 @@
-"""The arithmetic of score functions in Blackwell's general kernels."""
+"""The arithmetic of the softcap in Blackwell's general kernels."""
 
 from __future__ import annotations
 
@@ -9,9 +9,6 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 class PackedMath(ScalarMath):
     """Two values in each instruction, where there is such a form."""
-
-    def add(self, a: Fragment, b: Fragment | Value) -> Fragment:
-        return f32x2.add(a, b)
 
     def multiply(self, a: Fragment, b: Fragment | Value) -> Fragment:
         return f32x2.multiply(a, b)

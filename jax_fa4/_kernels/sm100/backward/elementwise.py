@@ -6,35 +6,50 @@ A thread holds one key's row, and its warpgroup takes half of a block's queries.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, const_expr
 
-from jax_fa4._core.score_mod import Indices
-from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.backward_arguments import Arguments
+from jax_fa4._kernels.common.emitter import indices, low_bits
+from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.common.score_hook import WORD_BITS, Corner, Factors, where_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm100.backward import masks
 from jax_fa4._kernels.sm100.backward.config import TILE
-from jax_fa4._kernels.sm100.backward.storage import HALF, Accumulators, BlockMetadata, Storage
+from jax_fa4._kernels.sm100.backward.storage import (
+    HALF,
+    IS_PARTIAL,
+    Accumulators,
+    BlockMetadata,
+    Storage,
+)
 from jax_fa4._kernels.sm100.packed_math import PackedMath
 
 # With a score function, all of a row's intermediate values would not fit the registers.
 _QUERIES_AT_ONCE = 8
+_LANES = Lanes(query_bits=0)
 
 
-class Factors(NamedTuple):
+class Scales(NamedTuple):
     """What a thread multiplies by throughout a work tile. None stands for 1."""
 
     ds: Value | None  # keeps dS in float16's range
     # For an fp8 cache: the parts of this key's scales that the widened K and V do not include.
     key: Value | None = None
     value: Value | None = None
+
+
+class Block(NamedTuple):
+    metadata: BlockMetadata
+    corner: Corner | None  # with mods
+    shown: Fragment  # a bit for each of the thread's scores, by the mods' mask
+    kept: Fragment  # and by dropout
 
 
 @dataclass(frozen=True)
@@ -51,60 +66,90 @@ class ElementwiseWarpgroup:
         work_tiles, parity = self.storage.scheduler.work_tiles(), Int32(0)
         work = work_tiles.next()
         while work.exists:
-            factors = self.factors(work)
+            scales = self.scales(work)
             for _ in cutlass.range(self.arguments.blocks(TILE).count(work), unroll=1):
-                self.process_block(factors, parity)
+                self.process_block(scales, parity)
                 parity ^= 1
             work = work_tiles.next()
 
-    def factors(self, work: WorkTile) -> Factors:
+    def scales(self, work: WorkTile) -> Scales:
         ds = self.arguments.rescaling(work).ds
         if self.arguments.kv_factors is None:
-            return Factors(ds)
+            return Scales(ds)
         head = self.arguments.blocks(TILE).kv_head(work)
         address = ptx.address_of(self.arguments.kv_factors, work.tile.row + self.key, head)
         text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
-        return Factors(ds, *ptx.asm(text, address, self.key < work.tile.rows, updated=[1.0, 1.0]))
+        return Scales(ds, *ptx.asm(text, address, self.key < work.tile.rows, updated=[1.0, 1.0]))
 
     @cute.jit
-    def process_block(self, factors: Factors, parity: Value) -> None:
+    def process_block(self, scales: Scales, parity: Value) -> None:
         stage = self.q_consumer.wait()
         metadata = self.storage.metadata(stage)
+        (flags,), mods = ptx.load("shared", metadata.flags, Int32), self.arguments.hook.mods
+        corner = (
+            Corner.receive(metadata.corner) if const_expr(self.arguments.hook.has_mods) else None
+        )
+        shown, kept = [], []
+        if const_expr(mods.visible is not None):
+            shown = [Int32(-1)] * (HALF // WORD_BITS)
+            if flags & IS_PARTIAL != 0:
+                shown = self.place(corner).words(mods.visible)
+        if const_expr(mods.kept is not None):
+            kept = self.place(corner).words(mods.kept)
+        block = Block(metadata, corner, shown, kept)
         # Both branches wait for S. With the wait ahead of them, the assembler would replace the
         # branch by predicates, and every block would pay for the masking.
-        p, ds_factors = [Int32(0)] * (HALF // 2), [Float32(0.0)] * HALF
-        if ptx.load("shared", metadata.needs_mask, Int32)[0] != 0:
-            p, ds_factors = self.compute_p(metadata, factors, parity, is_masked=True)
+        p, zeros = [Int32(0)] * (HALF // 2), [Float32(0.0)] * HALF
+        factors = Factors(zeros, [zeros] * len(mods.partials))
+        if flags != 0:
+            p, factors = self.compute_p(block, scales, parity, is_masked=True)
         else:
-            p, ds_factors = self.compute_p(metadata, factors, parity, is_masked=False)
+            p, factors = self.compute_p(block, scales, parity, is_masked=False)
         dp = self.swap_p_for_dp(p, parity)
-        self.send_ds(dp, ds_factors, metadata, factors)
+        self.add_to_learned(self.send_ds(dp, factors.ds, block, scales), factors, block)
         self.storage.q_pipeline.empty(stage).arrive()
 
     def compute_p(
-        self, metadata: BlockMetadata, factors: Factors, parity: Value, is_masked: bool
-    ) -> tuple[Fragment, Fragment]:
-        """P in 16 bits, and what turns dP - delta into dS: P times the score hook's derivative."""
-        hook, qk = self.arguments.hook, self.receive_s(parity)
-        if factors.key is not None:
-            hook = hook.times(factors.key)  # of either sign, as the mask comes after the scale
-        words, ds_factors = [], []
+        self, block: Block, scales: Scales, parity: Value, is_masked: bool
+    ) -> tuple[Fragment, Factors]:
+        """P in 16 bits and after dropout, and what turns `dP - delta` into the gradients."""
+        hook, metadata, qk = self.arguments.hook, block.metadata, self.receive_s(parity)
+        if scales.key is not None:
+            hook = hook.times(scales.key)  # of either sign, as the mask comes after the scale
+        place, words = self.place(block.corner), []
+        factors = Factors([], [[] for _ in hook.mods.partials])
         for first in range(0, HALF, _QUERIES_AT_ONCE):
-            indices = self.indices(metadata, first)
-            scores = hook.apply(PackedMath(), qk[first : first + _QUERIES_AT_ONCE], indices)
+            part, at = (
+                qk[first : first + _QUERIES_AT_ONCE],
+                place and place.part(first, _QUERIES_AT_ONCE),
+            )
+            scores = hook.apply(PackedMath(), part, at)
             offsets = [-x for x in self.by_query(metadata.lse_log2, first, len(scores))]
             p = [ptx.exp2(x) for x in f32x2.multiply_add(scores, hook.outer, offsets)]
             if is_masked:
                 p = masks.masked(p, self.key, metadata.bounds, self.half * HALF + first)
-            words += ptx.pack(p, self.storage.q.dtype)
-            ds_factors += hook.pull_back(PackedMath(), p, scores, indices)
-        return words, ds_factors
+                p = where_bits(block.shown, p, 0.0, first) if block.shown else p
+            kept = where_bits(block.kept, p, 0.0, first) if block.kept else p
+            words += ptx.pack(kept, self.storage.q.dtype)
+            more = hook.pull_back(PackedMath(), p, part, scores, at)
+            for whole, rest in zip(
+                [factors.ds, *factors.learned], [more.ds, *more.learned], strict=True
+            ):
+                whole += rest
+        return words, factors
 
-    def indices(self, metadata: BlockMetadata, first_query: int) -> Indices | None:
-        if not self.arguments.hook.reads_indices:
+    def place(self, corner: Corner | None) -> Any:
+        """That of this thread's scores, or None without mods."""
+        if corner is None:
             return None
-        queries = [self.half * HALF + first_query + i for i in range(_QUERIES_AT_ONCE)]
-        return score_hook.spread(score_hook.receive_corner(metadata.corner), queries, self.key)
+        positions = indices(corner.position + self.half * HALF, range(HALF), low_bits(HALF))
+        keys = indices(corner.key + self.key)
+        return self.arguments.hook.place(corner.slot, indices(corner.head), positions, keys)
+
+    def add_to_learned(self, centred: Fragment, factors: Factors, block: Block) -> None:
+        if terms := [f32x2.multiply(x, centred) for x in factors.learned]:
+            mods, place = self.arguments.hook.mods, self.place(block.corner)
+            self.arguments.learned.add(mods, place, _LANES, terms)
 
     def receive_s(self, parity: Value) -> Fragment:
         self.storage.s_pipeline.full(0).wait(parity)
@@ -130,20 +175,26 @@ class ElementwiseWarpgroup:
         return dp
 
     def send_ds(
-        self, first_dp: Fragment, ds_factors: Fragment, metadata: BlockMetadata, factors: Factors
-    ) -> None:
+        self, first_dp: Fragment, ds_factors: Fragment, block: Block, scales: Scales
+    ) -> Fragment:
         """dS goes to tensor memory for dK, and to shared memory, where dQ can read it transposed.
 
         The previous dQ MMA has finished reading that buffer: it was issued before this block's dP.
+        Returns `dP - delta`.
         """
         region, shared = self.accumulators.ds(self.half), self.storage.ds.panel_slice(self.half, 1)
         words: Fragment = []
+        whole: Fragment = []
         # The assembler moves no load above a store, so each half stores after all its arithmetic.
         for first, dp in (0, first_dp), (len(first_dp), region.load()):
-            deltas = self.by_query(metadata.deltas, first, len(dp))
-            centred = f32x2.subtract(_times(dp, factors.value), deltas)
+            deltas = self.by_query(block.metadata.deltas, first, len(dp))
+            if block.kept:
+                dp = where_bits(block.kept, dp, 0.0, first)
+                dp = f32x2.multiply(dp, self.arguments.hook.after_dropout(1.0))
+            centred = f32x2.subtract(_times(dp, scales.value), deltas)
+            whole += centred
             ds = f32x2.multiply(centred, ds_factors[first : first + len(dp)])
-            words += ptx.pack(_times(_times(ds, factors.key), factors.ds), shared.dtype)
+            words += ptx.pack(_times(_times(ds, scales.key), scales.ds), shared.dtype)
             for chunk in range(first // 8, len(words) // 4):
                 address = shared.chunk_address(self.key, chunk)
                 ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])
@@ -152,6 +203,7 @@ class ElementwiseWarpgroup:
         ptx.fence_shared_for_async()
         tmem.finish_stores()
         self.storage.ds_ready.arrive()
+        return whole
 
     def by_query(self, vector: Value, first: int, count: int) -> Fragment:
         """The floats of `count` of this warpgroup's queries."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, const_expr
 
 from jax_fa4._core.tiles import Contributor
 from jax_fa4._kernels.common import semaphore
@@ -60,6 +60,34 @@ class Source(NamedTuple):
     pipeline: Pipeline
     consumer: PipelineState
 
+    def wait(self) -> Value:
+        stage = self.consumer.wait()
+        tmem.acquire()
+        return stage
+
+    def load(self, first: int) -> Fragment:
+        return self.tile.column_slice(first, _PART_COLUMNS).load()
+
+    def release(self, stage: Value) -> None:
+        tmem.finish_loads()
+        self.pipeline.empty(stage).arrive()
+
+
+class NoSource:
+    """Stands for the accumulator of a work tile that has no blocks."""
+
+    def wait(self) -> Value:
+        return 0
+
+    def load(self, first: int) -> Fragment:
+        return [Float32(0.0)] * _PART_COLUMNS
+
+    def release(self, stage: Value) -> None:
+        pass
+
+
+AnySource = Source | NoSource
+
 
 @dataclass(frozen=True)
 class DrainWarpgroup:
@@ -84,20 +112,26 @@ class DrainWarpgroup:
     def run(self) -> None:
         arguments, pipeline = self.arguments, self.storage.dkv_pipeline
         work_tiles, dkv_consumer = self.storage.scheduler.work_tiles(), pipeline.consumer()
+        tickets = (
+            self.storage.tickets.reader() if const_expr(self.storage.tickets is not None) else None
+        )
         work = work_tiles.next()
         while work.exists:
             rescaling = arguments.rescaling(work)
             dk_scale = rescaling.dq_and_dk(arguments.scale)
-            arguments.blocks(TILE).walk(work, replace(self, scale=dk_scale))
+            arguments.blocks(TILE).walk(work, replace(self, scale=dk_scale), tickets)
             for which in cutlass.range(2, unroll=1):
                 if work.tile.query_tiles == 0:
-                    self.stage_zeros()
+                    self.stage_nothing(work, which, dk_scale)
                 else:
                     source = Source(self.accumulators.dv[which], pipeline, dkv_consumer)
-                    scale = ptx.where(which == DK, dk_scale, rescaling.dv or 1.0)
-                    contribution = Contribution.to_dkv(arguments, work, which)
-                    self.drain(source, contribution, scale, self.row < work.tile.rows)
+                    self.drain_dkv(source, work, which, dk_scale)
             work = work_tiles.next()
+
+    def drain_dkv(self, source: AnySource, work: WorkTile, which: Value, dk_scale: Value) -> None:
+        scale = ptx.where(which == DK, dk_scale, self.arguments.dv_scale or 1.0)
+        contribution = Contribution.to_dkv(self.arguments, work, which)
+        self.drain(source, contribution, scale, self.row < work.tile.rows)
 
     def visit(self, block: QueryBlock) -> None:
         source = Source(self.accumulators.dq, self.storage.dq_pipeline, self.dq_consumer)
@@ -105,7 +139,7 @@ class DrainWarpgroup:
 
     @cute.jit
     def drain(
-        self, source: Source, contribution: Contribution, scale: Value, is_real: Value | None
+        self, source: AnySource, contribution: Contribution, scale: Value, is_real: Value | None
     ) -> None:
         semaphore.acquire(
             contribution.contributor, contribution.semaphore, self.arguments.deterministic != 0
@@ -115,38 +149,32 @@ class DrainWarpgroup:
         else:
             self.stage_contribution(source)
 
-    def stage_contribution(self, source: Source) -> None:
+    def stage_contribution(self, source: AnySource) -> None:
         """Frees the accumulator as early as the registers allow, whatever the writer is doing."""
-        first_part = source.tile.column_slice(0, _PART_COLUMNS)
-        parts = [first_part[i] for i in range(source.tile.columns // _PART_COLUMNS)]
-        stage = source.consumer.wait()
-        tmem.acquire()
-        for part in parts[:-_PARTS_IN_REGISTERS]:
-            self.stage_floats(part.load())
-        held = [part.load() for part in parts[-_PARTS_IN_REGISTERS:]]
-        tmem.finish_loads()
-        source.pipeline.empty(stage).arrive()
+        parts, stage = range(0, self.storage.config.width, _PART_COLUMNS), source.wait()
+        for first in parts[:-_PARTS_IN_REGISTERS]:
+            self.stage_floats(source.load(first))
+        held = [source.load(first) for first in parts[-_PARTS_IN_REGISTERS:]]
+        source.release(stage)
         for values in held:
             self.stage_floats(values)
 
     def stage_gradient(
-        self, source: Source, contribution: Contribution, scale: Value, is_real: Value | None
+        self, source: AnySource, contribution: Contribution, scale: Value, is_real: Value | None
     ) -> None:
         """Adds what the others have summed. A row that is not real gets zeros, whatever it held."""
         width = self.storage.staging.columns
-        for first in range(0, source.tile.columns, width):
+        for first in range(0, self.storage.config.width, width):
             earlier = self.read_accum(contribution, first, width)
             if first == 0:
-                stage = source.consumer.wait()
-                tmem.acquire()
+                stage = source.wait()
             words = []
             for column in range(0, width, _PART_COLUMNS):
-                values = source.tile.column_slice(first + column, _PART_COLUMNS).load()
+                values = source.load(first + column)
                 values = f32x2.add(values, earlier[column : column + _PART_COLUMNS])
                 words += ptx.pack(f32x2.multiply(values, scale), self.storage.staging.dtype)
-            if first + width == source.tile.columns:
-                tmem.finish_loads()
-                source.pipeline.empty(stage).arrive()
+            if first + width == self.storage.config.width:
+                source.release(stage)
             self.stage_panel(
                 words if is_real is None else [ptx.where(is_real, x, 0) for x in words]
             )
@@ -161,7 +189,11 @@ class DrainWarpgroup:
             values = semaphore.load_vectors("global.cg", mine, _VECTOR_STRIDE, columns)
         return values
 
-    def stage_zeros(self) -> None:
+    def stage_nothing(self, work: WorkTile, which: Value, dk_scale: Value) -> None:
+        """For keys that no query sees. Under a mask that varies by head, other heads may."""
+        if self.arguments.hook.mods.mask_varies_by_head:
+            self.drain_dkv(NoSource(), work, which, dk_scale)
+            return
         for _ in range(self.storage.kv.panels):
             self.stage_panel([Int32(0)] * (self.storage.staging.columns // 2))
 
@@ -192,11 +224,16 @@ class GradientWriter:
     @cute.jit
     def run(self) -> None:
         work_tiles = self.storage.scheduler.work_tiles()
+        tickets = (
+            self.storage.tickets.reader() if const_expr(self.storage.tickets is not None) else None
+        )
         work = work_tiles.next()
         while work.exists:
-            self.arguments.blocks(TILE).walk(work, self)
+            self.arguments.blocks(TILE).walk(work, self, tickets)
             self.write_dkv(work, DV, self.arguments.dv)
             self.write_dkv(work, DK, self.arguments.dk)
+            if const_expr(tickets is not None):
+                self.storage.tickets.finish_work_tile(self.arguments.blocks(TILE).shares_dkv)
             work = work_tiles.next()
         tma.finish_writes()
 
@@ -211,10 +248,13 @@ class GradientWriter:
 
     @cute.jit
     def write_dkv(self, work: WorkTile, which: cutlass.Constexpr, array: cute.CopyAtom) -> None:
-        """If no query sees the keys, all contributors stage zeros, and the last writes them."""
+        """If no head sees the keys, all contributors stage zeros, and the last writes them."""
         contribution = Contribution.to_dkv(self.arguments, work, which)
         head = self.arguments.blocks(TILE).kv_head(work)
-        if contribution.contributor.is_last | (work.tile.query_tiles == 0):
+        is_finished = contribution.contributor.is_last
+        if const_expr(not self.arguments.hook.mods.mask_varies_by_head):
+            is_finished |= work.tile.query_tiles == 0
+        if is_finished:
             rows = ptx.where(contribution.contributor.is_last, work.tile.slot_rows, 0)
             self.write_gradient(array, work.tile.row, rows, head)
         else:

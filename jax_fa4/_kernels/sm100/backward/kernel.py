@@ -68,7 +68,7 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
     box_rows = dict.fromkeys(["q", "k", "v", "dout", "dq", "dk", "dv"], TILE)
     arguments = backward_arguments.describe(given, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
-    Storage.allocate(memory, config, dtype)
+    Storage.allocate(memory, config, dtype, arguments.block_words is not None)
     attention_backward(arguments, config, dtype).launch(
         grid=(sm_count, 1, 1),
         block=(32 * ALL_WARPS, 1, 1),
@@ -81,7 +81,7 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
 @cute.kernel
 def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> None:
     memory = SharedMemory.of_kernel()
-    storage = Storage.allocate(memory, config, dtype)
+    storage = Storage.allocate(memory, config, dtype, arguments.block_words is not None)
     warp = ptx.warp()
     if warp == _MMA_WARP:
         tmem.allocate(storage.tmem_holder)

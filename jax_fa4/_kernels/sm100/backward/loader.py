@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, const_expr
 
-from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock
 from jax_fa4._kernels.common.scheduler import WorkTile
@@ -16,7 +15,12 @@ from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.sm100.backward import masks
 from jax_fa4._kernels.sm100.backward.config import TILE
-from jax_fa4._kernels.sm100.backward.storage import STATISTICS_BYTES, Storage
+from jax_fa4._kernels.sm100.backward.storage import (
+    IS_PARTIAL,
+    NEEDS_MASK,
+    STATISTICS_BYTES,
+    Storage,
+)
 
 
 @cute.jit
@@ -24,14 +28,17 @@ def run(storage: Storage, arguments: Arguments) -> None:
     """A work tile needs K first and frees V first, so its K goes where the previous V was."""
     work_tiles = storage.scheduler.work_tiles()
     states = storage.q_pipeline.producer(), storage.dout_pipeline.producer()
+    tickets = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
     parity = Int32(0)  # flips after each work tile that has blocks, and is the stage of K
     work = work_tiles.next()
     while work.exists:
         if work.tile.query_tiles > 0:
             loader = WorkTileLoader(storage, arguments, work, parity, *states)
             loader.load_kv(arguments.k, parity)
-            arguments.blocks(TILE).walk(work, loader)
+            arguments.blocks(TILE).walk(work, loader, tickets)
             parity ^= 1
+        if const_expr(tickets is not None):
+            tickets.finish_work_tile(arguments.blocks(TILE).shares_dkv)
         storage.scheduler.request()
         work = work_tiles.next()
 
@@ -63,17 +70,21 @@ class WorkTileLoader:
     def load_q(self, block: QueryBlock) -> None:
         storage, arguments, queries = self.storage, self.arguments, block.queries
         bounds = [Int32(0), Int32(0)]
-        if block.needs_mask:
+        is_masked = block.needs_mask
+        if const_expr(block.is_partial is not None):
+            is_masked |= block.is_partial
+        if is_masked:
             intervals = ptx.address_of(arguments.intervals, block.index)
             bounds = masks.read_bounds(intervals, self.work.tile.first_key)
         stage = self.q_producer.wait()
         metadata, full = storage.metadata(stage), storage.q_pipeline.full(stage)
         masks.write_bounds(metadata.bounds, bounds)
-        ptx.elected(
-            "st.shared.b32 [$0], $1;", metadata.needs_mask, ptx.where(block.needs_mask, 1, 0)
-        )
-        corner = arguments.hook.corner(queries, block.head, block.first_key)
-        score_hook.send_corner(metadata.corner, corner)
+        flags = ptx.where(is_masked, NEEDS_MASK, 0)
+        if const_expr(block.is_partial is not None):
+            flags = flags | ptx.where(block.is_partial, IS_PARTIAL, 0)
+        ptx.elected("st.shared.b32 [$0], $1;", metadata.flags, flags)
+        if const_expr(arguments.hook.has_mods):
+            block.corner.send(metadata.corner)
         full.arrive_expecting(storage.q.size + STATISTICS_BYTES)
         tma.Rows.of(arguments.q).load(storage.q[stage], queries.row, queries.rows, block.head, full)
         statistics = ptx.address_of(arguments.statistics, block.index, block.head)

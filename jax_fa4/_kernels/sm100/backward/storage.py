@@ -10,6 +10,7 @@ from cutlass import Numeric
 from jax_fa4._core.tiles import KeyTile
 from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.scheduler import Scheduler
+from jax_fa4._kernels.common.tickets import Tickets
 from jax_fa4._kernels.hardware import tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline
@@ -23,6 +24,7 @@ ALL_WARPS = 4 * WARPS
 HALVES = 2  # of a block's queries, each with its elementwise warpgroup
 HALF = TILE // HALVES
 STATISTICS_BYTES = 8 * TILE
+NEEDS_MASK, IS_PARTIAL = 1, 2  # a block's flags: for the intervals, and by its block list
 _PANEL_COLUMNS = 64
 _BOUNDS_BYTES = 2 * TILE
 _MASK_BYTES = _BOUNDS_BYTES + 16
@@ -34,7 +36,7 @@ class BlockMetadata(NamedTuple):
     lse_log2: Value  # followed by `deltas`, as in the statistics
     deltas: Value
     bounds: Value  # as `masks` writes them, if the block needs a mask
-    needs_mask: Value
+    flags: Value
     corner: Value  # for the score hook
 
 
@@ -92,10 +94,11 @@ class Storage:
     staging_pipeline: Pipeline
     scheduler: Scheduler
     corners: Value
+    tickets: Tickets | None
 
     @classmethod
     def allocate(
-        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric]
+        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric], lists_blocks: bool
     ) -> Storage:
         elementwise = HALVES * WARPS
         return cls(
@@ -120,6 +123,7 @@ class Storage:
             staging_pipeline=memory.pipeline(config.staging_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, KeyTile, ALL_WARPS - 1),
             corners=memory.reserve(config.query_stages * score_hook.CORNER_BYTES),
+            tickets=Tickets.allocate(memory, reading_warps=WARPS + 1) if lists_blocks else None,
         )
 
     def metadata(self, stage: Value) -> BlockMetadata:

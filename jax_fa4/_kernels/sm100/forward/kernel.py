@@ -35,6 +35,8 @@ of two MMAs with different accumulators, which the ISA leaves open.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr
@@ -77,7 +79,7 @@ def attention_forward(
     arguments: Arguments, config: Constexpr, box_rows: Constexpr, dtypes: Constexpr
 ) -> None:
     memory = SharedMemory.of_kernel()
-    storage = Storage.allocate(memory, config, *dtypes)
+    storage = replace(Storage.allocate(memory, config, *dtypes), order=arguments.block_order)
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
     warp = ptx.warp()
     if warp == _MMA_WARP:

@@ -64,7 +64,7 @@ class BlockLoader:
     @cute.jit
     def load(self, blocks: KeyBlocks, block: Value, head: Value) -> None:
         stored, box_rows = self.stages.stored_at(0), self.key_rows.box_rows
-        first_key = blocks.first_key(block)
+        first_key = blocks.nth(block).first_key
         keys = blocks.keys_to_load(first_key)
         # Lane i finds the first row of TMA box i. The wait below hides the page table's latency.
         rows = self.key_rows.row_of(blocks.queries, first_key + ptx.lane() * box_rows)

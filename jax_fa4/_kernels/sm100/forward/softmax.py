@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
-from jax_fa4._core.score_mod import Indices
-from jax_fa4._core.tiles import KeyBlocks
-from jax_fa4._kernels.common import score_hook
+from jax_fa4._core.tiles import KeyBlock, KeyBlocks
+from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.score_hook import ScoreHook
+from jax_fa4._kernels.common.score_hook import WORD_BITS, Corner, ScoreHook, where_bits
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -24,7 +23,6 @@ from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
 from jax_fa4._kernels.sm100.forward.storage import SOFTMAX_WARPGROUP, Storage, thread_row
 from jax_fa4._kernels.sm100.packed_math import PackedMath
 
-_WORD_BITS = 32
 _PART_KEYS = 64  # of P, computed and stored at a time
 
 
@@ -66,15 +64,16 @@ def scaled_by_key(row: Fragment, scales: Value) -> Fragment:
     return f32x2.multiply(row, [x for at in addresses for x in ptx.load("shared", at, Float32, 4)])
 
 
-def masked(scores: Fragment, start: Value, end: Value) -> Fragment:
-    """`scores` with -inf outside the columns `[start, end)`, where `start <= end`."""
-    result = []
-    for first in range(0, len(scores), _WORD_BITS):
-        # A subtraction, because the assembler would fold `a & ~b` into each bit's test. This way it
-        # unpacks the word into predicates once.
+def masked(scores: Fragment, start: Value, end: Value, shown: Fragment | None) -> Fragment:
+    """`scores` with -inf outside the columns `[start, end)`, and where `shown` has no bit set."""
+    # A subtraction, because the assembler would fold `a & ~b` into each bit's test. This way it
+    # unpacks the word into predicates once.
+    result: Fragment = []
+    for first in range(0, len(scores), WORD_BITS):
         visible = _bits_from(start - first) - _bits_from(end - first)
-        columns = enumerate(scores[first : first + _WORD_BITS])
-        result += [ptx.where_bit(visible, bit, score, -math.inf) for bit, score in columns]
+        if shown is not None:
+            visible -= visible & ~shown[first // WORD_BITS]
+        result += where_bits([visible], scores[first : first + WORD_BITS], -math.inf)
     return result
 
 
@@ -89,7 +88,7 @@ class RowContext(NamedTuple):
     start: Value  # the keys that it sees
     end: Value
     hook: ScoreHook
-    corner: Indices | None  # of the work tile's first query with key 0
+    corner: Corner | None  # with mods: of its score with key 0
     separate_k_scale: Value | None  # a sequence's K scale, or 1 if `hook` has absorbed it
 
 
@@ -119,12 +118,12 @@ class SoftmaxWarpgroup:
             blocks = self.storage.key_blocks(work)
             for block in cutlass.range(blocks.count, unroll=1):
                 scale_stage = scale_consumer.wait() if const_expr(by_key) else None
-                first_key = blocks.first_key(block)
-                scores = self.masked_scores(blocks, row, first_key, scale_stage, parity)
+                keys = blocks.nth(block)
+                scores = self.masked_scores(blocks, row, keys, scale_stage, parity)
                 softmax, factor = softmax.update_maximum(scores, row.hook.outer)
                 # Before the first P V, O is still the previous work tile's, and needs normalising.
                 self.send_factor(ptx.where(block == 0, normaliser, factor), softmax.maximum, parity)
-                total = self.send_p(scores, row.hook.outer, scale_stage)
+                total = self.send_p(scores, row, keys.first_key, scale_stage)
                 softmax = softmax._replace(total=softmax.total + total)
                 parity ^= 1
             normaliser = self.end_row(work, softmax)
@@ -135,7 +134,8 @@ class SoftmaxWarpgroup:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_work_tile)
         start, end = ptx.load("global.nc", address, Int32, 2)
         hook, k_scale = self.arguments.hook, self.sequence_scale(self.arguments.k_scale, work)
-        corner = hook.corner(work.tile, work.head)
+        position = work.tile.position + self.row_in_work_tile
+        corner = Corner(work.tile.sequence, work.head, position, 0) if hook.has_mods else None
         if k_scale is None:
             return RowContext(start, end, hook, corner, None)
         # The hook's scale is applied after the mask and the maximum, so it has to be positive.
@@ -156,16 +156,22 @@ class SoftmaxWarpgroup:
         self,
         blocks: KeyBlocks,
         row: RowContext,
-        first_key: Value,
+        block: KeyBlock,
         scale_stage: Value,
         parity: Value,
     ) -> Fragment:
-        scores = [Float32(0.0)] * self.storage.config.keys
+        first_key, size = block.first_key, self.storage.config.keys
+        needs_mask, shown = blocks.needs_mask(first_key), None
+        if const_expr(block.is_partial is not None):
+            needs_mask, shown = needs_mask | block.is_partial, [Int32(-1)] * -(-size // WORD_BITS)
+            if block.is_partial:
+                shown = self.place(row, first_key).words(self.arguments.hook.mods.visible)
+        scores = [Float32(0.0)] * size
         # Both branches wait for S. With the wait ahead of them, the assembler would replace the
         # branch by predicates, and every block would pay for the masking.
-        if blocks.needs_mask(first_key):
+        if needs_mask:
             scores = self.receive_scores(row, first_key, scale_stage, parity)
-            scores = masked(scores, row.start - first_key, row.end - first_key)
+            scores = masked(scores, row.start - first_key, row.end - first_key, shown)
         else:
             scores = self.receive_scores(row, first_key, scale_stage, parity)
         return scores
@@ -184,13 +190,15 @@ class SoftmaxWarpgroup:
         if const_expr(row.separate_k_scale is not None):
             if ~(row.separate_k_scale == 1.0):
                 scores = f32x2.multiply(scores, row.separate_k_scale)
-        return row.hook.apply(PackedMath(), scores, self.indices(row, first_key))
+        return row.hook.apply(PackedMath(), scores, self.place(row, first_key))
 
-    def indices(self, row: RowContext, first_key: Value) -> Indices | None:
+    def place(self, row: RowContext, first_key: Value) -> Any:
+        """That of the row's scores in a block, or None without mods."""
         if row.corner is None:
             return None
-        keys = [first_key + key for key in range(self.storage.config.keys)]
-        return score_hook.spread(row.corner, self.row_in_work_tile, keys)
+        corner, size = row.corner, self.storage.config.keys
+        keys = indices(first_key, range(size), low_bits(size))
+        return row.hook.place(corner.slot, indices(corner.head), indices(corner.position), keys)
 
     @property
     def factor_address(self) -> Value:
@@ -204,7 +212,9 @@ class SoftmaxWarpgroup:
         ptx.store("shared", self.factor_address, [factor, maximum])
         self.storage.factor_pipeline.full(self.tile).arrive()
 
-    def send_p(self, scores: Fragment, scale: Value, scale_stage: Value | None) -> Value:
+    def send_p(
+        self, scores: Fragment, context: RowContext, first_key: Value, scale_stage: Value | None
+    ) -> Value:
         """Stores P and returns its sum.
 
         Each part reads the maximum back from shared memory with a volatile load, which pins its
@@ -212,13 +222,17 @@ class SoftmaxWarpgroup:
         run out of registers.
         """
         storage, p = self.storage, self.storage.p(self.tile).of_warp(self.warp)
+        hook, place = context.hook, self.place(context, first_key)
         row: Fragment = []
         tmem.acquire()
         for first in range(0, len(scores), _PART_KEYS):
             maximum = ptx.load("volatile.shared", self.factor_address + 4, Float32)[0]
             part = scores[first : first + _PART_KEYS]
-            probabilities = exponentiate(part, scale, maximum, storage.config.polynomial_period)
+            probabilities = exponentiate(
+                part, hook.outer, maximum, storage.config.polynomial_period
+            )
             row += probabilities
+            probabilities = hook.dropped(probabilities, place and place.part(first, len(part)))
             if scale_stage is not None:
                 probabilities = scaled_by_key(
                     probabilities, storage.scale_address(scale_stage, 1, first)
@@ -238,6 +252,7 @@ class SoftmaxWarpgroup:
         arguments, row = self.arguments, self.row_in_work_tile
         result = finish_row(softmax.maximum, softmax.total, self.sink(work), row < work.tile.rows)
         factor, v_scale = result.normaliser, self.sequence_scale(arguments.v_scale, work)
+        factor = arguments.hook.after_dropout(factor)
         if const_expr(v_scale is not None):
             factor *= v_scale
         if row < work.tile.slot_rows:

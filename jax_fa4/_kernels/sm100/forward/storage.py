@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cutlass import Int32, Numeric, cute
 
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
 from jax_fa4._kernels.common import fp8_blocks
+from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
 from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.fp8 import Widening
@@ -76,6 +77,7 @@ class Storage:
     out_pipeline: Pipeline
     scheduler: Scheduler
     tmem_start: Value = 0
+    order: BlockOrder = field(default_factory=BlockOrder)
 
     @classmethod
     def allocate(
@@ -117,10 +119,10 @@ class Storage:
         """
         base = cute.arch.make_warp_uniform(ptx.load("shared", self.base_addresses + 4, Int32)[0])
         own = self.allocate(SharedMemory(base), self.config, *self.dtypes)
-        return replace(own, tmem_start=tmem.start_of(self.base_addresses))
+        return replace(own, tmem_start=tmem.start_of(self.base_addresses), order=self.order)
 
     def key_blocks(self, work: WorkTile) -> KeyBlocks:
-        return KeyBlocks.of(work.tile, self.config.keys)
+        return self.order.blocks(*work, self.config.keys)
 
     @property
     def s(self) -> TmemTile:

@@ -65,7 +65,7 @@ class WideningWarpgroup:
             self.widen(storage.k, k_consumer, None)
             return None
         blocks = storage.key_blocks(work)
-        key = blocks.first_key(block) + thread_row(self.warp)
+        key = blocks.nth(block).first_key + thread_row(self.warp)
         place = self.key_rows.row_of(work.tile, key), work.head // self.group
         loaded = [scales.at(*place) for scales in self.scales if scales]
         self.widen(storage.k, k_consumer, None)  # while the scales are on their way

@@ -13,18 +13,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import cutlass.cute as cute
 from cutlass import Int32, const_expr
 
-from jax_fa4._core.score_mod import Indices
-from jax_fa4._kernels.common import score_hook, semaphore
+from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
+from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.float16_range import Rescaling
+from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.query_blocks import QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.score_hook import ScalarMath
+from jax_fa4._kernels.common.score_hook import Corner, Factors, ScalarMath, where_bits
 from jax_fa4._kernels.common.softmax import LOWEST
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
@@ -35,6 +36,7 @@ from jax_fa4._kernels.sm90.backward import column_vectors, masks
 from jax_fa4._kernels.sm90.backward.storage import (
     DQ_ACCUM_READ,
     FIRST_AT_DQ,
+    IS_PARTIAL,
     LAST_AT_DQ,
     NEEDS_MASK,
     Storage,
@@ -43,6 +45,7 @@ from jax_fa4._kernels.sm90.backward.storage import (
 _VECTOR_STRIDE = 16 * wgmma.THREADS
 # A thread's spare registers hold the prefetched lse, or mask, of this many queries.
 _EARLY_QUERIES = 64
+_LANES = Lanes(query_bits=2)
 
 
 class TileState(NamedTuple):
@@ -62,6 +65,9 @@ class BlockState(NamedTuple):
     flags: Value
     early_mask: Fragment
     early_lse_log2: Fragment
+    corner: Corner | None  # with mods
+    shown: Fragment  # a bit for each score, by the mods' mask
+    kept: Fragment  # and by dropout
 
 
 @dataclass(frozen=True)
@@ -141,7 +147,10 @@ class Consumer:
     def next_block(self) -> BlockState:
         stage = self.q_consumer.wait()
         (flags,) = ptx.load("shared", self.storage.metadata(stage).flags, Int32)
-        return BlockState(stage, flags, [], [])
+        corner = (
+            Corner.receive(self.storage.corner(stage)) if self.arguments.hook.has_mods else None
+        )
+        return BlockState(stage, flags, [], [], corner, [], [])
 
     def prefetch_metadata(self, block: BlockState) -> BlockState:
         """Reads the mask and lse before they are needed.
@@ -168,11 +177,13 @@ class Consumer:
 
     def read_deltas(self, tile: TileState, block: BlockState) -> Fragment:
         """delta as the initial accumulator of dP, so that it needs no registers of its own."""
-        config, metadata = self.storage.config, self.storage.metadata(block.stage)
-        if config.adds_statistics:
+        if self.storage.config.adds_statistics or self.arguments.hook.mods.kept is not None:
             return []
-        deltas = wgmma.on_both_rows(wgmma.read_columns(metadata.deltas, config.queries))
-        return _times(deltas, tile.value_factors, inverted=True)
+        return _times(self.deltas(block), tile.value_factors, inverted=True)
+
+    def deltas(self, block: BlockState) -> Fragment:
+        vector = self.storage.metadata(block.stage).deltas
+        return wgmma.on_both_rows(wgmma.read_columns(vector, self.storage.config.queries))
 
     def issue_dp(self, block: BlockState, deltas: Fragment, fenced: bool) -> Pending:
         """Gives `delta - dP`, because wgmma can negate an operand but not its accumulator."""
@@ -182,46 +193,78 @@ class Consumer:
 
     def probabilities(
         self, qk: Fragment, tile: TileState, block: BlockState
-    ) -> tuple[Fragment, Fragment]:
-        """P, packed, and what multiplies `dP - delta` to give dS: P times the hook's derivative."""
-        config, hook, indices = self.storage.config, self.arguments.hook, self.indices(block)
-        scores = hook.apply(ScalarMath(), _times(qk, tile.key_factors), indices)
-        scores = self.masked(scores, block)
+    ) -> tuple[Fragment, Factors]:
+        """P, packed and after dropout, and what turns `dP - delta` into the gradients."""
+        config, hook, place = self.storage.config, self.arguments.hook, self.place(block)
+        qk = _times(qk, tile.key_factors)
+        scores = self.masked(hook.apply(ScalarMath(), qk, place), block)
         if config.adds_statistics:
-            p = [ptx.exp2(x * hook.outer) for x in scores]
+            p = [ptx.exp2(x if hook.unit is not None else x * hook.outer) for x in scores]
         else:
             late = self.storage.metadata(block.stage).lse_log2 + 4 * _EARLY_QUERIES
             rest = wgmma.read_columns(late, config.queries - _EARLY_QUERIES)
             terms = zip(scores, wgmma.on_both_rows(block.early_lse_log2 + rest), strict=True)
             p = [ptx.exp2(ptx.fma(x, hook.outer, -lse)) for x, lse in terms]
-        ds_factors = hook.pull_back(ScalarMath(), p, scores, indices)
-        return ptx.pack(p, self.storage.q.dtype), ds_factors
+        factors = hook.pull_back(ScalarMath(), p, qk, scores, place)
+        if hook.mods.kept is not None:
+            p = where_bits(block.kept, p, 0.0)
+        return ptx.pack(p, self.storage.q.dtype), factors
 
-    def indices(self, block: BlockState) -> Indices | None:
-        if not self.arguments.hook.reads_indices:
+    def place(self, block: BlockState) -> Any:
+        """That of this thread's scores, or None without mods."""
+        if block.corner is None:
             return None
-        columns = wgmma.thread_columns(self.storage.config.queries)
-        keys = wgmma.join_rows([[key] * len(columns) for key in self.key_rows()])
-        corner = score_hook.receive_corner(self.storage.corner(block.stage))
-        return score_hook.spread(corner, wgmma.on_both_rows(columns), keys)
+        corner, size = block.corner, self.storage.config.queries
+        columns = wgmma.on_both_rows(wgmma.column_offsets(size))
+        positions = indices(corner.position + wgmma.first_column(), columns, low_bits(size) & ~6)
+        rows = [8 * wgmma.row_of(i) for i in range(len(columns))]
+        keys = indices(corner.key + self.key_rows()[0], rows, clear_bits=8)
+        return self.arguments.hook.place(corner.slot, indices(corner.head), positions, keys)
+
+    @cute.jit
+    def evaluate_masks(self, block: BlockState) -> BlockState:
+        """Finds what the mods show and keep. It needs no scores, so it can run beside S's MMA."""
+        mods, shown, kept = self.arguments.hook.mods, [], []
+        if const_expr(mods.visible is not None):
+            shown = [Int32(-1)] * -(-self.storage.config.queries // 64)
+            if block.flags & IS_PARTIAL != 0:
+                shown = self.place(block).words(mods.visible)
+        if const_expr(mods.kept is not None):
+            kept = self.place(block).words(mods.kept)
+        return block._replace(shown=shown, kept=kept)
 
     @cute.jit
     def masked(self, scores: Fragment, block: BlockState) -> Fragment:
         count, mask = self.storage.config.queries, self.storage.metadata(block.stage).mask
-        # A score function's derivative is computed from the masked scores, which saves keeping a
-        # second copy. P is 0 there and 0 * inf is NaN, so the fill is then finite.
-        fill = -math.inf if const_expr(self.arguments.hook.function is None) else LOWEST
+        # The softcap's derivative is computed from the masked scores, which saves keeping a second
+        # copy. P is 0 there and 0 * inf is NaN, so the fill is then finite.
+        hook = self.arguments.hook
+        fill = LOWEST if const_expr(hook.inner is not None and hook.unit is None) else -math.inf
         if block.flags & NEEDS_MASK != 0:
             words = block.early_mask or masks.read(mask, count)
             scores = masks.apply(scores, words, self.key_rows(), fill)
+        if const_expr(hook.mods.visible is not None):
+            if block.flags & IS_PARTIAL != 0:
+                scores = where_bits(block.shown, scores, fill)
         return scores
 
-    def compute_ds(
-        self, delta_minus_dp: Fragment, ds_factors: Fragment, tile: TileState
-    ) -> Fragment:
-        """dS, packed, from `delta - dP`. It also goes to shared memory, for `publish_ds`."""
-        terms = zip(ds_factors, _times(delta_minus_dp, tile.value_factors), strict=True)
-        ds = _times([factor * -x for factor, x in terms], tile.key_factors)
+    def centred(self, accumulator: Fragment, tile: TileState, block: BlockState) -> Fragment:
+        """`dP - delta`, from dP's accumulator. Dropout comes between the two."""
+        hook, negated = self.arguments.hook, _times(accumulator, tile.value_factors)
+        if hook.mods.kept is None:
+            return [-x for x in negated]
+        terms = zip(where_bits(block.kept, negated, 0.0), self.deltas(block), strict=True)
+        return [ptx.fma(x, hook.after_dropout(-1.0), -delta) for x, delta in terms]
+
+    def add_to_learned(self, centred: Fragment, factors: Factors, block: BlockState) -> None:
+        if not factors.learned or (self.storage.config.splits_columns and self.warpgroup):
+            return  # with 64 keys, both warpgroups have the same scores
+        terms = [ScalarMath().multiply(x, centred) for x in factors.learned]
+        self.arguments.learned.add(self.arguments.hook.mods, self.place(block), _LANES, terms)
+
+    def compute_ds(self, centred: Fragment, factors: Factors, tile: TileState) -> Fragment:
+        """dS, packed. It also goes to shared memory, for `publish_ds`."""
+        ds = _times(ScalarMath().multiply(factors.ds, centred), tile.key_factors)
         packed = ptx.pack(_all_times(ds, tile.rescaling.ds), self.storage.q.dtype)
         self.ds_producer.wait()
         if self.warpgroup < self.storage.ds.panels:  # with 64 keys, both have the same dS
@@ -306,7 +349,7 @@ class Consumer:
             arguments.deterministic != 0,
         )
         dk = _all_times(both[: len(dk)], tile.rescaling.dq_and_dk(arguments.scale))
-        dv = _all_times(both[len(dk) :], tile.rescaling.dv)
+        dv = _all_times(both[len(dk) :], arguments.dv_scale)
         is_real = [row < work.tile.rows for row in self.key_rows()]
         dk, dv = (wgmma.keep_rows(ptx.pack(x, storage.k.dtype), is_real) for x in (dk, dv))
 

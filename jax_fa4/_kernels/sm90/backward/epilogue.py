@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64, range_constexpr
+from cutlass import Constexpr, Int32, Int64, const_expr, range_constexpr
 
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
@@ -38,9 +38,12 @@ class SemaphoreWaiter:
     @cute.jit
     def run(self) -> None:
         work_tiles = self.storage.scheduler.work_tiles()
+        tickets = (
+            self.storage.tickets.reader() if const_expr(self.storage.tickets is not None) else None
+        )
         work = work_tiles.next()
         while work.exists:
-            self.blocks.walk(work, self)
+            self.blocks.walk(work, self, tickets)
             work = work_tiles.next()
 
     def visit(self, block: QueryBlock) -> None:
@@ -186,6 +189,8 @@ class GradientWriter:
                 )
         tma.finish_reads()
         storage.k_pipeline.empty(key_stage).arrive()
+        if storage.tickets is not None:
+            storage.tickets.finish_work_tile(self.blocks.shares_dkv)
 
 
 @dataclass(frozen=True)

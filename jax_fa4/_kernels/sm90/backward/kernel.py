@@ -63,7 +63,7 @@ def launch(
     }
     arguments = backward_arguments.describe(given, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
-    Storage.allocate(memory, config, dtype)
+    Storage.allocate(memory, config, dtype, arguments.block_words is not None)
     attention_backward(arguments, spare_rows, config, dtype).launch(
         grid=(sm_count, 1, 1),
         block=(_THREADS, 1, 1),
@@ -78,7 +78,7 @@ def attention_backward(
     arguments: Arguments, spare_rows: Int32, config: Constexpr, dtype: Constexpr
 ) -> None:
     memory = SharedMemory.of_kernel()
-    storage = Storage.allocate(memory, config, dtype)
+    storage = Storage.allocate(memory, config, dtype, arguments.block_words is not None)
     # For a query tile that is not full, the sum from `dq_accum` fills only part of a staging
     # buffer. The consumers read all of it, so it must be initialised.
     clear(storage.staging_buffers, WARPGROUPS * dq_block_bytes(config))

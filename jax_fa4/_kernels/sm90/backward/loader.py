@@ -1,12 +1,12 @@
-"""The warp of the Hopper backward that work_producer its work tiles and loads their operands."""
+"""The warp of the Hopper backward that claims its work tiles and loads their operands."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import cutlass.cute as cute
+from cutlass import const_expr
 
-from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
@@ -15,7 +15,13 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.sm90.backward import column_vectors, masks
-from jax_fa4._kernels.sm90.backward.storage import FIRST_AT_DQ, LAST_AT_DQ, NEEDS_MASK, Storage
+from jax_fa4._kernels.sm90.backward.storage import (
+    FIRST_AT_DQ,
+    IS_PARTIAL,
+    LAST_AT_DQ,
+    NEEDS_MASK,
+    Storage,
+)
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,15 @@ class Loader:
         storage, work_tiles = self.storage, self.storage.scheduler.work_tiles()
         k_producer, v_producer = storage.k_pipeline.producer(), storage.v_pipeline.producer()
         work_producer = storage.scheduler.pipeline.producer()
+        tickets = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
         self.claim(work_producer)
         work = work_tiles.next()
         while work.exists:
             self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
             self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
-            self.blocks.walk(work, self)
+            self.blocks.walk(work, self, tickets)
+            if const_expr(tickets is not None):
+                tickets.finish_work_tile(self.blocks.shares_dkv)
             self.claim(work_producer)
             work = work_tiles.next()
 
@@ -65,6 +74,8 @@ class Loader:
             | ptx.where(block.contributor.is_first, FIRST_AT_DQ, 0)
             | ptx.where(block.contributor.is_last, LAST_AT_DQ, 0)
         )
+        if block.is_partial is not None:
+            flags |= ptx.where(block.is_partial, IS_PARTIAL, 0)
         count = storage.config.queries
         statistics = ptx.address_of(arguments.statistics, block.index, block.head)
         lse_log2, deltas = (column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1))
@@ -78,8 +89,8 @@ class Loader:
         ptx.elected("st.shared.b32 [$0], $1;", storage.metadata(stage).flags, flags)
         self.write_statistics(stage, lse_log2, deltas)
         self.write_mask(stage, block)
-        corner = arguments.hook.corner(queries, block.head, block.first_key)
-        score_hook.send_corner(storage.corner(stage), corner)
+        if arguments.hook.has_mods:
+            block.corner.send(storage.corner(stage))
         full.arrive()
 
     def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
@@ -89,7 +100,7 @@ class Loader:
             return
         qk_addend, dp_addend = self.storage.statistic_addends(stage)
         # The MMA adds to Q K' before the scale is applied, so lse is divided by it.
-        unscaled = _divided(lse_log2, -self.arguments.hook.outer)
+        unscaled = _divided(lse_log2, -self.arguments.hook.logits_per_qk)
         column_vectors.write_addend(qk_addend, unscaled)
         column_vectors.write_addend(dp_addend, deltas)
         ptx.fence_shared_for_async()

@@ -26,17 +26,20 @@ class FirstConsumer(Consumer):
         ptx.arrive_threads(FIRST_QK_ISSUED, 2 * wgmma.THREADS)
         block = self.prefetch_metadata(block)
         self.hand_over_dq()
+        block = self.evaluate_masks(block)
         accumulator = qk.wait()
         deltas = self.read_deltas(tile, block)
-        p, ds_factors = self.probabilities(accumulator, tile, block)
+        p, factors = self.probabilities(accumulator, tile, block)
 
         dp = self.issue_dp(block, deltas, fenced=False)
         dv_mma = self.issue_dv(p, block, dv)
-        ds = self.compute_ds(dp.wait(later=1), ds_factors, tile)
+        centred = self.centred(dp.wait(later=1), tile, block)
+        ds = self.compute_ds(centred, factors, tile)
         dk_mma = self.issue_dk(ds, block, dk)
         self.publish_ds(is_last)
 
         dq_mmas = self.issue_dq(tile)
+        self.add_to_learned(centred, factors, block)
         dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
         self.storage.q_pipeline.empty(block.stage).arrive()
         self.staging_consumer.wait()
@@ -57,18 +60,22 @@ class SecondConsumer(Consumer):
         deltas = wgmma.fence(deltas)  # now, because between the two MMAs a fence would wait for S
         qk = self.issue_qk(tile, block)
         dp = self.issue_dp(block, deltas, fenced=True)
-        p, ds_factors = self.probabilities(qk.wait(later=1), tile, block)
+        block = self.evaluate_masks(block)
+        p, factors = self.probabilities(qk.wait(later=1), tile, block)
         if self.storage.config.ds_before_dv:
-            ds = self.compute_ds(dp.wait(), ds_factors, tile)
+            centred = self.centred(dp.wait(), tile, block)
+            ds = self.compute_ds(centred, factors, tile)
             self.publish_ds(is_last)
             dv_mma = self.issue_dv(p, block, dv)
         else:
             dv_mma = self.issue_dv(p, block, dv)
-            ds = self.compute_ds(dp.wait(later=1), ds_factors, tile)
+            centred = self.centred(dp.wait(later=1), tile, block)
+            ds = self.compute_ds(centred, factors, tile)
             self.publish_ds(is_last)
 
         dq_mmas = self.issue_dq(tile)
         dk_mma = self.issue_dk(ds, block, dk)  # runs while both warpgroups stage their dQ
+        self.add_to_learned(centred, factors, block)
         self.staging_consumer.wait()
         dv = dv_mma.wait(later=len(dq_mmas) + 1)
         self.stage_dq([mma.wait(later=1) for mma in dq_mmas], tile, block.flags)

@@ -10,6 +10,7 @@ from cutlass import Int32, Numeric
 from jax_fa4._core.tiles import Contributor, KeyTile
 from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.scheduler import Scheduler
+from jax_fa4._kernels.common.tickets import Tickets
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
@@ -25,9 +26,9 @@ from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 WARPGROUPS = 2
 Q_STAGES = 2  # of Q and dO
 _DQ_TARGET_STAGES = 4
-# A block's flags: whether it needs a mask, and whether the work tile is the first or the last
-# contributor to its dQ.
-NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ = 1, 2, 4
+# A block's flags: whether it needs a mask, whether the work tile is the first or the last
+# contributor to its dQ, and whether its block list has it as partial.
+NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ, IS_PARTIAL = 1, 2, 4, 8
 # Named barriers. The first takes two numbers, one for each consumer warpgroup.
 DQ_ACCUM_READ, FIRST_QK_ISSUED = 1, 3
 
@@ -83,11 +84,12 @@ class Storage:
     staging_pipeline: Pipeline
     scheduler: Scheduler
     corners: Value  # for the score hook
+    tickets: Tickets | None
     config: BackwardConfig
 
     @classmethod
     def allocate(
-        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric]
+        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric], lists_blocks: bool
     ) -> Storage:
         warps, addends = WARPGROUPS * wgmma.WARPS, None
         if config.adds_statistics:
@@ -112,6 +114,7 @@ class Storage:
             staging_pipeline=memory.pipeline(1, 1, warps),
             scheduler=Scheduler.allocate(memory, KeyTile, warps + wgmma.WARPS),
             corners=memory.reserve(Q_STAGES * score_hook.CORNER_BYTES),
+            tickets=Tickets.allocate(memory, reading_warps=1) if lists_blocks else None,
             config=config,
         )
 

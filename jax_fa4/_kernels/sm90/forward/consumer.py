@@ -9,13 +9,14 @@ the one before.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
 
-from jax_fa4._core.score_mod import Indices
-from jax_fa4._kernels.common import score_hook
+from jax_fa4._core.mods import POSITION
+from jax_fa4._core.tiles import KeyBlock
+from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScalarMath
@@ -24,7 +25,13 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm90.forward import float16_q
-from jax_fa4._kernels.sm90.forward.softmax import Probabilities, RowSoftmax, Scores, masked
+from jax_fa4._kernels.sm90.forward.softmax import (
+    Probabilities,
+    RowSoftmax,
+    Scores,
+    entries_within,
+    masked,
+)
 from jax_fa4._kernels.sm90.forward.storage import Storage
 
 _LEAST_SCALE = 2.0**-100  # never 0, because a masked score is -inf and -inf * 0 is NaN
@@ -38,7 +45,6 @@ class TileState(NamedTuple):
     held_q: Fragment  # the first panels of Q, if any stay in registers
     intervals: list[list[Value]]  # the [start, end) of the keys that its two rows see
     qk_scales: list[Value] | None  # with an fp8 cache: the factor that Q K' lacks in those rows
-    corner: Indices | None  # for a score function: the indices of the first query with key 0
     value_scale: Value | None  # of an fp8 V, if it is the same for all the keys
 
 
@@ -77,9 +83,10 @@ class Consumer:
             self.ping_pong_wait()
             qk = self.issue_qk(current)
             self.ping_pong_signal()
-            scores = self.wait_for_scores(qk, current, self.storage.key_blocks(work).start, later=0)
+            first = self.first_block(work)
+            scores = self.wait_for_scores(qk, current, first, later=0)
             softmax, probabilities = RowSoftmax.of_first_block(scores)
-            p = self.pack_p(probabilities, qk)
+            p = self.pack_p(probabilities, qk, work, first)
             self.release_scales(qk)
 
             softmax, p, out = self.main_loop(current, softmax, p, out)
@@ -107,23 +114,27 @@ class Consumer:
         On entry and on return, `p` is the latest block's P, whose P V is not yet in `out`.
         """
         blocks = self.storage.key_blocks(current.work)
-        first_key, accumulate = blocks.after(blocks.start), Boolean(False)
-        while blocks.includes(first_key):
+        cursor, accumulate = blocks.after(blocks.start), Boolean(False)
+        while blocks.includes(cursor):
             self.ping_pong_wait()
             qk = self.issue_qk(current)
             pv = self.issue_pv(p, out, accumulate)
             self.ping_pong_signal()
-            scores = self.wait_for_scores(qk, current, first_key, later=1)
+            block = blocks.at(cursor)
+            scores = self.wait_for_scores(qk, current, block, later=1)
             probabilities, out = self.probabilities_during_pv(pv, softmax, scores)
-            p, row_sums = self.pack_p(probabilities, qk), probabilities.row_sums
+            p, row_sums = (
+                self.pack_p(probabilities, qk, current.work, block),
+                probabilities.row_sums,
+            )
             if probabilities.are_out_of_range:
                 # The running maximum was too low: raise it, rescale O, and compute P again.
                 softmax, factors = softmax.raised_to(scores)
                 out, again = wgmma.scale_rows(out, factors), softmax.probabilities(scores)
-                p, row_sums = self.pack_p(again, qk), again.row_sums
+                p, row_sums = self.pack_p(again, qk, current.work, block), again.row_sums
             softmax = softmax.adding(row_sums)
             self.release_scales(qk)
-            first_key, accumulate = blocks.after(first_key), Boolean(True)
+            cursor, accumulate = blocks.after(cursor), Boolean(True)
         return softmax, p, out
 
     def probabilities_during_pv(
@@ -153,15 +164,20 @@ class Consumer:
         qk = self.issue_qk(following)
         pv = self.issue_last_pv(current, p, out)
         self.ping_pong_signal()
-        scores = self.wait_for_scores(qk, following, self.storage.key_blocks(work).start, later=1)
+        first = self.first_block(work)
+        scores = self.wait_for_scores(qk, following, first, later=1)
         fresh, probabilities = RowSoftmax.of_first_block(scores)
         if self.storage.config.early_probabilities:
             probabilities.complete()
         out = self.wait_for_pv(pv)
-        p = self.pack_p(probabilities, qk)
+        p = self.pack_p(probabilities, qk, work, first)
         self.release_scales(qk)
         self.epilogue(current, softmax, out)
         return following, fresh, p, out
+
+    def first_block(self, work: WorkTile) -> KeyBlock:
+        blocks = self.storage.key_blocks(work)
+        return blocks.at(blocks.start)
 
     @property
     def warpgroup(self) -> Value:
@@ -183,9 +199,8 @@ class Consumer:
         addresses = [ptx.address_of(arguments.intervals, work.index, row) for row in rows]
         # Not "global.nc": the assembler would move those loads down to their first use.
         intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
-        corner = arguments.hook.corner(work.tile, work.head)
         if not config.widens:
-            return TileState(work, self.q_consumer.wait(), [], intervals, None, corner, None)
+            return TileState(work, self.q_consumer.wait(), [], intervals, None, None)
 
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
@@ -199,7 +214,7 @@ class Consumer:
         qk_scales = [ptx.where(x < _LEAST_SCALE, _LEAST_SCALE, x) for x in qk_scales]
         cute.arch.sync_warp()
         held = wgmma.load(self.storage.query(stage).panel_slice(0, config.held_panels), self.warp)
-        return TileState(work, stage, held, intervals, qk_scales, corner, value_scale)
+        return TileState(work, stage, held, intervals, qk_scales, value_scale)
 
     def issue_qk(self, current: TileState) -> PendingMma:
         q = self.storage.query(current.query_stage)
@@ -214,33 +229,54 @@ class Consumer:
 
     @cute.jit
     def wait_for_scores(
-        self, qk: PendingMma, current: TileState, first_key: Value, later: Constexpr
+        self, qk: PendingMma, current: TileState, block: KeyBlock, later: Constexpr
     ) -> Scores:
         """Waits for `qk` and returns the masked scores. `later` MMAs were issued after it."""
+        needs_mask = self.storage.key_blocks(current.work).needs_mask(block.first_key)
+        shown = [Int32(-1)] * 2
+        if const_expr(block.is_partial is not None):
+            needs_mask |= block.is_partial
+            if block.is_partial:  # while the MMA runs
+                shown = self.shown_by_mods(current.work, block)
         accumulator = qk.mma.wait(later)
         if const_expr(self.storage.config.scales_by_key):
             accumulator = wgmma.scale_columns(accumulator, self.storage.scale_vectors(qk.stage)[0])
         else:
             self.storage.k.ready.empty(qk.stage).arrive()
-        values, scales = self.apply_hook(accumulator, current, first_key)
-        needs_mask = self.storage.key_blocks(current.work).needs_mask(first_key)
+        values, scales = self.apply_hook(accumulator, current, block)
         if needs_mask:
-            values = masked(values, current.intervals, first_key)
+            within = entries_within(current.intervals, block.first_key)
+            values = masked(values, [x & y for x, y in zip(within, shown, strict=True)])
         return Scores(values, scales)
 
-    def apply_hook(self, accumulator: Fragment, current: TileState, first_key: Value) -> Scores:
-        hook, qk_scales, rows = self.arguments.hook, current.qk_scales, []
+    def places(self, work: WorkTile, block: KeyBlock) -> list[Any]:
+        """The `Place` of each of this thread's two rows, or None without mods."""
+        hook, size = self.arguments.hook, self.storage.config.keys
+        if not hook.has_mods:
+            return [None] * 2
+        columns = wgmma.column_offsets(size)
+        keys = indices(block.first_key + wgmma.first_column(), columns, low_bits(size) & ~6)
+        rows = indices(work.tile.position + wgmma.thread_rows(self.warp)[0], (0, 8), clear_bits=8)
+        place = hook.place(work.tile.sequence, indices(work.head), rows[:1], keys)
+        return [place.given({POSITION: [row]}) for row in rows]
+
+    def shown_by_mods(self, work: WorkTile, block: KeyBlock) -> Fragment:
+        return [row.words(self.arguments.hook.mods.visible)[0] for row in self.places(work, block)]
+
+    def apply_hook(self, accumulator: Fragment, current: TileState, block: KeyBlock) -> Scores:
+        hook, qk_scales = self.arguments.hook, current.qk_scales
         hooks = [hook] * 2 if qk_scales is None else [hook.times(x) for x in qk_scales]
-        for i, row in enumerate(wgmma.split_rows(accumulator)):
-            indices = None
-            if current.corner is not None:
-                keys = [first_key + column for column in wgmma.thread_columns(4 * len(row))]
-                indices = score_hook.spread(current.corner, wgmma.thread_rows(self.warp)[i], keys)
-            rows.append(hooks[i].apply(ScalarMath(), row, indices))
+        terms = zip(
+            hooks, wgmma.split_rows(accumulator), self.places(current.work, block), strict=True
+        )
+        rows = [own.apply(ScalarMath(), row, place) for own, row, place in terms]
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
 
-    def pack_p(self, probabilities: Probabilities, qk: PendingMma) -> Fragment:
-        values = probabilities.values
+    def pack_p(
+        self, probabilities: Probabilities, qk: PendingMma, work: WorkTile, block: KeyBlock
+    ) -> Fragment:
+        rows = wgmma.split_rows(probabilities.values), self.places(work, block)
+        values = wgmma.join_rows(list(map(self.arguments.hook.dropped, *rows)))
         if self.storage.config.scales_by_key:
             values = wgmma.scale_columns(values, self.storage.scale_vectors(qk.stage)[1])
         return ptx.pack(values, self.storage.v.tiles.dtype)
@@ -275,6 +311,7 @@ class Consumer:
         results = softmax.finish(sink, [row < tile.rows for row in rows])
 
         value_scale = 1.0 if current.value_scale is None else current.value_scale
+        value_scale = self.arguments.hook.after_dropout(value_scale)
         out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
         packed = ptx.pack(out, self.storage.q.dtype)
         packed = wgmma.keep_rows(packed, [result.has_keys for result in results])

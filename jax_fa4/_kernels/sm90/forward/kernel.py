@@ -50,7 +50,7 @@ def launch(
     arguments = forward_arguments.describe(given, config.queries, box_rows)
     widening = Widening(given["k"].element_type, given["q"].element_type, blackwell=False)
     memory = SharedMemory()
-    Storage.allocate(memory, config, widening.wide)
+    Storage.allocate(memory, config, widening.wide, arguments.block_order)
     attention_forward(arguments, config, box_rows, widening).launch(
         grid=(sm_count, 1, 1),
         block=((1 + config.warpgroups + config.widens) * wgmma.THREADS, 1, 1),
@@ -65,7 +65,7 @@ def attention_forward(
     arguments: Arguments, config: Constexpr, box_rows: Constexpr, widening: Constexpr
 ) -> None:
     memory = SharedMemory.of_kernel()
-    storage = Storage.allocate(memory, config, widening.wide)
+    storage = Storage.allocate(memory, config, widening.wide, arguments.block_order)
     memory.initialise_barriers()
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
 
@@ -134,7 +134,7 @@ def load_blocks(
             if const_expr(stages is storage.k):
                 if block == max(count - _CLAIM_AHEAD, 0):
                     storage.scheduler.request()
-            first_key = key_blocks.first_key(block)
+            first_key = key_blocks.nth(block).first_key
             # The page table is read before the wait for an empty stage, which hides its latency.
             rows = key_rows.box_starts(work.tile, first_key, keys)
             stage = producer.wait()
@@ -167,7 +167,7 @@ class Widener:
         while work.exists:
             blocks = self.storage.key_blocks(work)
             for block in range(blocks.count):
-                self.widen_key(work, blocks.first_key(block) + self.row)
+                self.widen_key(work, blocks.nth(block).first_key + self.row)
             work = work_tiles.next()
 
     @cute.jit

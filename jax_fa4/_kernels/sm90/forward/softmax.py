@@ -15,6 +15,7 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from jax_fa4._kernels.common.score_hook import where_bits
 from jax_fa4._kernels.common.softmax import LOWEST, RowResult, finish_row
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -95,13 +96,18 @@ def row_maximum(row: Fragment) -> Value:
     return _across_lanes(ptx.maximum, mine)
 
 
-def masked(scores: Fragment, intervals: list[list[Value]], first_key: Value) -> Fragment:
-    """`scores` with -inf outside each row's interval of keys."""
-    rows = []
-    for row, (start, end) in zip(wgmma.split_rows(scores), intervals, strict=True):
-        visible = _entries_before(end - first_key) & ~_entries_before(start - first_key)
-        rows.append([ptx.where_bit(visible, bit, x, -math.inf) for bit, x in enumerate(row)])
-    return wgmma.join_rows(rows)
+def entries_within(intervals: list[list[Value]], first_key: Value) -> Fragment:
+    """For each row, a bit for each of its entries, set within its interval of keys."""
+    return [
+        _entries_before(end - first_key) & ~_entries_before(start - first_key)
+        for start, end in intervals
+    ]
+
+
+def masked(scores: Fragment, visible: Fragment) -> Fragment:
+    """`scores` with -inf where a bit of their row's word is clear."""
+    rows = zip(visible, wgmma.split_rows(scores), strict=True)
+    return wgmma.join_rows([where_bits([word], row, -math.inf) for word, row in rows])
 
 
 def _entries_before(column: Value) -> Value:

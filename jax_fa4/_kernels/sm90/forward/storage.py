@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cutlass import Float16, Numeric
 
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
 from jax_fa4._kernels.hardware import wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
@@ -47,9 +48,12 @@ class Storage:
     key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
     scheduler: Scheduler
     config: ForwardConfig
+    order: BlockOrder
 
     @classmethod
-    def allocate(cls, memory: SharedMemory, config: ForwardConfig, dtype: type[Numeric]) -> Storage:
+    def allocate(
+        cls, memory: SharedMemory, config: ForwardConfig, dtype: type[Numeric], order: BlockOrder
+    ) -> Storage:
         warps = config.warpgroups * wgmma.WARPS
         width = max(config.key_width, config.value_width)
         q = memory.tile(config.queries, width, dtype, config.query_stages)
@@ -69,10 +73,11 @@ class Storage:
                 memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
             ),
             config=config,
+            order=order,
         )
 
     def key_blocks(self, work: WorkTile) -> KeyBlocks:
-        return KeyBlocks.of(work.tile, self.config.keys)
+        return self.order.blocks(*work, self.config.keys)
 
     def query(self, stage: Value) -> SharedTile:
         return self.q[stage].panel_slice(0, self.k.tiles.panels)
