@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,6 +27,7 @@ _LSE_ABSOLUTE, _LSE_RELATIVE = 0.004, 1e-5
 # With more than this on one key in most rows, scores count as peaked, and dq and dk as cancelling.
 _PEAKED = 0.5
 _FLOAT16 = np.finfo(np.float16)
+_BY_ROW = ("out", "lse", "dq", "dk", "dv")  # the results that are judged on flat rows
 
 
 @dataclasses.dataclass
@@ -42,7 +44,8 @@ class Verdict:
 
     def forbid(self, name: str, wrong: np.ndarray, got: np.ndarray, demand: str) -> None:
         if wrong.any():
-            self.faults.append(f"{name} must be {demand}, but is {got[wrong][0]} {_where(wrong)}")
+            found = f"{got[wrong][0]} {_where(name, wrong)}"
+            self.faults.append(f"{name} must be {demand}, but is {found}")
 
 
 def judge(call: Call, results: Named, verdict: Verdict) -> None:
@@ -60,19 +63,24 @@ def judge(call: Call, results: Named, verdict: Verdict) -> None:
     if not call.has_reference:
         return
     truth = reference.compute(call)
-    peaks = truth.peak_probabilities[truth.live_rows]
+    peaks = truth.peak_probabilities[truth.live["out"]]
     cancels = call.cancels or np.count_nonzero(peaks > _PEAKED) > peaks.size / 2
     if call.must_be_spoiled:
         got, spoiled = _flat("out", results["out"]), ~np.isfinite(truth.results["out"])
         assert spoiled.any()
         verdict.forbid("out", spoiled & np.isfinite(got), got, "NaN or infinite")
     for name in sorted(call.result_names):
-        got, want = _flat(name, results[name]), truth.results[name]
-        if name not in ("lse", "dsinks"):
-            live = truth.live_keys if name in ("dk", "dv") else truth.live_rows
-            verdict.forbid(name, (got != 0) & ~live[:, None, None], got, "0 outside every mask")
+        got, want = _flat(name, results[name]), np.atleast_1d(truth.results[name])
+        if name in truth.live:
+            live = truth.live[name][..., None] if name in _BY_ROW else truth.live[name]
+            verdict.forbid(name, (got != 0) & ~live, got, "0 outside every mask")
+        if name == "out":
+            swamped = truth.swamped_rows[..., None]
+            verdict.forbid(name, swamped & ~np.isfinite(got), got, "finite")
+            want = np.where(swamped, np.nan, want)
         size = want
-        if name == "dsinks" or (cancels and name in truth.term_sizes):
+        # The gradient of a sink or a learned array sums many scores, and may always cancel.
+        if name in truth.term_sizes and (cancels or name not in _BY_ROW):
             size = np.maximum(np.abs(want), truth.term_sizes[name])
         _compare(name, results[name], want, size, tolerance, verdict)
 
@@ -80,15 +88,17 @@ def judge(call: Call, results: Named, verdict: Verdict) -> None:
 def _check_types(call: Call, results: Named, verdict: Verdict) -> None:
     q, v = call.arrays["q"], call.arrays["v"]
     wanted = {"out": ((*q.shape[:-1], v.shape[-1]), q.dtype), "lse": (q.shape[:-1], np.float32)}
-    wanted |= {f"d{x}": (a.shape, a.dtype) for x, a in call.arrays.items() if f"d{x}" in results}
+    for name, array in call.arrays.items():
+        if f"d{name}" in results:
+            wanted[f"d{name}"] = array.shape, jax.dtypes.canonicalize_dtype(array.dtype)
     for name in sorted(wanted.keys() & results.keys()):
         if (found := (results[name].shape, results[name].dtype)) != wanted[name]:
             verdict.faults.append(f"{name} has shape and dtype {found}, not {wanted[name]}")
 
 
 def _flat(name: str, array: np.ndarray) -> np.ndarray:
-    if array.ndim < 2:
-        return array.astype(np.float64)
+    if array.ndim < 2 or name not in _BY_ROW:
+        return np.atleast_1d(array).astype(np.float64)
     return reference.flat_rows(array, 1 if name == "lse" else 2)
 
 
@@ -121,17 +131,18 @@ def _compare(
         verdict.record(name, overall / tolerance.overall, fault)
     worst = np.unravel_index(shares.argmax(), shares.shape)
     fault = f"{name}{[int(i) for i in worst]} is {got[worst]:.6g}, not {want[worst]:.6g}"
-    verdict.record(name, float(shares[worst]), f"{fault}; it is off {_where(shares > 1)}")
+    verdict.record(name, float(shares[worst]), f"{fault}; it is off {_where(name, shares > 1)}")
 
 
 def _ratio(error: np.ndarray | np.floating, allowed: float | np.floating) -> np.ndarray:
     return np.asarray(error / allowed) if allowed else np.where(error == 0, 0, np.inf)
 
 
-def _where(wrong: np.ndarray) -> str:
+def _where(name: str, wrong: np.ndarray) -> str:
     """A count, and the indices that occur along each axis, which usually names the faulty tile."""
-    axes = zip(("rows", "heads", "columns"), np.nonzero(wrong), strict=False)
-    return f"in {wrong.sum()} places: " + "; ".join(f"{name} {_runs(at)}" for name, at in axes)
+    labels = ("rows", "heads", "columns") if name in _BY_ROW else map("axis {}:".format, range(9))
+    axes = zip(labels, np.nonzero(wrong), strict=False)
+    return f"in {wrong.sum()} places: " + "; ".join(f"{label} {_runs(at)}" for label, at in axes)
 
 
 def _runs(indices: np.ndarray, limit: int = 6) -> str:

@@ -9,13 +9,20 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fa4._conformance.case import Call, Named
+import jax_fa4
+from jax_fa4._conformance import score_arrays
+from jax_fa4._conformance.case import CAPTURED, Call, Extents, Function, Named
 from jax_fa4._conformance.reference import sequence_rows
 
 # "cache" and "packed-paged" have packed queries; "paged" has dense ones.
 Layout = Literal["dense", "single", "packed", "cache", "paged", "packed-paged"]
 # "block" is one scale for each sequence or page.
 ScaleForm = Literal["tensor", "head", "block", "token"]
+
+_OPTIONS = (
+    *("causal", "window_size", "scale", "softcap", "deterministic"),
+    *("score_mod", "mask_mod", "dropout_rate"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,14 @@ class Recipe:
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
+    bias: str | None = None  # its axes, such as "1hqk"
+    bias_dtype: Any = jnp.float32
+    mask: str | None = None  # likewise
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    dropout_rate: float | None = None  # a multiple of 1/256, so that it is the true share dropped
+    positions: bool = False
+    id_pairs: bool = False
     gradients: bool = True  # but never of a paged call
     lse_gradient: bool = False
     deterministic: bool = False
@@ -48,9 +63,15 @@ class Recipe:
         arrays = _geometry(self, random)
         arrays |= _values(self, arrays, random)
         arrays |= _masks(self, arrays["q"].shape[:-2], random)
-        names = ("causal", "window_size", "scale", "softcap", "deterministic")
-        options = {name: x for name in names if (x := getattr(self, name)) is not None}
-        return fill_padding(Call(arrays, options, runs=1 + self.deterministic), np.nan)
+        extents = _extents(self, arrays)
+        arrays |= _by_token(self, arrays, random) | _by_score(self, extents, random)
+        options = {name: x for name in _OPTIONS if (x := getattr(self, name)) is not None}
+        call = Call(arrays, options, runs=1 + self.deterministic)
+        if self.dropout_rate is not None:
+            key, shape = random.integers(2**32, size=2, dtype=np.uint32), extents.shape("bhqk")
+            kept = np.asarray(jax_fa4.dropout_mask(key, self.dropout_rate, shape))
+            call = call.with_arrays(dropout_key=key).but(kept=kept)
+        return fill_padding(call, np.nan)
 
     @property
     def key_counts(self) -> Sequence[int]:
@@ -154,3 +175,37 @@ def _masks(recipe: Recipe, rows: tuple[int, ...], random: np.random.Generator) -
             end if recipe.ranges[1] else None,
         )
     return masks
+
+
+def _extents(recipe: Recipe, arrays: Named) -> Extents:
+    def real(side: str, lengths: Sequence[int]) -> np.ndarray:
+        is_dense = arrays[side].ndim == 4 and not (side == "k" and "page_table" in arrays)
+        longest = max(lengths, default=0) if recipe.longest is None else recipe.longest[side == "k"]
+        size = arrays[side].shape[1] if is_dense else longest + recipe.slack
+        return np.arange(size) < np.reshape(lengths, (-1, 1))
+
+    return Extents(recipe.heads[0], real("q", recipe.queries), real("k", recipe.key_counts))
+
+
+def _by_token(recipe: Recipe, arrays: Named, random: np.random.Generator) -> Named:
+    """Positions and id pairs. Padding holds values that would make it visible."""
+    draws = {"positions": score_arrays.positions} if recipe.positions else {}
+    draws |= {"segment_ids": score_arrays.id_pairs} if recipe.id_pairs else {}
+    pairs = {}
+    for name, draw in draws.items():
+        pairs[name] = of_q, of_k = tuple(np.zeros(arrays[x].shape[:-2], np.int32) for x in "qk")
+        for rows, keys in sequence_rows(arrays):
+            of_q.flat[rows], of_k.flat[keys] = draw(len(rows), len(keys), random)
+    return pairs
+
+
+def _by_score(recipe: Recipe, extents: Extents, random: np.random.Generator) -> Named:
+    """The bias, the mask and the captured arrays."""
+    arrays = {}
+    if recipe.bias is not None:
+        arrays["bias"] = score_arrays.normal(recipe.bias, recipe.bias_dtype)(extents, random)
+    if recipe.mask is not None:
+        arrays["mask"] = score_arrays.patchwork(recipe.mask)(extents, random)
+    for function in filter(None, (recipe.score_mod, recipe.mask_mod)):
+        arrays |= {CAPTURED + x: draw(extents, random) for x, draw in function.captures.items()}
+    return arrays

@@ -5,15 +5,24 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._api.call import attention
+import jax_fa4
 from jax_fa4._backends.registry import BACKENDS
-from jax_fa4._conformance.case import Call, Case, Named, Program, differentiable_names
+from jax_fa4._conformance.case import (
+    CAPTURED,
+    Call,
+    Case,
+    Function,
+    Named,
+    Program,
+    differentiable_names,
+)
 from jax_fa4._conformance.judge import Verdict, judge
 from jax_fa4._core.problem import Pass
 
@@ -22,6 +31,27 @@ def program(call: Call, backend: str, interpret: bool = False) -> Any:
     """The jitted function that takes `call.arrays` and returns the results, by name."""
     keywords = {**call.options, "backend": backend, "interpret": interpret}
     return _jitted(tuple(sorted(keywords.items())), call.through)
+
+
+def as_keywords(arrays: Named, options: Mapping[str, Any]) -> Named:
+    """`attention`'s arguments, with functions that close over the captured arrays."""
+    keywords = {**arrays, **options}
+    names = [name for name in arrays if name.startswith(CAPTURED)]
+    captured = types.SimpleNamespace(
+        **{name.removeprefix(CAPTURED): jnp.asarray(keywords.pop(name)) for name in names}
+    )
+    for name, function in options.items():
+        if isinstance(function, Function):
+            keywords[name] = functools.partial(function.body, jnp, captured)
+            if function.block_mask_axes is not None:
+                keywords[name] = _block_mask(keywords[name], function.block_mask_axes, arrays)
+    return keywords
+
+
+def _block_mask(mask_mod: Callable[..., Any], axes: str, arrays: Named) -> Any:
+    batch, queries, heads = (1, *arrays["q"].shape)[-4:-1]
+    extents = (batch if "b" in axes else None), (heads if "h" in axes else None)
+    return jax_fa4.block_mask(mask_mod, *extents, queries, arrays["k"].shape[-3])
 
 
 def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
@@ -105,7 +135,7 @@ def _results(keywords: Named, arrays: Named) -> Named:
     cotangents = {name: arrays.pop(f"d{name}") for name in ("out", "lse") if f"d{name}" in arrays}
 
     def attend(primals: Named) -> tuple[Named, Named]:
-        out, lse = attention(**arrays | primals, **keywords, return_lse=True)
+        out, lse = jax_fa4.attention(**as_keywords(arrays | primals, keywords), return_lse=True)
         results = {"out": out, "lse": lse}
         return {name: results[name] for name in cotangents}, results
 

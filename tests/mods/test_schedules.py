@@ -1,0 +1,54 @@
+"""In the simulator: block lists under other schedules, and the work that hidden blocks save."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_fa4._conformance import CASES, program
+from jax_fa4._simulator import session
+from tests.mods.helpers import assert_right
+
+pytestmark = [pytest.mark.verify, pytest.mark.parametrize("backend", ["sm90", "sm100"])]
+
+SCHEDULES = [{"sm_count": 1}, {"sm_count": 3, "seed": 1}, {"sm_count": 16, "seed": 2}]
+NAMES = [
+    "mods-dense-d64-bias-mask",
+    "mods-packed-d128-alibi-t5-window-dropout",
+    "mods-dense-d128-listed-blocks",
+]
+
+
+def simulate(call, backend, **settings):
+    with session(**settings) as report:
+        results = jax.device_get(program(call, backend, interpret=True)(call.arrays))
+    assert_right(call, results)
+    return results, report
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_deterministic_gradients_have_the_same_bits_in_any_order_of_warps(backend, name):
+    call = CASES[name].calls()[0]
+    assert call.options["deterministic"]
+    first, *others = (simulate(call, backend, **schedule)[0] for schedule in SCHEDULES)
+    for results in others:
+        assert not [x for x in first if results[x].tobytes() != first[x].tobytes()]
+
+
+def test_lists_with_holes_do_not_hang_when_contributors_come_in_any_order(backend):
+    call = CASES["mods-dense-d128-listed-blocks"].calls()[0]
+    call = call.but(options={**call.options, "deterministic": False})
+    for schedule in SCHEDULES:
+        simulate(call, backend, **schedule)
+
+
+@pytest.mark.parametrize(("name", "array"), [(NAMES[0], "mask"), (NAMES[2], "@blocks")])
+def test_hidden_blocks_take_no_mma_in_either_pass(backend, name, array):
+    call = CASES[name].calls()[0]
+
+    def launches_with_mmas(fill):
+        filled = call.with_arrays(**{array: np.full_like(call.arrays[array], fill)})
+        _, report = simulate(filled, backend, trace=["wgmma.mma_async", "tcgen05.mma"])
+        return {event.launch for event in report.events}
+
+    assert len(launches_with_mmas(True)) >= 2
+    assert not launches_with_mmas(False)
