@@ -44,9 +44,9 @@ def dot_product_attention(
       query: `[B, T, N, H]` or `[T, N, H]`.
       key: `[B, S, K, H]` or `[S, K, H]`, where N is a multiple of K.
       value: like `key`.
-      bias: added to the scores; broadcasts to `[B, N, T, S]`. It takes the `xla` path.
-      mask: bool, True where a query sees a key; broadcasts to `[B, N, T, S]`. It is tested at run
-        time: if every row is one interval of keys the kernels run, and otherwise the `xla` path.
+      bias: added to the scores; broadcasts to `[B, N, T, S]`, and is never expanded.
+      mask: bool, True where a query sees a key; broadcasts likewise. Blocks that it hides are
+        skipped.
       scale: multiplies the scores; `H ** -0.5` by default.
       is_causal: query `i` sees keys up to `i`.
       query_seq_lengths: `[B]`, the real queries in each row.
@@ -54,8 +54,7 @@ def dot_product_attention(
       local_window_size: `(left, right)` keys seen around key `i`, or one number for both.
       implementation: None, or one of `attention`'s backends.
       return_residual: also return the log-sum-exp of the scores, `[B, T, N]`. It has no gradient.
-      mask_is_intervals: promises that no row of `mask` has a gap, which drops the test and the
-        second path. A named kernel backend needs it to take a mask.
+      mask_is_intervals: has no effect, since the kernels take every mask.
       interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
     """
     if implementation is not None and implementation not in NAMES:
@@ -68,9 +67,9 @@ def dot_product_attention(
     q, k, v = _with_4_axes("query", query), _with_4_axes("key", key), _with_4_axes("value", value)
     if k.dtype != q.dtype:
         raise TypeError(f"key has dtype {k.dtype}; it must have query's, {q.dtype}")
-    mask = None if mask is None else _with_4_axes("mask", mask)
-    if mask is not None and mask.dtype != bool:
-        raise TypeError(f"mask has dtype {mask.dtype}; it must be bool (an additive one is a bias)")
+    if bias is not None:
+        bias = _with_4_axes("bias", bias)
+        bias = bias.astype(float) if bias.dtype == bool else bias  # `jax.nn` adds it as 0 and 1
     if isinstance(scale, jax.core.Tracer):  # the kernels' scale is static
         q, scale = (q * scale.astype(jnp.float32)).astype(q.dtype), 1.0
 
@@ -83,8 +82,8 @@ def dot_product_attention(
         q,
         k,
         v,
-        mask=mask,
-        bias=None if bias is None else _with_4_axes("bias", bias),
+        mask=None if mask is None else _with_4_axes("mask", mask),
+        bias=bias,
         mask_is_intervals=mask_is_intervals,
         scale=scale,
         backend=backend,

@@ -1,63 +1,63 @@
-"""Calls that have arrays over all scores, or float64, and so skip the passes and their rules."""
+"""Calls that skip the passes and their rules: those in float64, and those that want the scores."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_fa4._api import arguments
+from jax_fa4._api.arguments import Arrays
 from jax_fa4._api.call import describe_call
 from jax_fa4._backends.choice import warn_when_lowered
+from jax_fa4._backends.registry import KERNEL_NAMES
 from jax_fa4._backends.xla import dense
 from jax_fa4._core.problem import Problem
 from jax_fa4._sharding.mesh_types import sharded_like
 
+Results = tuple[jax.Array, jax.Array]
 
-class Dropout(NamedTuple):
-    keep: jax.Array  # bool, with 4 axes that broadcast to [B, H, Sq, Sk]
-    rate: float
+_NO_FLOAT64 = "q has dtype float64, and the kernels take bfloat16 or float16"
 
 
-def plain_xla_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
-    dropout: Dropout | None,
-    options: dict[str, Any],
-    warning: str | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)` under `attention`'s `options`. `warning` is for a GPU that has kernels."""
+def describe(
+    q: jax.Array, k: jax.Array, v: jax.Array, options: dict[str, Any]
+) -> tuple[Problem, Arrays, jax.Array | None]:
+    """As `describe_call`, and also a bias for `attend` to add, if the problem leaves that out."""
+    is_wide, backend = q.dtype == jnp.float64, options.get("backend")
+    if is_wide and (backend in KERNEL_NAMES or options.get("interpret")):
+        keyword = options.get("backend_keyword", "backend")
+        raise ValueError(
+            f'the kernels that were named cannot run this call: {_NO_FLOAT64}; {keyword}="xla" can'
+        )
     # `attention` has no float64, but its checks of everything else apply.
-    checked = (x.astype(jnp.float32) if x.dtype == jnp.float64 else x for x in (q, k, v))
+    checked = [x.astype(jnp.float32) if x.dtype == jnp.float64 else x for x in (q, k, v)]
     problem, arrays = describe_call(*checked, **options)
-    arrays = arguments.to_jax(arrays) | {"q": q, "k": k, "v": v}
-    keep, rate = dropout or (None, 0.0)
-    return _run(problem, arrays, dense.ScoreArrays(mask, bias, keep), rate, warning)
+    bias = None
+    if is_wide and "bias" in arrays and options.get("score_mod") is None:
+        # As an operand, it would round the scores to 32 bits.
+        bias = jnp.expand_dims(arrays["bias"], range(4 - q.ndim))
+        others = {name: x for name, x in options.items() if name != "bias"}
+        problem, arrays = describe_call(*checked, **others)
+    return problem, arguments.to_jax(arrays) | {"q": q, "k": k, "v": v}, bias
 
 
-@jax.jit(static_argnames=("problem", "rate", "warning"))
-def _run(
-    problem: Problem,
-    arrays: arguments.Arrays,
-    scores: dense.ScoreArrays,
-    rate: float,
-    warning: str | None,
-) -> tuple[jax.Array, jax.Array]:
-    q, k, v = (arrays[name] for name in "qkv")
-    like = q, q[..., 0]
-    if q.size == 0 or k.size == 0:
-        out = jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1]))
-        return out, jnp.full_like(like[1], -jnp.inf, jnp.float32)
+def attend_in_float64(problem: Problem, arrays: Arrays, bias: jax.Array | None) -> Results:
+    return attend(problem, arrays, bias, _NO_FLOAT64 if problem.backend == "auto" else None)
+
+
+@jax.jit(static_argnames=("problem", "warning"))
+def attend(
+    problem: Problem, arrays: Arrays, bias: jax.Array | None, warning: str | None = None
+) -> Results:
+    """`bias` has 4 axes and is added last. `warning` is for a GPU that has kernels."""
 
     @jax.checkpoint
-    def attend(arrays: arguments.Arrays, scores: dense.ScoreArrays) -> tuple[jax.Array, jax.Array]:
+    def run(arrays: Arrays, bias: jax.Array | None) -> Results:
         operands = arguments.to_operands(problem, arrays)
         if warning:
             operands["q"] = warn_when_lowered(operands["q"], warning, problem.backend_keyword)
-        return dense.attend(problem, operands, scores, rate)
+        return dense.attend(problem, operands, bias)
 
-    return sharded_like(like, attend)(arrays, scores)
+    return sharded_like((arrays["q"], arrays["q"][..., 0]), run)(arrays, bias)

@@ -7,26 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._api.plain_xla import plain_xla_attention
+from jax_fa4._api import plain_xla
 
 
-def attention_probabilities(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    *,
-    mask: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    **options: Any,
-) -> jax.Array:
-    """`[B, H, Sq, Sk]` in at least float32, for `dense_attention`'s arguments. Packed, B is 1.
+def attention_probabilities(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+    """`[B, H, Sq, Sk]` in at least float32, for `describe_call`'s arguments. Packed, B is 1.
 
-    They are the gradient of `lse` by the scores, so every mask and option acts as in the call.
+    They are the gradient of `lse` by the final scores, so every mask, function and option acts as
+    in the call, but for dropout.
     """
+    problem, arrays, bias = plain_xla.describe(q, k, v, options)
 
     def lse_of(shift: jax.Array) -> jax.Array:
-        shifted = shift if bias is None else shift + bias
-        return plain_xla_attention(q, k, v, mask, shifted, None, options)[1]
+        return plain_xla.attend(problem, arrays, shift if bias is None else shift + bias)[1]
 
     shape = (len(q) if q.ndim == 4 else 1, q.shape[-2], q.shape[-3], k.shape[-3])
     lse, pull_back = jax.vjp(lse_of, jnp.zeros(shape, jnp.promote_types(q.dtype, jnp.float32)))

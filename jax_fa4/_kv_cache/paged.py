@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fa4._api.call import attention
-from jax_fa4._core.jax_flags import default_promotion
+from jax_fa4._api.call import attention_with_lse
+from jax_fa4._api.options import static_flag
+from jax_fa4._core.jax_flags import default_promotion, entry_point
 from jax_fa4._core.operands import FP8_DTYPES
 from jax_fa4._core.problem import is_symbolic
 from jax_fa4._kv_cache import file
@@ -157,12 +158,15 @@ class PagedKVCache(NamedTuple):
             k_pages, v_pages, self.page_table, lengths, overflowed, k_scale, v_scale
         )
 
+    @entry_point
     def attend(self, q: jax.Array | np.ndarray, *, causal: bool = True, **options: Any) -> Any:
         """`attention` of `q` over the cache. With `causal`, `q` is the newest tokens appended.
 
         `options` are `attention`'s other keywords, such as `cu_seqlens_q` and `window_size`.
+        Score and mask functions, and dropout, get a query's place in its whole sequence as `q`.
         """
-        return attention(
+        return_lse = static_flag("return_lse", options.pop("return_lse", False))
+        out, lse = attention_with_lse(
             q,
             self.k_pages,
             self.v_pages,
@@ -171,8 +175,10 @@ class PagedKVCache(NamedTuple):
             k_scale=self.k_scale,
             v_scale=self.v_scale,
             causal=causal,
+            queries_are_last=True,
             **options,
         )
+        return (out, lse) if return_lse else out
 
     def reset(self, sequences: ArrayLike) -> PagedKVCache:
         """Empties the sequences where the bool `[B]` `sequences` is set. They keep their pages."""

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 
 from jax_fa4._api.dense_masks import dense_attention
 from jax_fa4._api.dot_product import top_left_window
-from jax_fa4._api.plain_xla import Dropout
 from jax_fa4._core.jax_flags import entry_point
 
 if TYPE_CHECKING:
@@ -55,14 +54,13 @@ def dot_product_attention(
     """Attention for `attention_fn=` of linen's and nnx's `MultiHeadAttention`.
 
     It has the arguments of Flax's own functions, and gives their results, except that a row with no
-    key gives zeros. A mask whose rows are each one interval of keys runs on the kernels; any other
-    mask, a bias and dropout take the `xla` path. Dropout drops the same weights as Flax's.
+    key gives zeros. Every mask and bias goes to the kernels. Dropout does too, and drops the same
+    weights as Flax's, so it holds Flax's draw of them.
 
-    Bind the last three arguments with `functools.partial`.
+    Bind the last two arguments with `functools.partial`.
 
     Args:
-      mask_is_intervals: promises that no row of `mask` has a gap, which drops the run-time test and
-        the second path. A named kernel backend needs it to take a mask.
+      mask_is_intervals: has no effect, since the kernels take every mask.
       backend: as in `jax_fa4.attention`.
       interpret: as in `jax_fa4.attention`.
     """
@@ -86,7 +84,8 @@ def dot_product_attention(
         k,
         v,
         **mask_and_bias(mask, bias, batch),
-        dropout=draw_dropout(dropout_rng, rate, broadcast_dropout, q, k),
+        **_draw_dropout(dropout_rng, rate, broadcast_dropout, q, k),
+        batch=batch,
         mask_is_intervals=mask_is_intervals,
         backend=backend,
         interpret=interpret,
@@ -119,37 +118,37 @@ def merge_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 
 def mask_and_bias(mask: Any, bias: Any, batch: tuple[int, ...]) -> dict[str, Any]:
-    """Arrays that broadcast to `[*batch, heads, queries, keys]`, with one batch axis."""
-    merged = {}
+    """Those that are given, with all the axes of `[*batch, heads, queries, keys]`."""
+    arrays, batch = {}, batch or (1,)
     for name, x in (("mask", mask), ("bias", bias)):
         if x is None:
             continue
         x = jnp.asarray(x, bool if name == "mask" else None)
-        if x.ndim > len(batch) + 3:
+        shape = (1,) * (len(batch) + 3 - x.ndim) + x.shape
+        fits = all(size in (1, full) for size, full in zip(shape, batch, strict=False))
+        if len(shape) > len(batch) + 3 or not fits:
             raise ValueError(
                 f"{name} has shape {x.shape}; it must broadcast to "
                 f"[batch..., heads, queries, keys] with the batch axes {batch}"
             )
-        x = jnp.expand_dims(x, range(len(batch) + 3 - x.ndim))
-        if len(batch) > 1 and math.prod(x.shape[:-3]) > 1:
-            x = jnp.broadcast_to(x, (*batch, *x.shape[-3:]))
-        merged[name] = merge_batch(x, x.shape[:-3])
-    return merged
+        # Flax adds a bool bias as 0 and 1.
+        arrays[name] = (x.astype(float) if name == "bias" and x.dtype == bool else x).reshape(shape)
+    return arrays
 
 
-def draw_dropout(
+def _draw_dropout(
     rng: jax.Array | None, rate: float, broadcast: bool, q: jax.Array, k: jax.Array
-) -> Dropout | None:
-    """The weights that Flax would keep with this key."""
+) -> dict[str, Any]:
+    """`dense_attention`'s options to keep the weights that Flax would with this key."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and less than 1")
     if rate == 0:
-        return None
+        return {}
     if rng is None:
         raise ValueError(f"dropout_rate is {rate}, which needs a random key or deterministic=True")
-    shared_axes = (1, 1) if broadcast else (math.prod(q.shape[:-3]), q.shape[-2])
-    keep = jax.random.bernoulli(rng, 1 - rate, (*shared_axes, q.shape[-3], k.shape[-3]))
-    return Dropout(keep, rate)
+    shared_axes = (1, 1) if broadcast else (q.shape[0], q.shape[2])
+    kept = jax.random.bernoulli(rng, 1 - rate, (*shared_axes, q.shape[1], k.shape[1]))
+    return {"kept": kept, "dropout_rate": rate}
 
 
 def _sow_weights(

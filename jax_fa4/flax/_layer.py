@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import linen
 
 from jax_fa4._api.call import describe_call
-from jax_fa4._api.dense_masks import dense_attention
-from jax_fa4._api.options import static_flag
+from jax_fa4._api.dense_masks import dense_attention, with_one_batch_axis
+from jax_fa4._api.options import static_flag, static_float
 from jax_fa4._api.probabilities import attention_probabilities
 from jax_fa4._core.jax_flags import entry_point
 from jax_fa4.flax import _decode_cache, _function
@@ -47,13 +47,22 @@ def default_inputs(inputs_q: jax.Array, inputs_k: Any, inputs_v: Any) -> tuple[j
     return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v
 
 
-def has_dropout(layer: Any, deterministic: bool | None) -> bool:
-    """As in Flax, the call's `deterministic` or else the layer's turns dropout off."""
-    if layer.dropout_rate == 0:
-        return False
-    if deterministic is None and layer.deterministic is None:
+def with_dropout(
+    layer: Any, deterministic: bool | None, draw_key: Callable[[], jax.Array], options: Any
+) -> dict[str, Any]:
+    """`options`, with the layer's rate and a key from its stream, unless they have their own.
+
+    As in Flax, the call's `deterministic` or else the layer's turns dropout off.
+    """
+    options = dict(options)
+    rate, key = options.pop("dropout_rate", layer.dropout_rate), options.pop("dropout_key", None)
+    if deterministic is None:
+        deterministic = layer.deterministic
+    if deterministic or static_float("dropout_rate", rate) == 0:
+        return options
+    if deterministic is None and key is None:
         raise ValueError("dropout_rate is set, so the layer or the call needs `deterministic`")
-    return not (layer.deterministic if deterministic is None else deterministic)
+    return options | {"dropout_rate": rate, "dropout_key": draw_key() if key is None else key}
 
 
 def attend(
@@ -79,7 +88,6 @@ def _attend(
     value: jax.Array,
     *,
     cache: Cache | None,
-    dropout_rng: jax.Array | None,
     is_self_attention: bool,
     mask: Any = None,
     bias: Any = None,
@@ -98,7 +106,7 @@ def _attend(
     q, k, v = query, key, value
     if options.get("cu_seqlens_q") is None:
         q, k, v = (_function.merge_batch(x, batch) for x in (q, k, v))
-        options = _with_one_batch_axis(options, batch)
+        options = _with_merged_indices(options, batch)
     if cache is not None:
         _refuse(options, _NOT_IN_DECODE, "decode: give uneven prompts' lengths as seqused_q")
         _decode_cache.check(cache, key)
@@ -106,19 +114,18 @@ def _attend(
         k, v = cache["cached_key"], cache["cached_value"]
         options = {"causal": True, **options, **_cache_options(cache)}
 
-    rate = 0.0 if dropout_rng is None else layer.dropout_rate
-    dense = _function.mask_and_bias(mask, bias, batch)
+    options |= _function.mask_and_bias(mask, bias, batch)
     out, lse = dense_attention(
         q,
         k,
         v,
-        **dense,
-        dropout=_function.draw_dropout(dropout_rng, rate, layer.broadcast_dropout, q, k),
+        batch=batch,
+        shares_dropout=layer.broadcast_dropout,
         mask_is_intervals=mask_is_intervals,
         **options,
     )
     if static_flag("sow_weights", sow_weights):
-        weights = attention_probabilities(q, k, v, **dense, **options)
+        weights = attention_probabilities(q, k, v, **with_one_batch_axis(options, batch))
         keeps_float32 = getattr(layer, "force_fp32_for_softmax", False)  # nnx's layer has none
         weights = weights.astype(jnp.float32 if keeps_float32 else q.dtype)
         _function.sow(layer, weights.reshape(*batch, *weights.shape[1:]))
@@ -142,24 +149,24 @@ def _with_self_attention_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return options | {f"{name}_k": options.get(f"{name}_q") for name in missing}
 
 
-def _with_one_batch_axis(options: dict[str, Any], batch: tuple[int, ...]) -> dict[str, Any]:
+def _with_merged_indices(options: dict[str, Any], batch: tuple[int, ...]) -> dict[str, Any]:
     if len(batch) == 1:
         return options
 
-    def merge(name: str, value: Any) -> jax.Array | None:
+    def merge(name: str, value: Any) -> Any:
         if value is None:
             return None
         if (x := jnp.asarray(value)).shape[: len(batch)] != batch:
             raise ValueError(f"{name} has shape {x.shape}; it must start with the batch, {batch}")
         return _function.merge_batch(x, batch)
 
-    merged = {n: merge(n, options.get(n)) for n in ("segment_ids", "seqused_q", "seqused_k")}
-    if options.get("key_ranges") is not None:
-        return (
-            options
-            | merged
-            | {"key_ranges": [merge("key_ranges", x) for x in options["key_ranges"]]}
-        )
+    merged = {name: merge(name, options.get(name)) for name in ("seqused_q", "seqused_k")}
+    for name in ("key_ranges", "positions", "segment_ids"):
+        value: Any = options.get(name)
+        is_pair = isinstance(value, tuple | list) and len(value) == 2
+        if is_pair and name == "segment_ids":  # or it is one array, of two rows or ids
+            is_pair = isinstance(value, tuple) and jnp.asarray(value[0]).ndim > len(batch)
+        merged[name] = tuple(merge(name, x) for x in value) if is_pair else merge(name, value)
     return options | merged
 
 
@@ -183,6 +190,7 @@ def _append(
 def _cache_options(cache: Cache) -> dict[str, Any]:
     return {
         "seqused_k": cache["cache_index"],
+        "queries_are_last": True,
         "k_scale": cache.get("cached_key_scale"),
         "v_scale": cache.get("cached_value_scale"),
     }

@@ -51,18 +51,17 @@ class LinenAttention(linen.MultiHeadAttention):
             self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls
         )
         query, key, value = self._project(*_layer.default_inputs(inputs_q, inputs_k, inputs_v))
-        if not _layer.has_dropout(self, deterministic):
-            dropout_rng = None
-        elif dropout_rng is None:
-            dropout_rng = self.make_rng("dropout")
 
+        def draw_key() -> jax.Array:
+            return self.make_rng("dropout") if dropout_rng is None else dropout_rng
+
+        options = _layer.with_dropout(self, deterministic, draw_key, options)
         out, lse, cache = _layer.attend(
             self,
             query,
             key,
             value,
             cache=self._read_cache(key) if self.decode else None,
-            dropout_rng=dropout_rng,
             is_self_attention=inputs_k is None or inputs_k is inputs_q,
             deterministic=bool(deterministic),
             **{"causal": self.decode, **options},

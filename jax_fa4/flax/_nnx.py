@@ -61,10 +61,10 @@ class Attention(nnx.MultiHeadAttention):
           rngs: for dropout.
           qkv_sharding: of the projections, on a mesh with Explicit axes.
           out_sharding: of the result, likewise.
-          **options: the keywords of `jax_fa4.attention`; `mask`, `bias` and `mask_is_intervals` as
-            in `dot_product_attention`; `sow_weights` as in Flax; and `transform_qk`, a function
-            from `(query, key)` to `(query, key)` that runs before the cache, such as a rotary
-            embedding.
+          **options: the keywords of `jax_fa4.attention`, of which `mask` and `bias` broadcast to
+            `[batch..., heads, queries, keys]`, and `dropout_rate` and `dropout_key` replace the
+            layer's; `sow_weights` as in Flax; and `transform_qk`, a function from `(query, key)` to
+            `(query, key)` that runs before the cache, such as a rotary embedding.
 
         Returns:
           `[batch..., length, out_features]`, and with `return_lse` also `lse`.
@@ -79,15 +79,13 @@ class Attention(nnx.MultiHeadAttention):
                 query, key = self.query_ln(query), self.key_ln(key)
 
         decode = self.decode if decode is None else decode
+        options = _layer.with_dropout(self, deterministic, lambda: self._dropout_rng(rngs), options)
         out, lse, cache = _layer.attend(
             self,
             query,
             key,
             value,
             cache=self._read_cache() if decode else None,
-            dropout_rng=self._dropout_rng(rngs)
-            if _layer.has_dropout(self, deterministic)
-            else None,
             is_self_attention=inputs_k is None or inputs_k is inputs_q,
             deterministic=bool(deterministic),
             **options,

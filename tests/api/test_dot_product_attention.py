@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jax_fa4
-from jax_fa4._api import dense_masks
 from jax_fa4._backends import choice
 from jax_fa4._runtime import toolkit
-from tests.flax.helpers import slow
+from tests.flax.helpers import assert_close, equations, normal, slow
+from tests.places import keywords, places
 
 B, T, S, N, K, H = 2, 12, 20, 6, 2, 8
 RANDOM = np.random.default_rng(0)
@@ -147,42 +147,72 @@ def test_empty_axes(t, s, argument):
 
 
 @pytest.mark.smoke
-def test_the_mask_picks_its_path_at_run_time(monkeypatch):
-    def marker(q, *_):
-        return jnp.full_like(q, 7), q[..., 0]
+@pytest.mark.parametrize("promise", [False, True])
+def test_a_traced_mask_and_a_bias_take_one_path(promise):
+    attend = functools.partial(jax_fa4.dot_product_attention, mask_is_intervals=promise)
+    program = jax.make_jaxpr(attend)(*inputs(), np.ones(S), intervals(B, 1, T))
+    names = [x.primitive.name for x in equations(program.jaxpr)]
+    assert names.count("jax_fa4_forward") == 1
+    assert not {"cond", "dot_general"} & set(names)
 
-    monkeypatch.setattr(dense_masks, "plain_xla_attention", marker)
-    q, k, v = inputs()
-    attend = jax.jit(jax.vmap(lambda mask: jax_fa4.dot_product_attention(q, k, v, mask=mask)))
-    masks = intervals(3, B, 1, T)
-    assert (attend(masks) != 7).all()
-    masks[2, 1, 0, 5, :3] = True, False, True
-    assert (attend(masks) == 7).all()
+
+def bfloat16_gradients(place, shape, mask):
+    """Of the bias: ours, and that of `jax.nn` in float32."""
+    q, k, v, dout = (normal(2, 128, 4, 64, seed=i, dtype=jnp.bfloat16) for i in range(4))
+    backend, interpret = keywords(place).values()
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def dbias(function, dtype):
+        def attend(bias):
+            return function(*(x.astype(dtype) for x in (q, k, v)), bias, mask)
+
+        bias = normal(*shape, seed=4, dtype=jnp.bfloat16).astype(dtype)
+        with jax.default_matmul_precision("highest"):
+            return jax.vjp(attend, bias)[1](dout.astype(dtype))[0]
+
+    named = {"implementation": backend, "interpret": interpret}
+    ours = dbias(functools.partial(jax_fa4.dot_product_attention, **named), jnp.bfloat16)
+    assert (ours.shape, ours.dtype) == (shape, jnp.bfloat16)
+    return np.float32(ours), np.asarray(dbias(jax.nn.dot_product_attention, np.float32))
+
+
+@pytest.mark.broadcasts
+@pytest.mark.parametrize("place", places(simulated_marks=pytest.mark.sweep))
+def test_the_gradient_of_a_shared_bias_in_bfloat16(place):
+    got, wanted = bfloat16_gradients(place, (1, 4, 128, 128), np.tri(128, dtype=bool))
+    assert_close(got, wanted, 0.01)
+    assert np.abs(got - wanted).max() < 0.03 * np.abs(wanted).max()
+    assert not np.triu(got, 1).any()
+    # The first query has one key, whose probability is 1 whatever the bias.
+    np.testing.assert_allclose(got[:, :, 0], 0, atol=1e-4)
 
 
 @pytest.mark.verify
-def test_the_second_path_never_holds_all_scores():
+def test_a_mask_takes_less_than_its_own_size():
     def loss(q, mask):
         return jax_fa4.dot_product_attention(q, q, q, mask=mask).sum()
 
-    q, mask = jax.ShapeDtypeStruct((1, 4096, 16, 8), np.float32), np.ones((4096, 4096), bool)
+    q = jax.ShapeDtypeStruct((1, 8192, 4, 8), np.float32)
+    mask = jax.ShapeDtypeStruct((8192, 8192), bool)
     memory = jax.jit(jax.grad(loss)).lower(q, mask).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 16 * 4096 * 4096 * 4 / 4
+    assert memory.temp_size_in_bytes < mask.size
 
 
-def test_a_bias_warns_once_and_only_on_a_gpu(monkeypatch):
+def test_float64_warns_once_and_only_on_a_gpu(monkeypatch):
     def lower(platform, **options):
         attend = jax.jit(functools.partial(jax_fa4.dot_product_attention, **options))
-        attend.trace(*inputs(dtype=jnp.bfloat16), np.ones(S)).lower(lowering_platforms=(platform,))
+        attend.trace(*inputs(dtype=np.float64), np.ones(S)).lower(lowering_platforms=(platform,))
 
     monkeypatch.setenv("JAX_FA4_ARCH", "sm_100a")
     choice.warn_of_fallback.cache_clear()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error"), jax.enable_x64():
         lower("cpu")
         lower("cuda", implementation="xla")
-        with pytest.warns(UserWarning, match="no bias"):
+        with pytest.warns(UserWarning, match="float64.*implementation="):
             lower("cuda")
         lower("cuda", is_causal=True)
+        with pytest.raises(ValueError, match='float64.*implementation="xla" can'):
+            lower("cuda", implementation="sm100")
 
 
 GAPS = np.arange(S) % 2 == 0
@@ -195,9 +225,7 @@ GAPS = np.arange(S) % 2 == 0
         ({"mask": np.ones(S)}, TypeError, "must be bool"),
         ({"mask": np.ones((S, T), bool)}, ValueError, r"broadcast to \(2, 6, 12, 20\)"),
         ({"bias": np.ones((1,) * 5)}, ValueError, "bias has shape"),
-        ({"mask": GAPS, "mask_is_intervals": True}, ValueError, "has a gap"),
-        ({"mask": GAPS, "implementation": "sm100"}, ValueError, "mask_is_intervals=True"),
-        ({"bias": np.ones(S), "implementation": "sm90"}, ValueError, "no bias"),
+        ({"mask": GAPS, "mask_is_intervals": "yes"}, TypeError, "mask_is_intervals"),
         ({"query_seq_lengths": [1, 2, 3]}, ValueError, "query_seq_lengths has shape"),
         ({"key_value_seq_lengths": [1.0, 2.0]}, TypeError, "key_value_seq_lengths has dtype"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size"),
@@ -212,7 +240,7 @@ def test_bad_arguments(options, error, message):
     ("arch", "platform", "dtype", "options"),
     [
         ("sm_90a", "cuda", np.float32, {}),
-        ("sm_90a", "cuda", jnp.bfloat16, {"bias": np.ones(S)}),
+        ("sm_90a", "cuda", np.float32, {"bias": np.ones(S)}),
         ("sm_90a", "cuda", jnp.bfloat16, {"implementation": "sm100"}),
         ("", "cuda", jnp.bfloat16, {}),
         ("", "cpu", jnp.bfloat16, {"implementation": "sm90"}),

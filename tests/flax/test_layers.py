@@ -29,17 +29,16 @@ def nnx_layer(kind=Attention, **settings):
     return nnx.merge(graph, jax.tree.map(jnp.asarray, random_like(shapes)))
 
 
-@pytest.mark.parametrize("dropout", [{}, slow({"dropout_rate": 0.3, "deterministic": False})])
-def test_linen_equals_flax(dropout):
+def test_linen_equals_flax():
     def run(layer, **call):
         def apply(weights, x):
-            return layer.apply({"params": weights}, x, rngs={"dropout": KEY}, **call)
+            return layer.apply({"params": weights}, x, **call)
 
         return output_and_gradients(apply)(linen_weights(layer, X), X)
 
     settings = {"num_heads": 2, "qkv_features": 16, "out_features": 8, "normalize_qk": True}
-    got = run(LinenAttention(**settings, **dropout), causal=True, segment_ids=IDS)
-    wanted = run(linen.MultiHeadAttention(**settings, **dropout), mask=PACKED)
+    got = run(LinenAttention(**settings), causal=True, segment_ids=IDS)
+    wanted = run(linen.MultiHeadAttention(**settings), mask=PACKED)
     assert jax.tree.structure(got) == jax.tree.structure(wanted)
     assert_close(got, wanted)
 

@@ -35,7 +35,7 @@ def from_nnx(kind, settings, **call):
 def make(name, **backend):
     """`(apply, weights)` for one way to use the library on packed documents."""
     keywords = {"causal": True, "segment_ids": IDS, **backend}
-    function = functools.partial(dot_product_attention, mask_is_intervals=bool(backend), **backend)
+    function = functools.partial(dot_product_attention, **backend)
     match name:
         case "linen layer":
             return from_linen(LinenAttention(**SETTINGS), **keywords)

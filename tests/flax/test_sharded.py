@@ -148,7 +148,7 @@ def test_decode_never_gathers_the_cache(axis_type):
     assert_close(got, wanted, 0.1)
 
 
-ROWS = 136  # more than one block of the path without kernels
+ROWS = 136  # more than one block
 GAPS_IN_ONE_ROW = np.stack([np.tri(ROWS, dtype=bool), normal(ROWS, ROWS) > 0])[:, None]
 MASKS = {
     "intervals": np.ones((2, 1, 1, 1), bool) & np.tri(ROWS, dtype=bool),
@@ -168,8 +168,6 @@ MASKS = {
     ],
 )
 def test_dense_masks_by_batch_and_heads(mode, masks):
-    """Under `shard_map` the two data shards take different paths for "gaps"."""
-
     def attend(function, q, k, v, mask):
         return function(q, k, v, mask=mask)
 
@@ -198,7 +196,7 @@ def test_dense_masks_by_batch_and_heads(mode, masks):
         assert "all-gather" not in compiled.as_text()
 
 
-def test_no_collective_waits_inside_a_path_that_only_some_shards_take():
+def test_shards_with_different_masks_take_one_path():
     def loss(q, k, mask):
         attend = functools.partial(jax_fa4.dot_product_attention, key=k, value=k)
         return attend(q, mask=mask).sum()[None]
@@ -207,9 +205,8 @@ def test_no_collective_waits_inside_a_path_that_only_some_shards_take():
     sharded = jax.shard_map(loss, mesh=make_mesh(AUTO), **specs)
     gradient = jax.grad(lambda *x: sharded(*x).sum(), argnums=1)
     program = jax.make_jaxpr(gradient)(normal(2, ROWS, 1, 8), normal(1, ROWS, 1, 8), MASKS["gaps"])
-    conds = [str(x) for x in equations(program.jaxpr) if x.primitive.name == "cond"]
     assert "psum" in str(program)
-    assert conds and not any("psum" in cond for cond in conds)
+    assert not any(x.primitive.name == "cond" for x in equations(program.jaxpr))
 
 
 @pytest.mark.verify

@@ -1,9 +1,8 @@
-"""The loop for what the kernels cannot do: a mask with gaps, a bias, dropout and float64.
+"""The loop for what no pass does: float64, forward mode, second derivatives and the probabilities.
 
 It takes a tile of queries with all the keys, and recomputes that for the gradient, so it never
-holds all the scores. That matters even to calls that skip it: XLA reserves memory for both sides of
-a `cond`. Its trip count is static and it keeps the batch an axis, so JAX can differentiate it to
-any order and XLA can partition it, with no rule of ours.
+holds all the scores. Its trip count is static and it keeps the batch an axis, so JAX can
+differentiate it to any order and XLA can partition it, with no rule of ours.
 """
 
 from __future__ import annotations
@@ -15,20 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.xla.block import Block, BlockAttention, Indices, Softmax
-from jax_fa4._core.operands import Operands
+from jax_fa4._core.operands import Operands, mapped_shape
 from jax_fa4._core.problem import Problem, is_symbolic
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.flatten import flatten
 
 _TILE_ROWS = 128
-
-
-class ScoreArrays(NamedTuple):
-    """Each has 4 axes, which broadcast to `[B, H, Sq, Sk]`."""
-
-    mask: jax.Array | None = None
-    bias: jax.Array | None = None
-    kept: jax.Array | None = None  # by dropout
 
 
 class _Rows(NamedTuple):
@@ -38,13 +29,21 @@ class _Rows(NamedTuple):
     start: jax.Array  # its keys, counted from the start of its batch row
     end: jax.Array
     indices: Indices | None  # of its score with the row's first key
-    scores: ScoreArrays
+    bias: jax.Array | None
 
 
 def attend(
-    problem: Problem, operands: Operands, scores: ScoreArrays, dropout_rate: float
+    problem: Problem, operands: Operands, bias: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`out` and `lse`, for q and k both dense or both packed, and under no `vmap` rule of ours."""
+    """`out` and `lse`, for q and k both dense or both packed.
+
+    `bias` broadcasts to `[mapped elements, H, Sq, Sk]`, and is added after the problem's `Mods`.
+    """
+    mapped, value_dim = mapped_shape(operands), operands["v"].shape[-1]
+    shape = (*mapped, *operands["q"].shape[-3:-1])
+    if operands["q"].size == 0 or operands["k"].size == 0:
+        out = jnp.zeros_like(operands["q"], shape=(*shape, value_dim))
+        return out, jnp.full_like(out[..., 0], -jnp.inf, jnp.float32)
     batch = flatten(problem, operands)
     q, k, v = (_with_batch_axis(operands, name) for name in "qkv")
     query_rows, key_rows = (_row_numbers(x) for x in (q, k))
@@ -53,13 +52,12 @@ def attend(
     q = jnp.where(real_queries[..., None, None], q, 0).swapaxes(1, 2)
     k, v = (jnp.where(real_keys[..., None, None], x, 0).swapaxes(1, 2) for x in (k, v))
 
-    attention = BlockAttention(batch)
-    tile = functools.partial(_attend_tile, attention, k, v, operands.get("sinks"), dropout_rate)
-    rows = _Rows(q, *_geometry(batch, query_rows, key_rows.shape[1]), scores)
+    sinks = _by_element(operands["sinks"], mapped) if "sinks" in operands else None
+    tile = functools.partial(_attend_tile, BlockAttention(batch), k, v, sinks)
+    rows = _Rows(q, *_geometry(batch, query_rows, key_rows.shape[1]), bias)
     out, lse = (x.swapaxes(1, 2) for x in _map_tiles(tile, rows))
     lse = jnp.where(real_queries[..., None], lse, -jnp.inf)
-    shape = operands["q"].shape[:-1]
-    return out.reshape(*shape, -1), lse.reshape(shape).astype(jnp.float32)
+    return out.reshape(*shape, value_dim), lse.reshape(shape).astype(jnp.float32)
 
 
 def _with_batch_axis(operands: Operands, name: str) -> jax.Array:
@@ -69,7 +67,12 @@ def _with_batch_axis(operands: Operands, name: str) -> jax.Array:
         array = array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
     if f"{name}_scale" in operands:
         array *= operands[f"{name}_scale"][..., None]
-    return array.reshape(-1, *array.shape[-3:])
+    return _by_element(array, mapped_shape(operands))
+
+
+def _by_element(array: jax.Array, mapped: tuple[int, ...]) -> jax.Array:
+    rest = array.shape[len(mapped) :]
+    return jnp.broadcast_to(array, (*mapped, *rest)).reshape(-1, *rest)
 
 
 def _row_numbers(array: jax.Array) -> jax.Array:
@@ -121,29 +124,17 @@ def _resize_rows(x: jax.Array, count: int) -> jax.Array:
 
 
 def _attend_tile(
-    attention: BlockAttention,
-    k: jax.Array,
-    v: jax.Array,
-    sinks: jax.Array | None,
-    dropout_rate: float,
-    rows: _Rows,
+    attention: BlockAttention, k: jax.Array, v: jax.Array, sinks: jax.Array | None, rows: _Rows
 ) -> tuple[jax.Array, jax.Array]:
     def by_group(x: jax.Array) -> jax.Array:
         kv_heads = 1 if x.shape[1] == 1 else k.shape[1]
         return x.reshape(x.shape[0], kv_heads, x.shape[1] // kv_heads, *x.shape[2:])
 
-    q, start, end, indices, (mask, bias, kept) = jax.tree.map(by_group, rows)
+    q, start, end, indices, bias = jax.tree.map(by_group, rows)
     keys = jnp.arange(k.shape[2], dtype=jnp.int32)
-    visible = (start <= keys) & (keys < end)
-    block = Block(
-        k,
-        v,
-        visible if mask is None else visible & mask,
-        indices and indices._replace(key=indices.key + keys),
-        bias,
-        kept,
-    )
-    q, sinks = q.astype(k.dtype), None if sinks is None else sinks.reshape(*q.shape[1:3], 1)
-    out, lse = attention.forward(q, attention.with_masks(block), Softmax.before_any_key(q, v.shape[-1], sinks)).results()
-    out = jnp.where(start < end, out / (1 - dropout_rate), 0)  # keeps padding's cotangents out too
+    indices = indices and indices._replace(key=indices.key + keys)
+    block = attention.with_masks(Block(k, v, (start <= keys) & (keys < end), indices, bias))
+    q, sinks = q.astype(k.dtype), None if sinks is None else sinks.reshape(*q.shape[:3], 1)
+    out, lse = attention.forward(q, block, Softmax.before_any_key(q, v.shape[-1], sinks)).results()
+    out = jnp.where(start < end, out, 0)  # keeps padding's cotangents out too
     return jax.lax.collapse(out.astype(rows.q.dtype), 1, 3), jax.lax.collapse(lse, 1, 3)
