@@ -32,11 +32,11 @@ class Sm90(KernelBackend):
     decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64)
 
     def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
-        config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         return config.for_fp8(batch.scales_vary_by_key) if batch.is_fp8 else config
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
-        config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         # The MMAs can subtract lse and delta only if a positive factor and a sum are all that lies
         # between S and P, and nothing between dP and dS.
         mods = batch.mods or Mods()
@@ -54,4 +54,9 @@ class Sm90(KernelBackend):
             dq_accum=(heads, config.key_width // columns, row_groups, DQ_ROW_GROUP * columns),
             dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
             scalars={"spare_rows": spare_rows},
+            has_fragments=True,
         )
+
+
+def _is_heavy(batch: Batch) -> bool:
+    return batch.mods is not None and (batch.mods.score or batch.mods.kept) is not None

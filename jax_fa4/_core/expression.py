@@ -189,6 +189,8 @@ def apply(op: str, *terms: Term) -> Expression:
                 return other
     if (op, values[-1]) in (("sub", 0), ("div", 1)):
         return inputs[0]
+    if op == "sub" and values[0] == 0 and dtype == "int32":
+        return -inputs[1]
     return Expression(op, dtype, inputs)
 
 

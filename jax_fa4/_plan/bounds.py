@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_fa4._core.expression import BlockKind, Dtype, Expression
+from jax_fa4._plan.evaluate import negated
 
 # Each of these rises or falls steadily with each input, so its extremes lie at the corners.
 _MONOTONE = {
@@ -75,7 +76,7 @@ def _fits(bounds: Bounds, dtype: Dtype) -> Any:
 
 
 def _monotone(xp: ModuleType, x: Expression, inputs: list[Bounds]) -> Bounds:
-    function = getattr(xp, _MONOTONE[x.op])
+    function = negated if x.op == "neg" else getattr(xp, _MONOTONE[x.op])
     bounds = _corners(xp, function, inputs)
     if x.dtype == "float32":
         return _finite(xp, bounds)
@@ -129,7 +130,10 @@ def _select(xp: ModuleType, x: Expression, which: Bounds, a: Bounds, b: Bounds) 
 
 
 def _abs(xp: ModuleType, x: Expression, a: Bounds) -> Bounds:
-    low, high = xp.maximum(xp.maximum(a.low, -a.high), 0 * a.low), xp.maximum(-a.low, a.high)
+    low, high = (
+        xp.maximum(xp.maximum(a.low, negated(a.high)), 0 * a.low),
+        xp.maximum(negated(a.low), a.high),
+    )
     if x.dtype == "uint32":
         return a
     return _only_if(xp, a.low > -(2**31), Bounds(low, high), x.dtype)
@@ -137,7 +141,7 @@ def _abs(xp: ModuleType, x: Expression, a: Bounds) -> Bounds:
 
 def _truncated(xp: ModuleType, dividend: Any, divisor: Any) -> Any:
     divisor = xp.maximum(divisor, xp.ones_like(divisor))
-    return xp.where(dividend < 0, -(-dividend // divisor), dividend // divisor)
+    return xp.where(dividend < 0, negated(negated(dividend) // divisor), dividend // divisor)
 
 
 def _divide(xp: ModuleType, x: Expression, a: Bounds, b: Bounds) -> Bounds:
@@ -157,7 +161,9 @@ def _remainder(xp: ModuleType, x: Expression, a: Bounds, b: Bounds) -> Bounds:
         return anything(x.dtype)
     first, last = (_truncated(xp, end, b.low) for end in a)
     most = b.high - 1
-    loose = Bounds(xp.where(a.low < 0, -most, 0 * most), xp.where(a.high > 0, most, 0 * most))
+    loose = Bounds(
+        xp.where(a.low < 0, negated(most), 0 * most), xp.where(a.high > 0, most, 0 * most)
+    )
     tight = Bounds(a.low - first * b.low, a.high - first * b.low)
     bounds = _choose(xp, (first == last) & (b.low == b.high), tight, loose)
     return _only_if(xp, (b.low > 0) & _negates(x, a), bounds, x.dtype)

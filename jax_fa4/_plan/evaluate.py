@@ -50,6 +50,10 @@ class Evaluation:
             return inputs[0].astype(x.detail).astype(x.dtype)
         if x.op == "call":
             return self._call(x, inputs)
+        if x.dtype == "int32" and x.op in ("neg", "abs"):
+            return (
+                negated(inputs[0]) if x.op == "neg" else jnp.maximum(inputs[0], negated(inputs[0]))
+            )
         return (_OPERATIONS.get(x.op) or getattr(lax, x.op))(*jnp.broadcast_arrays(*inputs))
 
     def _call(self, x: Expression, inputs: list[jax.Array]) -> jax.Array:
@@ -61,6 +65,16 @@ class Evaluation:
             return x.detail.function([self.arrays[name][i] for name, i in pairs], *scalars[:count])
 
         return jnp.vectorize(one_score)(*inputs).astype(x.dtype)
+
+
+def negated(x: Any) -> Any:
+    """`-x`, from a zero that the compiler cannot see.
+
+    CUDA's assembler, at least from 12.8 to 13.0, loses an integer negation that feeds two maxima.
+    """
+    if not isinstance(x, jax.Array) or x.dtype != jnp.int32:
+        return -x
+    return lax.optimization_barrier(jnp.int32(0)) - x
 
 
 def clipped(array: jax.Array, indices: list[jax.Array]) -> tuple[jax.Array, ...]:

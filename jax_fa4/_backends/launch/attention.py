@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._core.expression import in_order, rewrite
-from jax_fa4._core.mods import Mods
+from jax_fa4._backends.launch.mod_arrays import KernelMods
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
@@ -25,17 +23,16 @@ def run_attention_kernel(
     options: Mapping[str, Hashable],
     inputs: Mapping[str, jax.Array | None],
     scalars: Mapping[str, int],
+    mods: KernelMods,
     **results: Any,
 ) -> Operands:
     """`run_kernel`, with the batch's operands by their names, and what the score hook needs."""
-    mods = batch.mods and _for_kernels(batch.mods)
-    arrays = {name: _loadable(batch.mod_arrays[name]) for name in (mods.arrays if mods else ())}
     softcap = {} if batch.softcap is None else {"softcap": float(batch.softcap)}
     return run_kernel(
         kernel,
         target,
-        options={**options, "mods": mods, "vectors": _vectors(mods, arrays)},
-        inputs={**batch.operands, **arrays, **inputs},
+        options={**options, "mods": mods.mods, "layouts": mods.layouts},
+        inputs={**batch.operands, **mods.arrays, **inputs},
         scalars={**scalars, "scale": float(batch.scale), **softcap},
         **results,
     )
@@ -68,24 +65,3 @@ def key_alignment(batch: Batch, block_keys: int) -> int:
     if batch.mods is not None:
         return block_keys
     return box_rows(batch, block_keys) if batch.page_size else 1
-
-
-def _for_kernels(mods: Mods) -> Mods:
-    """Less what only the plan reads, so that a block mask runs the same kernels as its function."""
-    return mods.map(lambda root: rewrite(root, lambda x: x.inputs[1] if x.op == "sorted" else x))
-
-
-def _loadable(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.uint8) if array.dtype == bool else array
-
-
-def _vectors(mods: Mods | None, arrays: Operands) -> tuple[int, ...]:
-    """For each array, the elements that one load may take. Only where it helps, as it compiles."""
-    loads = (x for x in in_order(mods.expressions if mods else ()) if x.op == "load")
-    runs = {x.detail for x in loads if len(x.inputs[-1].leaves & {"position", "key"}) == 1}
-    return tuple(
-        math.gcd(x.shape[-1], 4)
-        if name in runs and (x.itemsize == 4 or jnp.issubdtype(x.dtype, jnp.floating))
-        else 1
-        for name, x in arrays.items()
-    )

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import float16_range, learned
+from jax_fa4._backends.launch import float16_range, mod_arrays
 from jax_fa4._backends.launch.attention import run_attention_kernel
+from jax_fa4._backends.launch.learned import Accumulator
+from jax_fa4._core.mods import POSITION
 from jax_fa4._core.operands import Operands
-from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.tiles import P_EXPONENT, tile_width
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
@@ -33,6 +35,7 @@ class Tiling(NamedTuple):
     dq_accum: tuple[int, int, int, int]  # its whole shape
     dkv_blocks: tuple[int, int]  # of one tile and head: blocks with a semaphore each, their floats
     scalars: dict[str, int]  # that only this architecture's kernel takes
+    has_fragments: bool = False  # whether the scores are wgmma fragments
 
 
 def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
@@ -58,12 +61,18 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
         "deterministic": int(batch.deterministic),
         **tiling.scalars,
     }
+    mods = mod_arrays.prepare(batch, POSITION if tiling.has_fragments else None)
+    learned = {
+        f"d{name}": Accumulator.like(mods.arrangements[name], batch.deterministic)
+        for name in (() if batch.mods is None else batch.mods.learned)
+    }
     launch = functools.partial(
         run_attention_kernel,
         kernel,
         target,
         dataclasses.replace(batch, operands=operands | {"k": k, "v": v}),
-        options={"config": tiling.config},
+        options={"config": tiling.config, "sum_layouts": tuple(x.layout for x in learned.values())},
+        mods=mods,
         inputs={
             "kv_factors": kv_factors,
             "ds_scales": ds_scales,
@@ -80,12 +89,13 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
             "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
         },
     )
-    sums = learned.accumulators(batch)
+    sums = {name: accumulator.zeros() for name, accumulator in learned.items()}
     if sums and batch.deterministic:  # a first run finds the scales of the fixed-point sums
         first = launch(updated=prepared | sums, scalars=scalars | {"finds_scales": 1})
         sums, scalars = {name: first[name] for name in sums}, scalars | {"finds_scales": 0}
     results = launch(updated=prepared | sums, scalars=scalars)
-    return results | {name: learned.gradient(batch, results[name]) for name in sums}
+    p_scale = 2**P_EXPONENT if batch.q.dtype == jnp.float16 else 1
+    return results | {name: x.total(results[name]) / p_scale for name, x in learned.items()}
 
 
 def _preprocess(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import attention
+from jax_fa4._backends.launch import attention, mod_arrays
 from jax_fa4._core import split_kv
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.split_kv import DecodeConfig, ceil_div
@@ -70,6 +70,7 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
             **query_plan._asdict(),
             "cost_ends": running_total(costs),
         },
+        mods=mod_arrays.prepare(batch),
         outputs={
             **attention.forward_outputs(batch),
             "partial_out": jax.ShapeDtypeStruct((partial_rows, heads, value_dim), jnp.float32),

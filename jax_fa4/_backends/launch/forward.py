@@ -6,7 +6,8 @@ from typing import Protocol
 
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import attention
+from jax_fa4._backends.launch import attention, mod_arrays
+from jax_fa4._core.mods import KEY
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
@@ -23,6 +24,10 @@ class Config(Protocol):
     def keys(self) -> int:
         """In a block."""
 
+    @property
+    def has_fragments(self) -> bool:
+        """Whether the scores are wgmma fragments, and not a row in each thread."""
+
 
 def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batch) -> Operands:
     box_rows = attention.box_rows(batch, config.keys)
@@ -35,6 +40,7 @@ def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batc
         batch,
         options={"config": config, "box_rows": box_rows},
         inputs={**attention.forward_inputs(batch), **plan._asdict()},
+        mods=mod_arrays.prepare(batch, KEY if config.has_fragments else None),
         outputs=attention.forward_outputs(batch),
         updated={"counter": jnp.zeros(1, jnp.int32)},
         scalars={"page_size": batch.page_size or 0},

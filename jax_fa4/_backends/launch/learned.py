@@ -2,33 +2,52 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fa4._backends.launch.mod_arrays import Arrangement
+from jax_fa4._core.array_layout import ArrayLayout
 from jax_fa4._core.fixed_point import LARGEST_WORD, LEAST_EXPONENT, TOP_EXPONENT, WORDS
-from jax_fa4._core.operands import Operands
-from jax_fa4._core.tiles import P_EXPONENT
-from jax_fa4._plan.batch import Batch
 
 # Atomic additions to one address take turns, so a small array has a copy for every few CTAs.
 _MOST_COPIES, _ELEMENTS_OF_ALL_COPIES = 64, 2**20
 
 
-def accumulators(batch: Batch) -> Operands:
-    def zeros(array: jax.Array) -> jax.Array:
-        if batch.deterministic:
-            return jnp.zeros((1, *array.shape, WORDS), jnp.int32)
-        copies = max(1, min(_MOST_COPIES, _ELEMENTS_OF_ALL_COPIES // array.size))
-        return jnp.zeros((copies, *array.shape), jnp.float32)
+@dataclasses.dataclass(frozen=True)
+class Accumulator:
+    """Where a kernel sums one array's gradient."""
 
-    learned = () if batch.mods is None else batch.mods.learned
-    return {f"d{name}": zeros(batch.mod_arrays[name]) for name in learned}
+    arrangement: Arrangement
+    is_fixed_point: bool
 
+    @classmethod
+    def like(cls, arrangement: Arrangement, deterministic: bool) -> Accumulator:
+        if deterministic:  # each element is a vector already
+            arrangement = arrangement._replace(
+                has_runs=False, has_margins=False, is_interleaved=False
+            )
+        return cls(arrangement, deterministic)
 
-def gradient(batch: Batch, accumulator: jax.Array) -> jax.Array:
-    total = _from_fixed_point(accumulator[0]) if batch.deterministic else accumulator.sum(axis=0)
-    return total * 2.0**-P_EXPONENT if batch.q.dtype == jnp.float16 else total
+    @property
+    def layout(self) -> ArrayLayout:
+        return self.arrangement.layout(jnp.float32)
+
+    def zeros(self) -> jax.Array:
+        original = jax.ShapeDtypeStruct(self.arrangement.shape, jnp.float32)
+        shape = jax.eval_shape(self.arrangement.apply, original).shape
+        if self.is_fixed_point:
+            return jnp.zeros((1, *shape, WORDS), jnp.int32)
+        copies = max(1, min(_MOST_COPIES, _ELEMENTS_OF_ALL_COPIES // math.prod(shape)))
+        return jnp.zeros((copies, *shape), jnp.float32)
+
+    def total(self, sums: jax.Array) -> jax.Array:
+        return self.arrangement.undo(
+            _from_fixed_point(sums[0]) if self.is_fixed_point else sums.sum(axis=0)
+        )
 
 
 def _from_fixed_point(words: jax.Array) -> jax.Array:

@@ -30,7 +30,6 @@ _INTEGER = {
     **{name: f"setp.{name}.{{}}" for name in ("eq", "ne", "lt", "le")},
     **{name: f"{name}.b32" for name in ("and", "or", "xor", "not", "clz")},
     "mul": "mul.lo.s32",
-    "neg": "neg.s32",
     "abs": "abs.s32",
     "population_count": "popc.b32",
     "shift_left": "shl.b32",
@@ -55,6 +54,8 @@ def emit(x: Expression, inputs: list[Value]) -> Value:
     if x.op == "select":
         which, a, b = inputs
         return (which & a) | (~which & b) if x.dtype == "bool" else ptx.where(which, a, b)
+    if x.op == "fma":
+        return ptx.fma(*inputs)
     if x.op == "bitcast":
         return instruction("mov.b32", x.dtype, *inputs)
     if x.op == "convert":
@@ -69,6 +70,8 @@ def emit(x: Expression, inputs: list[Value]) -> Value:
         return _float(x, *inputs)
     if x.op in ("div", "rem"):
         return _divide(x, *inputs)
+    if x.op == "neg":  # assemblers up to CUDA 13.0 lose a `neg.s32` that feeds two maxima
+        return instruction("add.s32", x.dtype, instruction("not.b32", x.dtype, *inputs), 1)
     if x.op == "abs" and source == "uint32":
         return inputs[0]
     return instruction(_INTEGER[x.op].format(_SUFFIXES[source]), x.dtype, *inputs)

@@ -21,8 +21,9 @@ from cutlass import Boolean, Float32, Int32
 from jax_fa4._core.expression import Expression, in_order
 from jax_fa4._core.fixed_point import LARGEST_WORD, LEAST_EXPONENT, TOP_EXPONENT
 from jax_fa4._core.mods import KEY, POSITION, Mods
-from jax_fa4._kernels.common.emitter import Term, Terms
+from jax_fa4._kernels.common.array_access import Access, Array, take_arrays
 from jax_fa4._kernels.common.score_hook import Place
+from jax_fa4._kernels.common.terms import Term
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
@@ -44,38 +45,34 @@ class Lanes(NamedTuple):
 
 class Accumulators(NamedTuple):
     # For each learned array: float32 [copies, *its shape], or as `fixed_point` has it.
-    tensors: tuple[cute.Tensor, ...]
+    arrays: tuple[Array, ...]
     finds_scales: Value | None  # with fixed point, whether this is the first run
 
     @classmethod
     def take_from(cls, given: dict[str, Value], mods: Mods) -> Accumulators:
-        tensors = tuple(given.pop(f"d{name}") for name in mods.learned)
-        return cls(tensors, given.pop("finds_scales", None))
+        arrays = take_arrays(given, [f"d{name}" for name in mods.learned], "sum_layouts")
+        return cls(arrays, given.pop("finds_scales", None))
 
     def add(self, mods: Mods, place: Place, lanes: Lanes, terms: Sequence[Fragment]) -> None:
         """`terms` has a fragment for each of the mods' partials. A whole warp calls this."""
         for (element, _), values in zip(mods.partials, terms, strict=True):
-            tensor, at = self.tensors[mods.learned.index(element.detail)], place
-            distances = [
-                d
-                for x in (POSITION, KEY)
-                if not x.leaves <= element.leaves
-                for d in lanes.distances(x)
-            ]
+            array, at = self.arrays[mods.learned.index(element.detail)], place
+            unused = (x for x in (POSITION, KEY) if not x.leaves <= element.leaves)
+            distances = [distance for x in unused for distance in lanes.distances(x)]
             if not distances and _follows_diagonals(element):
                 at, values = _sum_diagonals(place, lanes, values)
-            copy = Term(cute.arch.block_idx()[0] % tensor.shape[0])
-            is_leader = ptx.lane() & sum(distances) == 0
-            for index, total in _by_index(at, element, values):
+            for access, totals in _by_access(array, at, element, values).items():
                 for distance in distances:
-                    total += cute.arch.shuffle_sync_bfly(total, distance)
-                start, offset, is_inside = at.emitter.element(tensor, [copy, *index])
-                self._add_one(start + offset, total, is_inside & is_leader & ~(total == 0.0))
+                    totals = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in totals]
+                wanted = Boolean(True) if access.is_inside is None else access.is_inside
+                if distances:
+                    wanted &= ptx.lane() & sum(distances) == 0
+                if self.finds_scales is None:
+                    _add_floats(access, totals, wanted)
+                else:
+                    self._add_fixed_point(access.start, totals[0], wanted)
 
-    def _add_one(self, address: Value, term: Value, wanted: Boolean) -> None:
-        if self.finds_scales is None:
-            ptx.asm("@$2 red.relaxed.gpu.global.add.f32 [$0], $1;", address, term, wanted)
-            return
+    def _add_fixed_point(self, address: Value, term: Value, wanted: Boolean) -> None:
         is_first, largest_at = self.finds_scales != 0, address + 4 * LARGEST_WORD
         size = term.bitcast(Int32) & 0x7FFFFFFF  # sizes compare as their bits do
         ptx.asm("@$2 red.relaxed.gpu.global.max.s32 [$0], $1;", largest_at, size, wanted & is_first)
@@ -87,13 +84,25 @@ class Accumulators(NamedTuple):
         ptx.asm(text, address, term * scale, wanted)
 
 
-def _by_index(place: Place, element: Expression, values: Fragment) -> list[tuple[Terms, Value]]:
-    """The thread's distinct indices, each with the sum of its terms."""
+def _add_floats(access: Access, terms: Fragment, wanted: Boolean) -> None:
+    vector, operands = (f".v{len(terms)}", ptx.operands(2, len(terms))) if terms[1:] else ("", "$2")
+    text = f"@$1 red.relaxed.gpu.global.add{vector}.f32 [$0+{access.offset}], {operands};"
+    ptx.asm(text, access.start, wanted, *terms)
+
+
+def _by_access(
+    array: Array, place: Place, element: Expression, values: Fragment
+) -> dict[Access, Fragment]:
+    """The sum of the thread's terms for each element, in this CTA's copy of the array."""
+    copy = [Term(cute.arch.block_idx()[0] % array.tensor.shape[0])] * len(values)
     axes = [place.emitter.terms(index, place.leaves) for index in element.inputs]
-    groups: dict[tuple[object, ...], tuple[Terms, Fragment]] = {}
-    for value, *index in zip(values, *axes, strict=True):
-        groups.setdefault(tuple(i.identity for i in index), (index, []))[1].append(value)
-    return [(index, functools.reduce(operator.add, terms)) for index, terms in groups.values()]
+    located = array.locate(place.emitter.registers, list(zip(copy, *axes, strict=True)))
+    terms: dict[Access, list[Fragment]] = {}
+    for (access, position), value in zip(located, values, strict=True):
+        terms.setdefault(access, [[] for _ in range(access.count)])[position].append(value)
+    return {
+        access: [functools.reduce(operator.add, x) for x in run] for access, run in terms.items()
+    }
 
 
 def _follows_diagonals(element: Expression) -> bool:

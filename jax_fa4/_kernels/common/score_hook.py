@@ -6,16 +6,18 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from jax_fa4._core.expression import Expression, leaf, substitute
 from jax_fa4._core.mods import KEY, OWN_HEAD, POSITION, SCORE, SLOT, Mods
-from jax_fa4._kernels.common.emitter import Array, Emitter, Term, Terms, indices
+from jax_fa4._kernels.common.array_access import Array, take_arrays
+from jax_fa4._kernels.common.emitter import Emitter
 from jax_fa4._kernels.common.instructions import signed
 from jax_fa4._kernels.common.softmax import LOG2_E
+from jax_fa4._kernels.common.terms import Term, Terms, indices
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.static import Static
 
 WORD_BITS = 32
 CORNER_BYTES = 16
@@ -52,7 +54,7 @@ class Place:
         return Place(self.emitter, {**self.leaves, **leaves})
 
     def evaluate(self, root: Expression) -> Fragment:
-        return self.emitter.registers(root, self.leaves)
+        return self.emitter.values(root, self.leaves)
 
     def words(self, root: Expression) -> Fragment:
         """A bool expression as bits, which can wait for the scores in few registers."""
@@ -75,22 +77,6 @@ def where_bits(words: Fragment, values: Fragment, otherwise: float, first: int =
     ]
 
 
-class Compiled:
-    """What the hook knows at compile time. To the DSL it is a value with no registers."""
-
-    def __init__(self, mods: Mods | None, vectors: tuple[int, ...]) -> None:
-        self.has_mods, self.mods, self.vectors = mods is not None, mods or Mods(), vectors
-
-    def __extract_mlir_values__(self) -> list[Value]:
-        return []
-
-    def __get_mlir_types__(self) -> list[Value]:
-        return []
-
-    def __new_from_mlir_values__(self, values: list[Value]) -> Compiled:
-        return self
-
-
 class Factors(NamedTuple):
     """What multiplies `dP - delta` to give each gradient: P, times a derivative."""
 
@@ -108,29 +94,30 @@ class ScoreHook(NamedTuple):
     outer: Value  # positive
     inner: Value | None  # with a softcap, `qk` is first replaced by `tanh(inner * qk)`
     unit: Value | None  # a score function gets `unit * qk`
-    compiled: Compiled
-    arrays: tuple[cute.Tensor, ...]  # that the mods read
+    given_mods: Static[Mods | None]
+    arrays: tuple[Array, ...]  # that the mods read
 
     @classmethod
     def take_from(cls, given: dict[str, Value]) -> ScoreHook:
         """Removes the hook's arguments from those of a launch. "scale" stays."""
-        compiled = Compiled(given.pop("mods"), given.pop("vectors"))
-        arrays = tuple(given.pop(name) for name in compiled.mods.arrays)
+        given_mods = Static(given.pop("mods"))
+        mods = given_mods.value or Mods()
+        arrays = take_arrays(given, mods.arrays, "layouts")
         unit, inner = given["scale"], None
         if "softcap" in given:
             unit = given.pop("softcap")
             inner = given["scale"] / unit
-        if compiled.mods.score is None:
-            return cls(unit * LOG2_E, inner, None, compiled, arrays)
-        return cls(Float32(1.0), inner, unit, compiled, arrays)
+        if mods.score is None:
+            return cls(unit * LOG2_E, inner, None, given_mods, arrays)
+        return cls(Float32(1.0), inner, unit, given_mods, arrays)
 
     @property
     def mods(self) -> Mods:
-        return self.compiled.mods
+        return self.given_mods.value or Mods()
 
     @property
     def has_mods(self) -> bool:
-        return self.compiled.has_mods
+        return self.given_mods.value is not None
 
     @property
     def logits_per_qk(self) -> Value:
@@ -146,8 +133,7 @@ class ScoreHook(NamedTuple):
         return self._replace(**{name: getattr(self, name) * factor})
 
     def place(self, slot: Value, heads: Terms, positions: Terms, keys: Terms) -> Place:
-        arrays = map(Array, self.arrays, self.compiled.vectors)
-        emitter = Emitter(dict(zip(self.mods.arrays, arrays, strict=True)))
+        emitter = Emitter(dict(zip(self.mods.arrays, self.arrays, strict=True)))
         return Place(
             emitter, {SLOT: indices(slot), OWN_HEAD: heads, POSITION: positions, KEY: keys}
         )
@@ -200,7 +186,12 @@ def _of_qk(x: Expression) -> Expression:
 def _times(x: Expression, factor: float) -> Expression:
     """`x * factor`, with the factor moved to where it multiplies the fewest distinct values."""
     if x.op in ("add", "sub"):
-        return Expression(x.op, x.dtype, tuple(_times(y, factor) for y in x.inputs))
+        a, b = (_times(y, factor) for y in x.inputs)
+        rest, product = sorted((a, b if x.op == "add" else -b), key=_variety)
+        if product.op != "mul":
+            return rest + product
+        # Left to itself, the assembler may fuse the other product, which has fewer values.
+        return Expression("fma", x.dtype, (*product.inputs, rest))
     if x.op == "mul":
         steadier, other = sorted(x.inputs, key=_variety)
         return _times(steadier, factor) * other

@@ -17,8 +17,8 @@ from cutlass import Float32, Int32, const_expr, cute
 from jax_fa4._core import split_kv
 from jax_fa4._core.mods import KEY
 from jax_fa4._core.tiles import KeyBlocks
-from jax_fa4._kernels.common.emitter import indices
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
+from jax_fa4._kernels.common.terms import indices
 from jax_fa4._kernels.decode.softmax import (
     ColumnSoftmax,
     ScoreLayout,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jax_fa4._core.tiles import tile_width
 
@@ -23,6 +23,7 @@ class Registers(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardConfig:
+    has_fragments: ClassVar[bool] = False
     key_width: int
     value_width: int
     tiles: int  # of queries, which share each block of keys

@@ -11,12 +11,12 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
 from jax_fa4._core.tiles import KeyBlock, KeyBlocks
-from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import WORD_BITS, Corner, ScoreHook, where_bits
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
+from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm100.forward.config import TILE_ROWS

@@ -51,11 +51,13 @@ class BackwardConfig:
         return self.queries, self.key_width // 2
 
     @classmethod
-    def choose(cls, head_dim: int, value_dim: int) -> BackwardConfig:
+    def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> BackwardConfig:
         width = max(tile_width(head_dim), tile_width(value_dim))
         if width <= 128:
             # At 128, a block of 80 queries would spill registers, as would keeping all of V there.
-            return cls(width, width, queries=128 if width == 64 else 64, key_stages=2)
+            return cls(
+                width, width, queries=128 if width == 64 and not is_heavy else 64, key_stages=2
+            )
         if value_dim <= 128:
             return cls(256, 128, queries=64, key_stages=1)
         return cls(256, 256, queries=48, key_stages=1)

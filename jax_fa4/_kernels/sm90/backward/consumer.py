@@ -20,13 +20,13 @@ from cutlass import Int32, const_expr
 
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
-from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.float16_range import Rescaling
 from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.query_blocks import QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import Corner, Factors, ScalarMath, where_bits
 from jax_fa4._kernels.common.softmax import LOWEST
+from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value

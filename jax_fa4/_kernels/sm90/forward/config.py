@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jax_fa4._core.tiles import tile_width
 
@@ -18,6 +18,7 @@ class Registers(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardConfig:
+    has_fragments: ClassVar[bool] = True
     key_width: int  # the head dim, padded to whole panels
     value_width: int
     warpgroups: int  # consumers, each of which takes 64 queries
@@ -55,9 +56,16 @@ class ForwardConfig:
         return replace(config, early_probabilities=min(self.early_probabilities, 16))
 
     @classmethod
-    def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
-        """The largest tiles that fit shared memory and the register file."""
+    def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> ForwardConfig:
+        """The largest tiles that fit shared memory and the register file.
+
+        The softmax `is_heavy` if a score function or dropout needs registers of its own.
+        """
         widths = tile_width(head_dim), tile_width(value_dim)
+        if max(widths) == 64 and is_heavy:
+            return cls(
+                *widths, warpgroups=2, keys=128, query_stages=2, key_stages=4, value_stages=4
+            )
         if max(widths) == 64:
             # Here a block's softmax takes longer than its MMAs, so two warpgroups in ping-pong
             # would leave the tensor cores idle. A third fills the gap.

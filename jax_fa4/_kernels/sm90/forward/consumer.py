@@ -16,11 +16,11 @@ from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
 
 from jax_fa4._core.mods import POSITION
 from jax_fa4._core.tiles import KeyBlock
-from jax_fa4._kernels.common.emitter import indices, low_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import read_sink
+from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
