@@ -35,6 +35,12 @@ PACKED = {
     **HEADS,
 }
 DECODE = {"name": "d", "batch": 2, "seq": 64, **HEADS}
+FEATURES = {
+    "table": {"score": "s + table[h, k - q + 23] + slopes[h] * (k - q)", "learned": "table"},
+    "bias": {"bias": [1, 4, 24, 24], "learned": "bias", "mask": "abs(q - k) < 3 + b"},
+    "mask-array": {"mask": "(q + b) // 5 == (k + b) // 5", "mask_array": [2, 1, 24, 24]},
+    "dropout": {"dropout": 0.25},
+}
 LISTED = {workload.name: workload for workload in workloads.load(workloads.DEFAULT_FILE)}
 
 
@@ -187,6 +193,30 @@ def test_the_oracle_refuses_wrong_gradients_and_our_unwritten_padding(tmp_path):
     unwritten = [out.at[5].set(np.nan)]
     assert "wrong" not in oracle.judge(unwritten, is_peer=True)
     assert "out is off by nan" in oracle.judge(unwritten, is_peer=False)["wrong"]
+
+
+@pytest.mark.broadcasts
+@pytest.mark.parametrize(
+    "name", ["table", *(pytest.param(x, marks=pytest.mark.sweep) for x in list(FEATURES)[1:])]
+)
+def test_features_match_their_reference(tmp_path, name):
+    workload = with_features(tmp_path, **FEATURES[name])
+    oracle, results = assert_oracle_accepts(workload)
+    assert len(results) == 4 + len(workload.learned)
+    for learned in workload.learned:
+        halved = [*results[:4], results[4] / 2]
+        assert f"results: d{learned} is off by 0.5" in oracle.judge(halved, False)["wrong"]
+
+
+@pytest.mark.sweep
+@pytest.mark.broadcasts
+def test_a_peers_dropout_must_add_the_noise_of_its_rate(tmp_path):
+    workload = with_features(tmp_path, seq=128, causal=False, dropout=0.25)
+    oracle, results = assert_oracle_accepts(workload)
+    assert "wrong" not in oracle.judge(results, is_peer=True)
+    inputs = oracle.start()
+    undropped = jax.nn.dot_product_attention(*(inputs[name] for name in "qkv"))
+    assert "where dropout gives 0.577" in oracle.judge([undropped], is_peer=True)["wrong"]
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5])
