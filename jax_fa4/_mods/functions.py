@@ -81,8 +81,12 @@ def _trace(keyword: str, signature: str, function: Any, inputs: Sequence[Express
     if not callable(function):
         raise TypeError(f"{keyword} is {function!r}; it must be a function of ({signature})")
     scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in inputs]
-    # JAX keeps a function's trace, and with it the arrays that its globals held at the time.
-    closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*scalars)
+    try:
+        # JAX keeps a function's trace, and with it the arrays that its globals held at the time.
+        closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*scalars)
+    except TypeError as error:
+        error.add_note(f"It is called as {keyword}({signature}), with scalars.")
+        raise
     if getattr(result, "shape", None) != ():
         raise ValueError(f"{keyword}({signature}) returns {result}; it must return one scalar")
     return closed
