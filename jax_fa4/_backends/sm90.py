@@ -37,10 +37,10 @@ class Sm90(KernelBackend):
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
-        # The MMAs can subtract lse and delta only if a positive factor and a sum are all that lies
-        # between S and P, and nothing between dP and dS.
         mods = batch.mods or Mods()
-        is_linear = batch.softcap is None and mods.is_additive and mods.kept is None
+        config = dataclasses.replace(config, drops=mods.kept is not None)
+        # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
+        is_linear = batch.softcap is None and mods.is_additive
         if is_linear and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
             config = dataclasses.replace(config, adds_statistics=True)
         (rows, heads, _), (_, columns), size = batch.q.shape, config.dq_block, batch.queries.size

@@ -20,11 +20,20 @@ SLOT, OWN_HEAD, POSITION, KEY = map(leaf, ("slot", "own_head", "position", "key"
 BATCH, HEAD, QUERY, ROW, KEY_ROW = map(leaf, ("batch", "head", "query", "row", "key_row"))
 
 ORIGINS = "origins"  # the array that it derives them from, which has a row for each slot
+LARGEST_INDEX = 2**28  # no slot has more queries or keys, and no origin is further from 0
 # Below this a score or a sink stands for -inf, as `finfo.min` does. In base 2 it would overflow.
 LOWEST_SCORE = -(2.0**127)
 # Beyond this, lse has lost the logarithm of its sum, so P cannot be recomputed and the row has no
 # gradient. That is a row whose keys all carry a bias such as -1e9.
 LARGEST_LSE = 2.0**24
+
+
+def period_of(x: Expression) -> int | None:
+    """The constant `m`, if `x` is the remainder by it of an int32 that is not negative."""
+    by = x.inputs[1].value if x.op in ("rem", "and") and x.dtype == "int32" else None
+    if by is None or not 0 < by < LARGEST_INDEX:
+        return None
+    return by if x.op == "rem" else None if by & by + 1 else by + 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ RECORD_WORDS = 16  # a table row is a `Schedule`, then a tile, then zeros
 WORD_BLOCKS = 32
 P_EXPONENT = 14  # in float16, the backward kernels carry P times 2 to this power
 PANEL_COLUMNS = 64  # of 16-bit values: the 128 bytes that shared memory's swizzle spans
+HALF_PANEL = PANEL_COLUMNS // 2
 
 
 def tile_width(head_dim: int) -> int:
@@ -128,7 +129,14 @@ class KeyTile(NamedTuple):
     first_query_tile: Int  # the overlapping rows of the query table lie in [first, last]
     last_query_tile: Int
     query_tiles: Int  # how many of those overlap
-    lead: Int  # the sequence's tiles are worked on from this one to the last, then from the first
+    # The sequence's key tiles are worked on from this one to the last, then from the first. Under a
+    # block list, it is the query tile that this key tile visits first, or -1 in every tile.
+    lead: Int
+
+    @property
+    def is_in_order(self) -> Int:
+        """Under a block list, whether it goes as without one: from the last, by fixed ranks."""
+        return self.lead < 0
 
 
 class Contributor(NamedTuple):

@@ -146,6 +146,13 @@ def _atan(x: Expression) -> Expression:
     return apply("sign", x) * select(size <= 1, angle, -angle + math.pi / 2)
 
 
+def _atan2(y: Expression, x: Expression) -> Expression:
+    is_negative = (Expression("bitcast", "int32", (z,)) < 0 for z in (y, x))  # -0.0 counts
+    half_turn = select(next(is_negative), const(-math.pi, "float32"), math.pi)
+    angle = select(apply("eq", y, 0), 0.0, _atan(y / x))
+    return select(next(is_negative), angle + half_turn, angle)
+
+
 def _asinh(x: Expression) -> Expression:
     return apply("sign", x) * apply("log", apply("abs", x) + apply("sqrt", x * x + 1))
 
@@ -169,6 +176,7 @@ _WITHOUT_PARAMETERS: dict[str, Rule] = {
     "one_minus_square": lambda x: -x * x + 1,
     "exp": _exp,
     "expm1": lambda x: _exp(x) - 1,
+    "log2": lambda x: apply("log", x) * math.log2(math.e),
     "log1p": lambda x: apply("log", x + 1),
     "logistic": lambda x: 1 / (_exp(-x) + 1),
     "cbrt": lambda x: apply("sign", x) * _exp(apply("log", apply("abs", x)) * (1 / 3)),
@@ -178,6 +186,10 @@ _WITHOUT_PARAMETERS: dict[str, Rule] = {
     "atanh": lambda x: apply("log", (x + 1) / (-x + 1)) * 0.5,
     "asinh": _asinh,
     "atan": _atan,
+    "atan2": _atan2,
+    "asin": lambda x: _atan2(x, apply("sqrt", (-x + 1) * (x + 1))),
+    "acos": lambda x: _atan2(apply("sqrt", (-x + 1) * (x + 1)), x),
+    "acosh": lambda x: apply("log", x + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
     "erfc": _erfc,
     "erf": lambda x: -_erfc(x) + 1,
 }

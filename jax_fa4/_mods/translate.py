@@ -23,6 +23,7 @@ Elements = Callable[[Index], Expression]
 Capture = Callable[[Any], str]  # makes an array an operand, and returns its name
 
 _ZERO = const(0, "int32")
+_MOST_CASES = 32
 _WRAPPERS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -167,6 +168,23 @@ def _concatenate(equation: Any, operands: list[Elements], index: Index) -> Expre
     return element
 
 
+def _stack(equation: Any, operands: list[Elements], index: Index) -> Expression:
+    axis = equation.params["axis"]
+    cases = (operand((*index[:axis], *index[axis + 1 :])) for operand in operands)
+    return primitives.ELEMENTWISE["select_n"](index[axis], *cases)
+
+
+def _first_true(equation: Any, operands: list[Elements], index: Index) -> Expression:
+    """`argmax` of a few bools, which is how `jnp.select` finds its case."""
+    (axis,), flags = equation.params["axes"], equation.invars[0].aval
+    if flags.dtype != bool or flags.shape[axis] > _MOST_CASES:
+        raise UntranslatableError("the primitive argmax")
+    found = _ZERO
+    for number in (const(n, "int32") for n in reversed(range(flags.shape[axis]))):
+        found = select(operands[0]((*index[:axis], number, *index[axis:])), number, found)
+    return found
+
+
 def _iota(equation: Any, operands: list[Elements], index: Index) -> Expression:
     cast = primitives.ELEMENTWISE["convert_element_type"]
     return cast(index[equation.params["dimension"]], new_dtype=equation.params["dtype"])
@@ -182,5 +200,7 @@ _INDEXING = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "concatenate": _concatenate,
+    "stack": _stack,
+    "argmax": _first_true,
     "iota": _iota,
 }

@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_fa4._core.tiles import WORD_BLOCKS, BlockWord, QueryTile
 from jax_fa4._plan.batch import Batch
-from jax_fa4._plan.scans import extent, highest_bit, lowest_bit, running_total
+from jax_fa4._plan.scans import highest_bit, lowest_bit, running_total
 from jax_fa4._plan.sorting import Tiles, sort_blocks
 
 _NEVER = 2**31 - 1
@@ -64,18 +64,17 @@ def list_blocks(
     return BlockLists(jnp.stack(record, axis=-1), narrowed)
 
 
-def visitors(
+def visits(
     words: jax.Array, candidates: jax.Array, is_own: jax.Array, block: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each key tile and head, the first and last query tile that list it, and how many do.
+) -> jax.Array:
+    """By key tile, candidate and head, whether that query tile lists the key tile.
 
     `block` is each key tile's number in its slot. `candidates` are rows of the query table, which
     broadcast to `[key tiles, n]`, and `is_own` marks those of the key tile's slot.
     """
     words = words[..., BlockWord._fields.index("seen")]
     seen = words.at[candidates, :, block[:, None] // WORD_BLOCKS].get(mode="clip")
-    visits = (seen >> (block % WORD_BLOCKS)[:, None, None] & 1 != 0) & is_own[..., None]
-    return extent(visits, candidates[..., None], len(words))
+    return (seen >> (block % WORD_BLOCKS)[:, None, None] & 1 != 0) & is_own[..., None]
 
 
 def _as_words(flags: jax.Array) -> jax.Array:

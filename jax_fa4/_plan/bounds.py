@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_fa4._core.expression import BlockKind, Dtype, Expression
+from jax_fa4._core.expression import BlockKind, Dtype, Expression, in_order
+from jax_fa4._core.mods import KEY, LARGEST_INDEX, ORIGINS, OWN_HEAD, POSITION, SLOT
 from jax_fa4._plan.evaluate import negated
 
 # Each of these rises or falls steadily with each input, so its extremes lie at the corners.
@@ -58,6 +59,24 @@ def propagate(xp: ModuleType, x: Expression, inputs: list[Bounds]) -> Bounds:
         return _monotone(xp, x, inputs)
     rule = _RULES.get(x.op)
     return anything(x.dtype) if rule is None else rule(xp, x, *inputs)
+
+
+class StaticBounds:
+    """The bounds that hold whatever the arrays contain, given the most queries and keys."""
+
+    def __init__(self, queries: int, keys: int) -> None:
+        sizes = {POSITION: queries, KEY: keys, SLOT: LARGEST_INDEX, OWN_HEAD: LARGEST_INDEX}
+        self._known = {x: Bounds(np.int32(0), np.int32(n - 1)) for x, n in sizes.items()}
+
+    def __call__(self, x: Expression) -> Bounds:
+        known = self._known
+        for part in in_order([x]) if x not in known else ():
+            if part.op == "load" and part.detail == ORIGINS:
+                known[part] = Bounds(np.int32(-LARGEST_INDEX), np.int32(LARGEST_INDEX))
+            elif part not in known:
+                with np.errstate(all="ignore"):
+                    known[part] = propagate(np, part, [known[y] for y in part.inputs])
+        return known[x]
 
 
 def _corners(xp: ModuleType, function: Callable[..., Any], inputs: list[Bounds]) -> Bounds:

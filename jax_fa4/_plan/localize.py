@@ -9,15 +9,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_fa4._core import mods as leaves
-from jax_fa4._core.expression import Expression, apply, const, in_order, load, rewrite, select
+from jax_fa4._core.expression import Expression, apply, const, load, rewrite, select
 from jax_fa4._core.mods import KEY, ORIGINS, OWN_HEAD, POSITION, SLOT, Mods
 from jax_fa4._core.operands import TABLE, Operands, mapped_shape, pool_shape
 from jax_fa4._core.problem import is_symbolic
 from jax_fa4._plan.batch import Batch
-from jax_fa4._plan.bounds import Bounds, propagate
+from jax_fa4._plan.bounds import StaticBounds
 
 
 def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
@@ -30,7 +29,7 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
 
     def by_element(values: jax.Array) -> jax.Array:
         values = jnp.broadcast_to(values, mapped).ravel()
-        return jnp.repeat(values, batch.queries.count // len(values))
+        return jnp.repeat(values, batch.queries.count // values.size)
 
     def rule(x: Expression) -> Expression:
         if x is leaves.BATCH:
@@ -59,7 +58,7 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
         return by_slot(f"element of {own}", by_element(numbers))
 
     mods = mods.map(lambda x: rewrite(x, rule))
-    sizes = batch.queries.size or len(batch.q), batch.keys.size or len(batch.k)
+    sizes = batch.queries.size or batch.q.shape[0], batch.keys.size or batch.k.shape[0]
     if not is_symbolic(*sizes):
         mods = mods.map(functools.partial(simplified, queries=sizes[0], keys=sizes[1]))
     arrays = {x: _flat(x, operands, batch) for x in operands if TABLE[x].is_read_by_mods}
@@ -95,15 +94,7 @@ def simplified(root: Expression, queries: int, keys: int) -> Expression:
     What goes is mostly JAX's care for negative indices, indices out of range and negative
     dividends. That is most of the work in a typical function, and hides that an index is affine.
     """
-    known = {x: Bounds(np.int32(0), np.int32(n - 1)) for x, n in ((POSITION, queries), (KEY, keys))}
-    known |= dict.fromkeys((SLOT, OWN_HEAD), Bounds(np.int32(0), np.int32(2**30)))
-
-    def bounds(x: Expression) -> Bounds:
-        for part in in_order([x]) if x not in known else ():
-            if part not in known:
-                with np.errstate(all="ignore"):
-                    known[part] = propagate(np, part, [known[y] for y in part.inputs])
-        return known[x]
+    bounds = StaticBounds(queries, keys)
 
     def rule(x: Expression) -> Expression:
         if x.op == "select" and (quotient := _floor_quotient(x)) is not None:

@@ -19,6 +19,7 @@ from jax_fa4._plan.scans import count_up_to, running_max
 _NEVER = 2**31 - 1
 _TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike in every order
 _LONGEST_TICKS = 2**29
+_HEAVY = 3  # times the mean work. The first key tile of a causal mask has twice that
 
 
 class Tuning(NamedTuple):
@@ -124,6 +125,55 @@ def heads_within(row_budget: int, reaches: jax.Array, lengths: jax.Array | None)
     else:
         typical = lengths * ((work * work).sum() / jnp.maximum((work * lengths).sum(), 1))
     return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
+
+
+def common_leads(visits: jax.Array, candidates: jax.Array, before_end: jax.Array) -> jax.Array:
+    """The query tile at which each key tile starts, such that its neighbours mostly choose alike.
+
+    They then read the same queries at the same time, as they do anyway under a causal mask. Within
+    a band, each would otherwise come later than the one before, and find its queries gone from L2.
+    The choice is the tile that lies the roundest number, in binary, before its sequence's end.
+    """
+    rows = len(before_end)
+    roundness = jax.lax.population_count(~before_end & before_end - 1)
+    ranks = (roundness * rows + jnp.arange(rows, dtype=jnp.int32))[candidates]
+    return jnp.where(visits, ranks[..., None], 0).max(axis=1) % rows
+
+
+def suits_fixed_ranks(keys: KeyTile, heads_per_work_tile: int) -> jax.Array:
+    """Whether the lists are intervals that need no other order. Tickets would slow those down."""
+    suits = keys.query_tiles == keys.last_query_tile - keys.first_query_tile + 1
+    suits &= ~_is_heavy(keys.query_tiles)
+    if heads_per_work_tile > 1:  # with one, neighbours are too close behind for L2 to forget
+        suits &= keys.lead == keys.last_query_tile
+    return (suits | (keys.query_tiles == 0)).all()
+
+
+def heavy_tiles_first(
+    keys: KeyTile, schedule: Schedule, work: jax.Array, heads: int
+) -> tuple[KeyTile, Schedule]:
+    """The tiles of a dense batch, with those as heavy as a sink's in a schedule of their own.
+
+    Such a tile would outlast its section. Only tickets allow another order than that of the keys.
+    """
+    sequences, tiles = schedule.sequences, schedule.tiles
+    is_heavy = _is_heavy(work.reshape(sequences, tiles).max(axis=0))
+    heavy, order = is_heavy.sum(dtype=jnp.int32), jnp.argsort(~is_heavy, stable=True)
+    row = jnp.arange(sequences * tiles, dtype=jnp.int32)
+    is_early = row < sequences * heavy
+    first_row, count = (
+        jnp.where(is_early, 0, sequences * heavy),
+        jnp.where(is_early, heavy, tiles - heavy),
+    )
+    sequence, index = jax.lax.div(row - first_row, count), jax.lax.rem(row - first_row, count)
+    source = sequence * tiles + order[jnp.where(is_early, 0, heavy) + index]
+    sections = jnp.where(is_early, sequences * heads, schedule.section_heads)
+    keys = KeyTile(*(field[source] for field in keys))
+    return keys, Schedule(first_row, count, sequences, sections)
+
+
+def _is_heavy(work: jax.Array) -> jax.Array:
+    return work.astype(jnp.float32) > _HEAVY * work.mean(dtype=jnp.float32)
 
 
 def heads_to_cover(work: jax.Array, sequences: int, sms: int) -> jax.Array:

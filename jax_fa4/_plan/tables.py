@@ -102,16 +102,18 @@ def plan_backward(
 
     partners, words = query_cut.partners(cut.sequence), None
     is_own = query_cut.sequence[partners] == cut.sequence[:, None]
+    lead = jnp.zeros_like(cut.row)
     if batch.lists_blocks:
         words, queries = _list_blocks(batch, queries, query_rows, key_rows)
-        visitors = block_lists.visitors(words, partners, is_own, cut.position // key_rows)
+        visits = block_lists.visits(words, partners, is_own, cut.position // key_rows)
+        visitors = scans.extent(visits, partners[..., None], len(words))
+        before_end = query_cut.schedule.tiles - 1 - query_cut.position // query_rows
+        lead = order.common_leads(visits, partners, before_end)
     elif scans.all_pairs_win(cut.row.size, partners.shape[1]):
         visitors = _visitors_by_pairs(queries, partners, is_own, cut, key_rows)
     else:
         visitors = _visitors_by_ranges(queries, cut, key_rows)
-    keys = KeyTile(
-        cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead=jnp.zeros_like(cut.row)
-    )
+    keys = KeyTile(cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead)
 
     # Each query costs its row of q, of dO and of dQ's float32 accumulator.
     query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_work_tile
@@ -120,10 +122,17 @@ def plan_backward(
     sections = order.heads_within(
         budget // query_bytes, work * query_rows, cut.lengths(batch.queries)
     )
+    heads = batch.q.shape[1] // heads_per_work_tile
+    schedule = order.with_sections(cut.schedule, sections, heads)
     if batch.lists_blocks:
-        sections = jnp.maximum(sections, order.heads_to_cover(work, batch.keys.count, tuning.sms))
-    schedule = order.with_sections(cut.schedule, sections, batch.q.shape[1] // heads_per_work_tile)
-    if batch.key_start is not None and batch.keys.size is not None and not batch.lists_blocks:
+        is_in_order = batch.deterministic or order.suits_fixed_ranks(keys, heads_per_work_tile)
+        if batch.keys.size is not None and not batch.deterministic:
+            keys, schedule = order.heavy_tiles_first(keys, schedule, work, heads)
+        else:
+            covering = order.heads_to_cover(work, batch.keys.count, tuning.sms)
+            schedule = order.with_sections(schedule, jnp.maximum(sections, covering), heads)
+        keys = keys._replace(lead=jnp.where(is_in_order, -1, keys.lead))
+    elif batch.key_start is not None and batch.keys.size is not None:
         keys = order.ending_on_light_tiles(keys, schedule, tuning.sms)
     return BackwardPlan(
         QueryPlan(_table(query_cut.schedule, queries), intervals, words), _table(schedule, keys)

@@ -40,7 +40,7 @@ def plans(queries, keys, ranges, size):
     batch = Batch(
         dict.fromkeys("qkv", x), Slots(*queries, size), Slots(*keys, size), 1.0, WINDOW, *ranges
     )
-    return tables.plan_forward(batch, Sm90.tuning, QUERY_ROWS), tables.plan_backward(
+    return tables.plan_forward(batch, Sm90.tuning, QUERY_ROWS, KEY_ROWS), tables.plan_backward(
         batch, Sm90.tuning, QUERY_ROWS, KEY_ROWS, 1
     )
 

@@ -61,7 +61,7 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
         "deterministic": int(batch.deterministic),
         **tiling.scalars,
     }
-    mods = mod_arrays.prepare(batch, POSITION if tiling.has_fragments else None)
+    mods = mod_arrays.prepare(batch, POSITION, tiling.has_fragments)
     learned = {
         f"d{name}": Accumulator.like(mods.arrangements[name], batch.deterministic)
         for name in (() if batch.mods is None else batch.mods.learned)

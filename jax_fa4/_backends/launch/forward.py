@@ -40,7 +40,7 @@ def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batc
         batch,
         options={"config": config, "box_rows": box_rows},
         inputs={**attention.forward_inputs(batch), **plan._asdict()},
-        mods=mod_arrays.prepare(batch, KEY if config.has_fragments else None),
+        mods=mod_arrays.prepare(batch, KEY, config.has_fragments),
         outputs=attention.forward_outputs(batch),
         updated={"counter": jnp.zeros(1, jnp.int32)},
         scalars={"page_size": batch.page_size or 0},

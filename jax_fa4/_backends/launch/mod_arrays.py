@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_fa4._core.array_layout import LARGEST_GROUP, MARGIN, ArrayLayout
 from jax_fa4._core.expression import Expression, in_order, load, rewrite, substitute
 from jax_fa4._core.mods import KEY, POSITION, Mods
 from jax_fa4._core.operands import Operands
 from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.runs import solved_for
 
 _VECTOR_BYTES = 16
 _MOST_PADDED_BYTES = 4 << 20  # a larger array would take longer to copy than its guards do
@@ -37,21 +41,37 @@ class Arrangement(NamedTuple):
         return ArrayLayout(vector, self.has_margins, self.is_interleaved)
 
     def apply(self, array: jax.Array) -> jax.Array:
-        if self.is_transposed:
-            array = array.swapaxes(-1, -2)
+        array = self._transposed(array)
         if self.has_margins:
-            ends = MARGIN, MARGIN + -array.shape[-1] % LARGEST_GROUP
-            array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [ends])
-        if not self.is_interleaved:
-            return array
-        pairs = self.layout(array.dtype).vector // 2
-        return (
-            array.reshape(*array.shape[:-1], -1, pairs, 4, 2).swapaxes(-2, -3).reshape(array.shape)
-        )
+            array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [self._margins])
+        return _take(array, self._sources(array)) if self.is_interleaved else array
 
     def undo(self, array: jax.Array) -> jax.Array:
-        original = jax.ShapeDtypeStruct(self.shape, array.dtype)
-        return jax.linear_transpose(self.apply, original)(array)[0]
+        real = slice(MARGIN, -self._margins[1]) if self.has_margins else slice(None)
+        if self.is_interleaved:
+            return self._transposed(_take(array, np.argsort(self._sources(array))[real]))
+        return array[..., real]
+
+    @property
+    def _margins(self) -> tuple[int, int]:
+        return MARGIN, MARGIN + -self.shape[-2 if self.is_transposed else -1] % LARGEST_GROUP
+
+    def _sources(self, array: jax.Array) -> np.ndarray:
+        """Where each element of an interleaved row comes from."""
+        groups = np.arange(array.shape[-1]).reshape(-1, self.layout(array.dtype).vector // 2, 4, 2)
+        return groups.swapaxes(1, 2).ravel()
+
+    def _transposed(self, array: jax.Array) -> jax.Array:
+        if not self.is_transposed:
+            return array
+        # Fused with the interleaving, a transpose would lose its coalesced accesses.
+        alone = lax.optimization_barrier if array.nbytes > _MOST_PADDED_BYTES else lambda x: x
+        return alone(alone(array).swapaxes(-1, -2))
+
+
+def _take(array: jax.Array, columns: np.ndarray) -> jax.Array:
+    """XLA's transposes are many times slower than this, with axes as short as a group's."""
+    return array.at[..., columns.astype(np.int32)].get(mode="promise_in_bounds")
 
 
 class KernelMods(NamedTuple):
@@ -64,23 +84,27 @@ class KernelMods(NamedTuple):
         return tuple(self.arrangements[name].layout(x.dtype) for name, x in self.arrays.items())
 
 
-def prepare(batch: Batch, fragment_columns: Expression | None = None) -> KernelMods:
-    """`fragment_columns` is the index along the columns of the kernel's wgmma fragments, if any."""
+def prepare(
+    batch: Batch, along: Expression | None = None, has_fragments: bool = False
+) -> KernelMods:
+    """A thread's scores lie in rows `along` one index, or none, and may be wgmma fragments."""
     if batch.mods is None:
         return KernelMods(None, {}, {})
     # Only the plan reads a block mask's kinds, so it runs the same kernels as its function.
     mods = batch.mods.map(lambda x: rewrite(x, lambda y: y.inputs[1] if y.op == "sorted" else y))
+    if mods.visible is not None and along is not None:
+        mods = dataclasses.replace(mods, visible=solved_for(along, mods.visible))
     arrays, arrangements = {}, {}
     for name in mods.arrays:
         array = batch.mod_arrays[name]
         loads = [x for x in in_order(mods.expressions) if x.op == "load" and x.detail == name]
         is_interleaved = (
-            fragment_columns is not None
+            has_fragments
             and [x.inputs[-2:] for x in loads] == [(POSITION, KEY)]
             and _has_vectors(array.dtype)
             and math.prod(batch.q.shape[:2]) >= _LEAST_REUSE * math.prod(array.shape[:-1])
         )
-        if is_transposed := is_interleaved and fragment_columns is POSITION:
+        if is_transposed := is_interleaved and along is POSITION:
             mods = _transposed(mods, loads[0])
         has_runs = any(_is_run(x.inputs[-1]) for x in loads)
         has_margins = is_interleaved or (has_runs and array.nbytes <= _MOST_PADDED_BYTES)

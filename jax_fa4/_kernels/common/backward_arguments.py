@@ -51,7 +51,7 @@ class Arguments(NamedTuple):
     def blocks(self, tile_keys: int) -> QueryBlocks:
         listed = None
         if self.block_words is not None:
-            listed = Listed(self.block_words, self.dq_semaphores, self.deterministic)
+            listed = Listed(self.block_words, self.dq_semaphores)
         heads = self.heads_per_work_tile, self.work_tiles_per_kv_head
         return QueryBlocks(self.query_table, tile_keys, *heads, listed)
 

@@ -3,7 +3,7 @@
 A work tile is a tile of keys and some of the query heads of one KV head. Each iteration takes one
 block: a query tile that sees those keys, for one of those heads. Query tiles go from last to first:
 the key tiles of a sequence then read the same rows at about the same time, and L2 serves all but
-the first.
+the first. Under a block list they may start at the tile's `lead`, and wrap around.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from jax_fa4._core.tiles import WORD_BLOCKS, Contributor, QueryTile, dq_contributor
+from jax_fa4._core.tiles import WORD_BLOCKS, Contributor, KeyTile, QueryTile, dq_contributor
 from jax_fa4._kernels.common.block_list import BlockList
 from jax_fa4._kernels.common.scheduler import WorkTile, read_query_tile
 from jax_fa4._kernels.common.score_hook import Corner
@@ -28,9 +29,11 @@ class QueryBlock(NamedTuple):
     queries: QueryTile
     head: Value
     first_key: Value
-    needs_mask: Value
     contributor: Contributor  # to this block's dQ
-    is_partial: Value = None  # by the block list, if there is one
+    needs_mask: Value
+    # These two are for a block list.
+    is_partial: Value = None
+    is_in_order: Value = None  # as `KeyTile.is_in_order`
 
     @property
     def corner(self) -> Corner:
@@ -40,7 +43,6 @@ class QueryBlock(NamedTuple):
 class Listed(NamedTuple):
     words: cute.Tensor
     counters: cute.Tensor  # the dQ semaphores, then the tickets
-    deterministic: Value
 
 
 class Visitor(Protocol):
@@ -72,7 +74,10 @@ class QueryBlocks:
 
     def is_first(self, work: WorkTile, block: QueryBlock) -> Value:
         first_head = work.head * self.heads_per_work_tile
-        return (block.index == work.tile.last_query_tile) & (block.head == first_head)
+        first_index = (
+            work.tile.last_query_tile if self.listed is None else _first_visited(work.tile)
+        )
+        return (block.index == first_index) & (block.head == first_head)
 
     def walk(self, work: WorkTile, visitor: Visitor, tickets: Drawer | Reader | None) -> None:
         """Calls `visitor.visit` with each of the work tile's blocks, in order."""
@@ -83,28 +88,37 @@ class QueryBlocks:
 
     @cute.jit
     def _walk_list(self, work: WorkTile, visitor: Visitor, listed: Listed, tickets: Any) -> None:
-        """If the mask varies by head, a work tile has one head."""
-        first_key, index = work.tile.first_key, work.tile.last_query_tile
-        lists, block = BlockList.of(listed.words, work.head), first_key // self.keys
-        while index >= work.tile.first_query_tile:
-            index = lists.latest_visitor(block, work.tile.first_query_tile, index)
+        """Without `tickets`, ranks follow the key tiles. A mask by head has one head in `work`."""
+        tile, index, left = work.tile, _first_visited(work.tile), work.tile.query_tiles
+        lists, number = BlockList.of(listed.words, work.head), tile.first_key // self.keys
+        while left > 0:
             queries = read_query_tile(self.query_table, index, work.head)
-            word, bit = lists.word(index, block // WORD_BLOCKS), Int32(1) << block % WORD_BLOCKS
-            earlier = word.before + cute.arch.popc(word.seen & bit - 1)
-            needs_mask, is_partial = (
-                queries.needs_mask(first_key, self.keys),
-                word.partial & bit != 0,
-            )
-            head = work.head * self.heads_per_work_tile
-            while head < (work.head + 1) * self.heads_per_work_tile:
-                counter = ptx.address_of(listed.counters, self.query_table.shape[0] + index, head)
-                rank = tickets.rank(earlier, counter, listed.deterministic)
-                contributor = Contributor(rank, queries.listed_blocks)
-                visitor.visit(
-                    QueryBlock(index, queries, head, first_key, needs_mask, contributor, is_partial)
-                )
-                head += 1
-            index -= 1
+            word, bit = lists.word(index, number // WORD_BLOCKS), Int32(1) << number % WORD_BLOCKS
+            if word.seen & bit == 0:
+                index = lists.latest_visitor(number, tile.first_query_tile, index)
+            else:
+                earlier = word.before + cute.arch.popc(word.seen & bit - 1)
+                contributor = Contributor(earlier, queries.listed_blocks)
+                masks = queries.needs_mask(tile.first_key, self.keys), word.partial & bit != 0
+                first_head = work.head * self.heads_per_work_tile
+                for head in cutlass.range(
+                    first_head, first_head + self.heads_per_work_tile, unroll=1
+                ):
+                    block = QueryBlock(
+                        index, queries, head, tile.first_key, contributor, *masks, tile.is_in_order
+                    )
+                    visitor.visit(self.ranked(block, tickets))
+                index = ptx.where(index == tile.first_query_tile, tile.last_query_tile, index - 1)
+                left -= 1
+
+    def ranked(self, block: QueryBlock, tickets: Drawer | Reader | None) -> QueryBlock:
+        """`block`, with the rank that its ticket gives it."""
+        if tickets is None or self.listed is None:
+            return block
+        row = self.query_table.shape[0] + block.index
+        counter = ptx.address_of(self.listed.counters, row, block.head)
+        rank = tickets.rank(block.contributor.rank, counter, block.is_in_order)
+        return block._replace(contributor=block.contributor._replace(rank=rank))
 
     @cute.jit
     def _walk_interval(self, work: WorkTile, visitor: Visitor) -> None:
@@ -116,6 +130,10 @@ class QueryBlocks:
             contributor = dq_contributor(queries, work.tile, self.keys)
             head = work.head * self.heads_per_work_tile
             while overlaps & (head < (work.head + 1) * self.heads_per_work_tile):
-                visitor.visit(QueryBlock(index, queries, head, first_key, needs_mask, contributor))
+                visitor.visit(QueryBlock(index, queries, head, first_key, contributor, needs_mask))
                 head += 1
             index -= 1
+
+
+def _first_visited(tile: KeyTile) -> Value:
+    return ptx.where(tile.is_in_order, tile.last_query_tile, tile.lead)

@@ -11,15 +11,14 @@ from cutlass import Float32, Int32
 from jax_fa4._core.expression import Expression, leaf, substitute
 from jax_fa4._core.mods import KEY, OWN_HEAD, POSITION, SCORE, SLOT, Mods
 from jax_fa4._kernels.common.array_access import Array, take_arrays
+from jax_fa4._kernels.common.bits import Bits
 from jax_fa4._kernels.common.emitter import Emitter
-from jax_fa4._kernels.common.instructions import signed
 from jax_fa4._kernels.common.softmax import LOG2_E
 from jax_fa4._kernels.common.terms import Term, Terms, indices
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.static import Static
 
-WORD_BITS = 32
 CORNER_BYTES = 16
 _QK, _UNIT = leaf("qk", "float32"), leaf("unit", "float32")
 
@@ -57,24 +56,8 @@ class Place:
         return self.emitter.values(root, self.leaves)
 
     def words(self, root: Expression) -> Fragment:
-        """A bool expression as bits, which can wait for the scores in few registers."""
-        flags, words = self.evaluate(root), []
-        for first in range(0, len(flags), WORD_BITS):
-            word = Int32(0)
-            for bit, flag in enumerate(flags[first : first + WORD_BITS]):
-                text = f"@$1 or.b32 $0, $0, {signed(1 << bit)};"
-                (word,) = ptx.asm(text, flag, updated=[word], pure=True)
-            words.append(word)
-        return words
-
-
-def where_bits(words: Fragment, values: Fragment, otherwise: float, first: int = 0) -> Fragment:
-    """`values`, which have the bits from `first` on, where those are set."""
-    places = (divmod(first + i, WORD_BITS) for i in range(len(values)))
-    return [
-        ptx.where_bit(words[w], bit, x, otherwise)
-        for (w, bit), x in zip(places, values, strict=True)
-    ]
+        """A bool expression as bits. The scores must lie along one index."""
+        return Bits(self.emitter, self.leaves).words(root)
 
 
 class Factors(NamedTuple):
@@ -200,7 +183,7 @@ def _times(x: Expression, factor: float) -> Expression:
 
 @functools.cache
 def _variety(x: Expression) -> int:
-    return 2 * ("qk" in x.leaves) + len(x.leaves & {"position", "key"})
+    return 3 * ("qk" in x.leaves) + len(x.leaves & {"position", "key"})
 
 
 def _weighted(p: Fragment, derivative: Expression, place: Place) -> Fragment:

@@ -60,6 +60,10 @@ class SharedTile:
         address = self.address + first * self.panel_bytes
         return replace(self, address=address, columns=panels * self.panel_columns)
 
+    def first_columns(self, columns: int | None) -> SharedTile:
+        """All of them for None."""
+        return self if columns is None else replace(self, columns=columns)
+
     def chunk_address(self, row: Value, chunk: Value) -> Value:
         """The address of a row's `chunk`th 16 bytes."""
         within_panel = row * PANEL_ROW_BYTES + (((chunk ^ row) & 7) << 4)

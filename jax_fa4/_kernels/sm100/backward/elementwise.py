@@ -13,9 +13,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
 from jax_fa4._kernels.common.backward_arguments import Arguments
+from jax_fa4._kernels.common.bits import WORD_BITS, where_bits
 from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.score_hook import WORD_BITS, Corner, Factors, where_bits
+from jax_fa4._kernels.common.score_hook import Corner, Factors
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState

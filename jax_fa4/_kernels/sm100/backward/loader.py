@@ -39,6 +39,7 @@ def run(storage: Storage, arguments: Arguments) -> None:
             parity ^= 1
         if const_expr(tickets is not None):
             tickets.finish_work_tile(arguments.blocks(TILE).shares_dkv)
+            tickets.catch_up()
         storage.scheduler.request()
         work = work_tiles.next()
 

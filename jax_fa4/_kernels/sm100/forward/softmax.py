@@ -11,10 +11,11 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
 from jax_fa4._core.tiles import KeyBlock, KeyBlocks
+from jax_fa4._kernels.common.bits import WORD_BITS, where_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.score_hook import WORD_BITS, Corner, ScoreHook, where_bits
+from jax_fa4._kernels.common.score_hook import Corner, ScoreHook
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem

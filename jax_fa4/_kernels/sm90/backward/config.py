@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.tiles import HALF_PANEL, tile_width
 
 # dQ's float32 accumulator is stored in groups of this many queries rather than in whole tiles, so
 # that a short sequence takes little more scratch memory than it has rows.
@@ -26,6 +26,12 @@ class BackwardConfig:
     # Whether the MMAs of S and dP also apply lse and delta (see `column_vectors`). If not, the
     # threads read both from shared memory.
     adds_statistics: bool = False
+    narrow_width: int | None = None  # if the MMAs take only this much of a panel
+    drops: bool = False  # dropout comes between dP and delta
+
+    @property
+    def adds_delta(self) -> bool:
+        return self.adds_statistics and not self.drops
 
     @property
     def ds_before_dv(self) -> bool:
@@ -53,6 +59,8 @@ class BackwardConfig:
     @classmethod
     def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> BackwardConfig:
         width = max(tile_width(head_dim), tile_width(value_dim))
+        if is_heavy and max(head_dim, value_dim) <= HALF_PANEL:
+            return cls(width, width, queries=128, key_stages=2, narrow_width=HALF_PANEL)
         if width <= 128:
             # At 128, a block of 80 queries would spill registers, as would keeping all of V there.
             return cls(

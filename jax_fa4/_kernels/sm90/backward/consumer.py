@@ -18,13 +18,15 @@ from typing import Any, ClassVar, NamedTuple, Self
 import cutlass.cute as cute
 from cutlass import Int32, const_expr
 
+from jax_fa4._core.expression import Expression
+from jax_fa4._core.mods import KEY, POSITION
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.float16_range import Rescaling
 from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.query_blocks import QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.score_hook import Corner, Factors, ScalarMath, where_bits
+from jax_fa4._kernels.common.score_hook import Corner, Factors, ScalarMath
 from jax_fa4._kernels.common.softmax import LOWEST
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
@@ -41,6 +43,7 @@ from jax_fa4._kernels.sm90.backward.storage import (
     NEEDS_MASK,
     Storage,
 )
+from jax_fa4._kernels.sm90.row_bits import where_set, where_set_again
 
 _VECTOR_STRIDE = 16 * wgmma.THREADS
 # A thread's spare registers hold the prefetched lse, or mask, of this many queries.
@@ -65,8 +68,9 @@ class BlockState(NamedTuple):
     flags: Value
     early_mask: Fragment
     early_lse_log2: Fragment
-    corner: Corner | None  # with mods
-    shown: Fragment  # a bit for each score, by the mods' mask
+    early_deltas: Fragment  # under dropout, if lse needs no registers
+    corner: Corner | None  # if the mods need it in every block
+    shown: Fragment  # for each row, a bit for each score: by the mods' mask
     kept: Fragment  # and by dropout
 
 
@@ -147,10 +151,13 @@ class Consumer:
     def next_block(self) -> BlockState:
         stage = self.q_consumer.wait()
         (flags,) = ptx.load("shared", self.storage.metadata(stage).flags, Int32)
-        corner = (
-            Corner.receive(self.storage.corner(stage)) if self.arguments.hook.has_mods else None
+        block, mods = BlockState(stage, flags, [], [], [], None, [], []), self.arguments.hook.mods
+        return self.with_corner(block) if mods.score or mods.kept else block
+
+    def with_corner(self, block: BlockState) -> BlockState:
+        return block._replace(
+            corner=block.corner or Corner.receive(self.storage.corner(block.stage))
         )
-        return BlockState(stage, flags, [], [], corner, [], [])
 
     def prefetch_metadata(self, block: BlockState) -> BlockState:
         """Reads the mask and lse before they are needed.
@@ -163,21 +170,23 @@ class Consumer:
             mask = masks.read(metadata.mask, config.queries, block.flags & NEEDS_MASK != 0)
         if not config.adds_statistics:
             lse_log2 = wgmma.read_columns(metadata.lse_log2, min(config.queries, _EARLY_QUERIES))
-        return block._replace(early_mask=mask, early_lse_log2=lse_log2)
+        deltas = self.deltas(block) if config.adds_statistics and config.drops else []
+        return block._replace(early_mask=mask, early_lse_log2=lse_log2, early_deltas=deltas)
 
     def addend(self, block: BlockState, which: int) -> tuple[Fragment, SharedTile] | None:
         """The operands that make an MMA apply lse (`which` is 0) or delta (1), or None."""
-        if not self.storage.config.adds_statistics:
+        if not (self.storage.config.adds_statistics, self.storage.config.adds_delta)[which]:
             return None
         return column_vectors.mma_operands(self.storage.statistic_addends(block.stage)[which])
 
     def issue_qk(self, tile: TileState, block: BlockState) -> Pending:
         k = self.storage.warpgroup_keys(self.storage.k[tile.stage], self.warpgroup)
-        return wgmma.multiply(k, self.storage.q[block.stage].T, plus=self.addend(block, 0))
+        q = self.storage.q[block.stage].first_columns(self.storage.config.narrow_width)
+        return wgmma.multiply(k, q.T, plus=self.addend(block, 0))
 
     def read_deltas(self, tile: TileState, block: BlockState) -> Fragment:
         """delta as the initial accumulator of dP, so that it needs no registers of its own."""
-        if self.storage.config.adds_statistics or self.arguments.hook.mods.kept is not None:
+        if self.storage.config.adds_delta or self.storage.config.drops:
             return []
         return _times(self.deltas(block), tile.value_factors, inverted=True)
 
@@ -188,7 +197,8 @@ class Consumer:
     def issue_dp(self, block: BlockState, deltas: Fragment, fenced: bool) -> Pending:
         """Gives `delta - dP`, because wgmma can negate an operand but not its accumulator."""
         v = self.storage.warpgroup_keys(self.storage.v, self.warpgroup)
-        dout, addend = self.storage.dout[block.stage], self.addend(block, 1)
+        dout = self.storage.dout[block.stage].first_columns(self.storage.config.narrow_width)
+        addend = self.addend(block, 1)
         return wgmma.multiply(v, dout.T, deltas, sign=-1, fenced=fenced, plus=addend)
 
     def probabilities(
@@ -207,11 +217,11 @@ class Consumer:
             p = [ptx.exp2(ptx.fma(x, hook.outer, -lse)) for x, lse in terms]
         factors = hook.pull_back(ScalarMath(), p, qk, scores, place)
         if hook.mods.kept is not None:
-            p = where_bits(block.kept, p, 0.0)
+            p = where_set(block.kept, p, 0.0)
         return ptx.pack(p, self.storage.q.dtype), factors
 
     def place(self, block: BlockState) -> Any:
-        """That of this thread's scores, or None without mods."""
+        """That of this thread's scores, or None without the block's corner."""
         if block.corner is None:
             return None
         corner, size = block.corner, self.storage.config.queries
@@ -221,16 +231,21 @@ class Consumer:
         keys = indices(corner.key + self.key_rows()[0], rows, clear_bits=8)
         return self.arguments.hook.place(corner.slot, indices(corner.head), positions, keys)
 
+    def row_words(self, block: BlockState, flag: Expression) -> Fragment:
+        place = self.place(block)
+        rows = zip(*(wgmma.split_rows(place.leaves[x]) for x in (POSITION, KEY)), strict=True)
+        return [place.given({POSITION: x, KEY: keys[:1]}).words(flag)[0] for x, keys in rows]
+
     @cute.jit
     def evaluate_masks(self, block: BlockState) -> BlockState:
         """Finds what the mods show and keep. It needs no scores, so it can run beside S's MMA."""
         mods, shown, kept = self.arguments.hook.mods, [], []
         if const_expr(mods.visible is not None):
-            shown = [Int32(-1)] * -(-self.storage.config.queries // 64)
+            shown = [Int32(-1)] * 2
             if block.flags & IS_PARTIAL != 0:
-                shown = self.place(block).words(mods.visible)
+                shown = self.row_words(self.with_corner(block), mods.visible)
         if const_expr(mods.kept is not None):
-            kept = self.place(block).words(mods.kept)
+            kept = self.row_words(block, mods.kept)
         return block._replace(shown=shown, kept=kept)
 
     @cute.jit
@@ -245,7 +260,7 @@ class Consumer:
             scores = masks.apply(scores, words, self.key_rows(), fill)
         if const_expr(hook.mods.visible is not None):
             if block.flags & IS_PARTIAL != 0:
-                scores = where_bits(block.shown, scores, fill)
+                scores = where_set(block.shown, scores, fill)
         return scores
 
     def centred(self, accumulator: Fragment, tile: TileState, block: BlockState) -> Fragment:
@@ -253,7 +268,8 @@ class Consumer:
         hook, negated = self.arguments.hook, _times(accumulator, tile.value_factors)
         if hook.mods.kept is None:
             return [-x for x in negated]
-        terms = zip(where_bits(block.kept, negated, 0.0), self.deltas(block), strict=True)
+        kept = where_set_again(block.kept, negated, 0.0)
+        terms = zip(kept, block.early_deltas or self.deltas(block), strict=True)
         return [ptx.fma(x, hook.after_dropout(-1.0), -delta) for x, delta in terms]
 
     def add_to_learned(self, centred: Fragment, factors: Factors, block: BlockState) -> None:

@@ -92,7 +92,7 @@ def attention_backward(
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         if warp == 0:
-            Loader(storage, arguments, blocks, storage.q_pipeline.producer()).run()
+            Loader.start(storage, arguments, blocks).run()
         elif warp == 1:
             SemaphoreWaiter(
                 storage, arguments, blocks, storage.dq_target_pipeline.producer(), spare_rows

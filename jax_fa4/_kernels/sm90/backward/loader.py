@@ -10,6 +10,7 @@ from cutlass import const_expr
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.common.tickets import Drawer
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -30,21 +31,29 @@ class Loader:
     arguments: Arguments
     blocks: QueryBlocks
     q_producer: PipelineState
+    tickets: Drawer | None
+
+    @classmethod
+    def start(cls, storage: Storage, arguments: Arguments, blocks: QueryBlocks) -> Loader:
+        tickets = None if storage.tickets is None else storage.tickets.drawer()
+        return cls(storage, arguments, blocks, storage.q_pipeline.producer(), tickets)
 
     @cute.jit
     def run(self) -> None:
         storage, work_tiles = self.storage, self.storage.scheduler.work_tiles()
         k_producer, v_producer = storage.k_pipeline.producer(), storage.v_pipeline.producer()
         work_producer = storage.scheduler.pipeline.producer()
-        tickets = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
         self.claim(work_producer)
         work = work_tiles.next()
         while work.exists:
+            if const_expr(self.tickets is not None):
+                if self.blocks.count(work) == 0:
+                    self.tickets.catch_up()
             self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
             self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
-            self.blocks.walk(work, self, tickets)
-            if const_expr(tickets is not None):
-                tickets.finish_work_tile(self.blocks.shares_dkv)
+            self.blocks.walk(work, self, None)
+            if const_expr(self.tickets is not None):
+                self.tickets.finish_work_tile(self.blocks.shares_dkv)
             self.claim(work_producer)
             work = work_tiles.next()
 
@@ -69,13 +78,7 @@ class Loader:
     def visit(self, block: QueryBlock) -> None:
         """Loads a block's Q and dO, and writes its metadata beside them."""
         storage, arguments, queries = self.storage, self.arguments, block.queries
-        flags = (
-            ptx.where(block.needs_mask, NEEDS_MASK, 0)
-            | ptx.where(block.contributor.is_first, FIRST_AT_DQ, 0)
-            | ptx.where(block.contributor.is_last, LAST_AT_DQ, 0)
-        )
-        if block.is_partial is not None:
-            flags |= ptx.where(block.is_partial, IS_PARTIAL, 0)
+        flags = _flags(block) if self.tickets is None else None
         count = storage.config.queries
         statistics = ptx.address_of(arguments.statistics, block.index, block.head)
         lse_log2, deltas = (column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1))
@@ -86,6 +89,8 @@ class Loader:
         for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
             tma.Rows.of(array).load(stages[stage], queries.row, queries.rows, block.head, full)
 
+        if flags is None:  # drawing the ticket takes no longer than those copies
+            flags = _flags(self.blocks.ranked(block, self.tickets))
         ptx.elected("st.shared.b32 [$0], $1;", storage.metadata(stage).flags, flags)
         self.write_statistics(stage, lse_log2, deltas)
         self.write_mask(stage, block)
@@ -94,15 +99,19 @@ class Loader:
         full.arrive()
 
     def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
-        if not self.storage.config.adds_statistics:
-            column_vectors.write(self.storage.metadata(stage).lse_log2, lse_log2)
-            column_vectors.write(self.storage.metadata(stage).deltas, deltas)
+        config, metadata = self.storage.config, self.storage.metadata(stage)
+        if not config.adds_statistics:
+            column_vectors.write(metadata.lse_log2, lse_log2)
+        if not config.adds_delta:
+            column_vectors.write(metadata.deltas, deltas)
+        if not config.adds_statistics:
             return
         qk_addend, dp_addend = self.storage.statistic_addends(stage)
         # The MMA adds to Q K' before the scale is applied, so lse is divided by it.
         unscaled = _divided(lse_log2, -self.arguments.hook.logits_per_qk)
         column_vectors.write_addend(qk_addend, unscaled)
-        column_vectors.write_addend(dp_addend, deltas)
+        if config.adds_delta:
+            column_vectors.write_addend(dp_addend, deltas)
         ptx.fence_shared_for_async()
 
     @cute.jit
@@ -111,6 +120,15 @@ class Loader:
             intervals = ptx.address_of(self.arguments.intervals, block.index)
             mask, queries = self.storage.metadata(stage).mask, self.storage.config.queries
             masks.write(mask, intervals, block.first_key, queries)
+
+
+def _flags(block: QueryBlock) -> Value:
+    flags = (
+        ptx.where(block.needs_mask, NEEDS_MASK, 0)
+        | ptx.where(block.contributor.is_first, FIRST_AT_DQ, 0)
+        | ptx.where(block.contributor.is_last, LAST_AT_DQ, 0)
+    )
+    return flags if block.is_partial is None else flags | ptx.where(block.is_partial, IS_PARTIAL, 0)
 
 
 def _divided(values: Fragment, divisor: Value) -> Fragment:

@@ -38,7 +38,7 @@ class BlockMetadata(NamedTuple):
 
     flags: Value
     mask: Value
-    lse_log2: Value  # this and `deltas` are there unless the config `adds_statistics`
+    lse_log2: Value  # this and `deltas` are there unless the config `adds_delta`
     deltas: Value
 
 
@@ -158,7 +158,7 @@ class Storage:
     def warpgroup_columns(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The columns that go into a warpgroup's dK or dV."""
         if not self.config.splits_columns:
-            return tile
+            return tile.first_columns(self.config.narrow_width)
         return tile.panel_slice(warpgroup * (tile.panels // 2), tile.panels // 2)
 
     def staged_dk(self, stage: Value, warpgroup: int) -> SharedTile:
@@ -189,5 +189,5 @@ def dq_block_bytes(config: BackwardConfig) -> int:
 
 
 def _metadata_bytes(config: BackwardConfig) -> int:
-    vectors = 0 if config.adds_statistics else 2 * column_vectors.size(config.queries)
+    vectors = 0 if config.adds_delta else 2 * column_vectors.size(config.queries)
     return _FLAGS_BYTES + masks.size(config.queries) + vectors

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.tiles import HALF_PANEL, tile_width
 
 
 class Registers(NamedTuple):
@@ -32,6 +32,7 @@ class ForwardConfig:
     scales_by_key: bool = False  # its scales differ between the keys of one sequence
     # Panels of Q that stay in registers, which leaves the widening more shared-memory bandwidth.
     held_panels: int = 0
+    narrow_width: int | None = None  # if the MMAs take only this much of a panel
 
     @property
     def queries(self) -> int:
@@ -41,7 +42,9 @@ class ForwardConfig:
     def registers(self) -> Registers:
         if self.widens:
             return Registers(producer=24, consumer=224, widening=40)
-        return Registers(24, 240) if self.warpgroups == 2 else Registers(32, 160)
+        return {2: Registers(24, 240), 3: Registers(32, 160), 4: Registers(32, 112)}[
+            self.warpgroups
+        ]
 
     def for_fp8(self, scales_by_key: bool) -> ForwardConfig:
         """The config for an fp8 cache, which adds a warpgroup that widens K and V.
@@ -64,13 +67,19 @@ class ForwardConfig:
         widths = tile_width(head_dim), tile_width(value_dim)
         if max(widths) == 64 and is_heavy:
             return cls(
-                *widths, warpgroups=2, keys=128, query_stages=2, key_stages=4, value_stages=4
+                *widths,
+                warpgroups=2,
+                keys=128,
+                query_stages=3,
+                key_stages=4,
+                value_stages=4,
+                narrow_width=HALF_PANEL if max(head_dim, value_dim) <= HALF_PANEL else None,
             )
         if max(widths) == 64:
             # Here a block's softmax takes longer than its MMAs, so two warpgroups in ping-pong
             # would leave the tensor cores idle. A third fills the gap.
             return cls(
-                *widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4
+                *widths, warpgroups=3, keys=128, query_stages=3, key_stages=4, value_stages=4
             )
         if max(widths) == 128:
             return cls(

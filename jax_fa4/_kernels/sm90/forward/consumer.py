@@ -1,13 +1,14 @@
 """The consumer warpgroups of the Hopper forward: S = Q K', the softmax, and O += P V.
 
 They run in ping-pong. One warpgroup issues two MMAs, Q K' of a block and P V of the block before,
-then lets the next warpgroup issue its own, and computes its softmax while those run. With two
-stages of Q this carries on across work tiles: the first Q K' of one is issued with the last P V of
-the one before.
+then lets the next warpgroup issue its own, and computes its softmax while those run. With
+several stages of Q this carries on across work tiles: the first Q K' of one is issued with the last
+P V of the one before.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,9 +31,9 @@ from jax_fa4._kernels.sm90.forward.softmax import (
     RowSoftmax,
     Scores,
     entries_within,
-    masked,
 )
 from jax_fa4._kernels.sm90.forward.storage import Storage
+from jax_fa4._kernels.sm90.row_bits import where_set, where_set_again
 
 _LEAST_SCALE = 2.0**-100  # never 0, because a masked score is -inf and -inf * 0 is NaN
 
@@ -53,6 +54,7 @@ class PendingMma(NamedTuple):
 
     mma: wgmma.Pending
     stage: Value
+    listed_block: KeyBlock | None = None  # what the stage of K holds, under a block list
 
 
 @dataclass(frozen=True)
@@ -76,22 +78,23 @@ class Consumer:
         config, work_tiles = self.storage.config, self.storage.scheduler.work_tiles()
         if self.warpgroup == config.warpgroups - 1:  # lets warpgroup 0 begin
             self.ping_pong_signal()
-        out = wgmma.zeros(config.value_width)
+        out = wgmma.zeros(config.narrow_width or config.value_width)
         work = work_tiles.next()
         while work.exists:
             current = self.open(work)
             self.ping_pong_wait()
             qk = self.issue_qk(current)
             self.ping_pong_signal()
-            first = self.first_block(work)
+            first = self.block_of(qk, work)
+            kept = self.kept_by_dropout(work, first)
             scores = self.wait_for_scores(qk, current, first, later=0)
             softmax, probabilities = RowSoftmax.of_first_block(scores)
-            p = self.pack_p(probabilities, qk, work, first)
+            p = self.pack_p(probabilities, qk, kept)
             self.release_scales(qk)
 
             softmax, p, out = self.main_loop(current, softmax, p, out)
             work = work_tiles.next()
-            if const_expr(config.query_stages == 2):
+            if const_expr(config.query_stages > 1):
                 while work.exists:
                     current, softmax, p, out = self.change_work_tile(current, work, softmax, p, out)
                     softmax, p, out = self.main_loop(current, softmax, p, out)
@@ -120,18 +123,16 @@ class Consumer:
             qk = self.issue_qk(current)
             pv = self.issue_pv(p, out, accumulate)
             self.ping_pong_signal()
-            block = blocks.at(cursor)
+            block = self.block_of(qk, current.work, cursor)
+            kept = self.kept_by_dropout(current.work, block)
             scores = self.wait_for_scores(qk, current, block, later=1)
             probabilities, out = self.probabilities_during_pv(pv, softmax, scores)
-            p, row_sums = (
-                self.pack_p(probabilities, qk, current.work, block),
-                probabilities.row_sums,
-            )
+            p, row_sums = self.pack_p(probabilities, qk, kept), probabilities.row_sums
             if probabilities.are_out_of_range:
                 # The running maximum was too low: raise it, rescale O, and compute P again.
                 softmax, factors = softmax.raised_to(scores)
                 out, again = wgmma.scale_rows(out, factors), softmax.probabilities(scores)
-                p, row_sums = self.pack_p(again, qk, current.work, block), again.row_sums
+                p, row_sums = self.pack_p(again, qk, kept, again=True), again.row_sums
             softmax = softmax.adding(row_sums)
             self.release_scales(qk)
             cursor, accumulate = blocks.after(cursor), Boolean(True)
@@ -164,20 +165,24 @@ class Consumer:
         qk = self.issue_qk(following)
         pv = self.issue_last_pv(current, p, out)
         self.ping_pong_signal()
-        first = self.first_block(work)
+        first = self.block_of(qk, work)
+        kept = self.kept_by_dropout(work, first)
         scores = self.wait_for_scores(qk, following, first, later=1)
         fresh, probabilities = RowSoftmax.of_first_block(scores)
         if self.storage.config.early_probabilities:
             probabilities.complete()
         out = self.wait_for_pv(pv)
-        p = self.pack_p(probabilities, qk, work, first)
+        p = self.pack_p(probabilities, qk, kept)
         self.release_scales(qk)
         self.epilogue(current, softmax, out)
         return following, fresh, p, out
 
-    def first_block(self, work: WorkTile) -> KeyBlock:
+    def block_of(self, qk: PendingMma, work: WorkTile, cursor: Value = None) -> KeyBlock:
+        """The block at `cursor`, or the work tile's first."""
+        if qk.listed_block is not None:
+            return qk.listed_block
         blocks = self.storage.key_blocks(work)
-        return blocks.at(blocks.start)
+        return blocks.at(blocks.start if cursor is None else cursor)
 
     @property
     def warpgroup(self) -> Value:
@@ -221,11 +226,13 @@ class Consumer:
         q = q.row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
         stage = self.k_consumer.wait()
         k, held = self.storage.k.tiles[stage], self.storage.config.held_panels
+        block = self.storage.read_listed_block(stage)
         if not held:
-            return PendingMma(wgmma.multiply(q, k.T), stage)
+            k = k.first_columns(self.storage.config.narrow_width)
+            return PendingMma(wgmma.multiply(q, k.T), stage, block)
         part = wgmma.multiply(current.held_q, k.panel_slice(0, held).T)
         q, k = (x.panel_slice(held, k.panels - held) for x in (q, k))
-        return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage)
+        return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage, block)
 
     @cute.jit
     def wait_for_scores(
@@ -246,7 +253,8 @@ class Consumer:
         values, scales = self.apply_hook(accumulator, current, block)
         if needs_mask:
             within = entries_within(current.intervals, block.first_key)
-            values = masked(values, [x & y for x, y in zip(within, shown, strict=True)])
+            visible = [x & y for x, y in zip(within, shown, strict=True)]
+            values = where_set(visible, values, -math.inf)
         return Scores(values, scales)
 
     def places(self, work: WorkTile, block: KeyBlock) -> list[Any]:
@@ -272,11 +280,17 @@ class Consumer:
         rows = [own.apply(ScalarMath(), row, place) for own, row, place in terms]
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
 
+    def kept_by_dropout(self, work: WorkTile, block: KeyBlock) -> Fragment:
+        """Needs no scores, so it runs beside their MMA."""
+        kept = self.arguments.hook.mods.kept
+        return [] if kept is None else [row.words(kept)[0] for row in self.places(work, block)]
+
     def pack_p(
-        self, probabilities: Probabilities, qk: PendingMma, work: WorkTile, block: KeyBlock
+        self, probabilities: Probabilities, qk: PendingMma, kept: Fragment, again: bool = False
     ) -> Fragment:
-        rows = wgmma.split_rows(probabilities.values), self.places(work, block)
-        values = wgmma.join_rows(list(map(self.arguments.hook.dropped, *rows)))
+        values = probabilities.values
+        if kept:
+            values = (where_set_again if again else where_set)(kept, values, 0.0)
         if self.storage.config.scales_by_key:
             values = wgmma.scale_columns(values, self.storage.scale_vectors(qk.stage)[1])
         return ptx.pack(values, self.storage.v.tiles.dtype)
@@ -288,7 +302,7 @@ class Consumer:
 
     def issue_pv(self, p: Fragment, out: Fragment, accumulate: Value) -> PendingMma:
         stage = self.v_consumer.wait()
-        v = self.storage.v.tiles[stage]
+        v = self.storage.v.tiles[stage].first_columns(self.storage.config.narrow_width)
         # With four warpgroups the kernel is launched with 128 registers a thread, and the assembler
         # holds each instruction to that, whatever `setmaxnreg` grants. 256 columns would need more.
         column_parts = 2 if self.storage.config.widens and v.columns == 256 else 1

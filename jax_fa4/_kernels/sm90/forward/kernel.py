@@ -30,7 +30,7 @@ from jax_fa4._kernels.common import forward_arguments
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import SplitScale, stored_block, widen_row
 from jax_fa4._kernels.common.kv_source import KeyRows
-from jax_fa4._kernels.common.scheduler import WorkTile
+from jax_fa4._kernels.common.scheduler import WorkTile, WorkTiles
 from jax_fa4._kernels.hardware import ptx, tma, wgmma
 from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
@@ -97,9 +97,13 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> Non
     outputs = pipeline.collector()
     work = work_tiles.next()
     load_q(storage, q, work, 0)
-    stage = Int32(0)
+    stage, latest = Int32(0), work
+    if const_expr(pipeline.stages == 3):
+        latest = load_next_q(storage, q, work_tiles, latest, 1)
     while work.exists:
-        following = work_tiles.next()
+        following = latest if const_expr(pipeline.stages == 3) else work_tiles.next()
+        if const_expr(pipeline.stages == 3):
+            latest = load_next_q(storage, q, work_tiles, latest, (stage + 2) % 3)
         if const_expr(pipeline.stages == 2):
             load_q(storage, q, following, stage ^ 1)
         outputs.wait()
@@ -109,6 +113,17 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> Non
             load_q(storage, q, following, 0)
         work, stage = following, (stage + 1) % pipeline.stages
     tma.finish_writes()
+
+
+@cute.jit
+def load_next_q(
+    storage: Storage, q: tma.Rows, work_tiles: WorkTiles, work: WorkTile, stage: Value
+) -> WorkTile:
+    """Returns the work tile after `work`, or `work` if that does not exist."""
+    if work.exists:
+        work = work_tiles.next()
+        load_q(storage, q, work, stage)
+    return work
 
 
 @cute.jit
@@ -130,15 +145,18 @@ def load_blocks(
     while work.exists:
         key_blocks, head = storage.key_blocks(work), work.head // group
         count = key_blocks.count
-        for block in range(count):
+        for number in range(count):
             if const_expr(stages is storage.k):
-                if block == max(count - _CLAIM_AHEAD, 0):
+                if number == max(count - _CLAIM_AHEAD, 0):
                     storage.scheduler.request()
-            first_key = key_blocks.nth(block).first_key
+            block = key_blocks.nth(number)
+            first_key = block.first_key
             # The page table is read before the wait for an empty stage, which hides its latency.
             rows = key_rows.box_starts(work.tile, first_key, keys)
             stage = producer.wait()
             target, landed = stages.tiles[stage], stages.landed.full(stage)
+            if const_expr(stages is storage.k):
+                storage.write_listed_block(stage, block)
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)

@@ -6,7 +6,6 @@ compute P against the maximum as it stands, and start over if P's sum shows that
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from operator import add
@@ -15,7 +14,6 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from jax_fa4._kernels.common.score_hook import where_bits
 from jax_fa4._kernels.common.softmax import LOWEST, RowResult, finish_row
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -102,12 +100,6 @@ def entries_within(intervals: list[list[Value]], first_key: Value) -> Fragment:
         _entries_before(end - first_key) & ~_entries_before(start - first_key)
         for start, end in intervals
     ]
-
-
-def masked(scores: Fragment, visible: Fragment) -> Fragment:
-    """`scores` with -inf where a bit of their row's word is clear."""
-    rows = zip(visible, wgmma.split_rows(scores), strict=True)
-    return wgmma.join_rows([where_bits([word], row, -math.inf) for word, row in rows])
 
 
 def _entries_before(column: Value) -> Value:

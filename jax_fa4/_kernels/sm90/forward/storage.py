@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass import Float16, Numeric
+from cutlass import Float16, Int32, Numeric
 
-from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._core.tiles import KeyBlock, KeyBlocks, QueryTile
 from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
-from jax_fa4._kernels.hardware import wgmma
+from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
@@ -46,6 +46,7 @@ class Storage:
     k: KvStages
     v: KvStages
     key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
+    listed_blocks: Value  # with each stage of K, if there is a block list: which block it holds
     scheduler: Scheduler
     config: ForwardConfig
     order: BlockOrder
@@ -69,6 +70,7 @@ class Storage:
             k=KvStages.of(memory, config, k, config.key_stages),
             v=KvStages.of(memory, config, v, config.value_stages),
             key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
+            listed_blocks=memory.reserve((order.words is not None) * config.key_stages * 4),
             scheduler=Scheduler.allocate(
                 memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
             ),
@@ -78,6 +80,18 @@ class Storage:
 
     def key_blocks(self, work: WorkTile) -> KeyBlocks:
         return self.order.blocks(*work, self.config.keys)
+
+    def write_listed_block(self, stage: Value, block: KeyBlock) -> None:
+        """Saves the consumers a search of the list. A block's first key is even."""
+        if self.order.words is not None:
+            word = block.first_key | ptx.where(block.is_partial, 1, 0)
+            ptx.elected("st.shared.b32 [$0], $1;", self.listed_blocks + 4 * stage, word)
+
+    def read_listed_block(self, stage: Value) -> KeyBlock | None:
+        if self.order.words is None:
+            return None
+        (word,) = ptx.load("shared", self.listed_blocks + 4 * stage, Int32)
+        return KeyBlock(word & -2, word & 1 != 0)
 
     def query(self, stage: Value) -> SharedTile:
         return self.q[stage].panel_slice(0, self.k.tiles.panels)
