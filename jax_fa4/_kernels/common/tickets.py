@@ -21,8 +21,6 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Value, Variable
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
-_STAGES = 8
-
 
 @dataclass(frozen=True)
 class Tickets:
@@ -31,9 +29,9 @@ class Tickets:
     dkv_written: Pipeline  # only its full barrier is used
 
     @classmethod
-    def allocate(cls, memory: SharedMemory, reading_warps: int) -> Tickets:
-        ranks = memory.reserve(4 * _STAGES)
-        return cls(ranks, memory.pipeline(_STAGES, 1, reading_warps), memory.pipeline(1, 1, 1))
+    def allocate(cls, memory: SharedMemory, reading_warps: int, stages: int = 8) -> Tickets:
+        ranks = memory.reserve(4 * stages)
+        return cls(ranks, memory.pipeline(stages, 1, reading_warps), memory.pipeline(1, 1, 1))
 
     def drawer(self) -> Drawer:
         return Drawer(self, self.pipeline.producer(), self.dkv_written.consumer(), Variable(Int32))

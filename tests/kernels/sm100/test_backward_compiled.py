@@ -2,12 +2,15 @@
 
 import itertools
 
+import cutlass
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_fa4
+from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory
 from jax_fa4._kernels.sm100.backward import config as config
+from jax_fa4._kernels.sm100.backward.storage import Storage
 from jax_fa4._runtime.disassembly import compiled_kernels, resources
 
 KINDS = {
@@ -15,6 +18,14 @@ KINDS = {
     "f16-softcap": (jnp.float16, jnp.float16, 30.0),
     "fp8": (jnp.bfloat16, jnp.float8_e4m3fn, None),
 }
+
+
+@pytest.mark.parametrize("lists_blocks", [False, True])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_tiles_and_barriers_fit_shared_memory(dim, lists_blocks):
+    memory = SharedMemory()
+    Storage.allocate(memory, config.BackwardConfig.choose(dim, dim), cutlass.BFloat16, lists_blocks)
+    assert memory.size <= SHARED_MEMORY_BYTES
 
 
 def variants():

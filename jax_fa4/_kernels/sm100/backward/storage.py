@@ -27,7 +27,6 @@ STATISTICS_BYTES = 8 * TILE
 NEEDS_MASK, IS_PARTIAL = 1, 2  # a block's flags: for the intervals, and by its block list
 _PANEL_COLUMNS = 64
 _BOUNDS_BYTES = 2 * TILE
-_MASK_BYTES = _BOUNDS_BYTES + 16
 
 
 class BlockMetadata(NamedTuple):
@@ -80,7 +79,9 @@ class Storage:
     ds: SharedTile
     staging: SharedTile
     statistics: Value
-    masks: Value
+    bounds: Value
+    corners: Value
+    flags: Value
     tmem_holder: Value  # receives tensor memory's address
     kv_pipeline: Pipeline
     q_pipeline: Pipeline
@@ -93,7 +94,6 @@ class Storage:
     dkv_pipeline: Pipeline
     staging_pipeline: Pipeline
     scheduler: Scheduler
-    corners: Value
     tickets: Tickets | None
 
     @classmethod
@@ -101,6 +101,8 @@ class Storage:
         cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric], lists_blocks: bool
     ) -> Storage:
         elementwise = HALVES * WARPS
+        # One for each Q in flight, and for the dQ being written. At width 128 no more would fit.
+        ticket_stages = config.query_stages + 1
         return cls(
             config,
             kv=memory.tile(TILE, config.width, dtype, 2),
@@ -109,8 +111,10 @@ class Storage:
             ds=memory.tile(TILE, TILE, dtype),
             staging=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.staging_stages),
             statistics=memory.reserve(config.query_stages * STATISTICS_BYTES),
-            masks=memory.reserve(config.query_stages * _MASK_BYTES),
-            tmem_holder=memory.reserve(4),
+            bounds=memory.reserve(config.query_stages * _BOUNDS_BYTES),
+            corners=memory.reserve(config.query_stages * score_hook.CORNER_BYTES),
+            flags=memory.reserve(config.query_stages * 4),
+            tmem_holder=memory.reserve(4, alignment=4),
             kv_pipeline=memory.pipeline(2, 1, 1),
             q_pipeline=memory.pipeline(config.query_stages, 1, 1 + elementwise),
             dout_pipeline=memory.pipeline(config.dout_stages, 1, 1),
@@ -122,13 +126,15 @@ class Storage:
             dkv_pipeline=memory.pipeline(2, 1, WARPS),
             staging_pipeline=memory.pipeline(config.staging_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, KeyTile, ALL_WARPS - 1),
-            corners=memory.reserve(config.query_stages * score_hook.CORNER_BYTES),
-            tickets=Tickets.allocate(memory, reading_warps=WARPS + 1) if lists_blocks else None,
+            tickets=Tickets.allocate(memory, WARPS + 1, ticket_stages) if lists_blocks else None,
         )
 
     def metadata(self, stage: Value) -> BlockMetadata:
-        first, bounds = self.statistics + stage * STATISTICS_BYTES, self.masks + stage * _MASK_BYTES
-        corner = self.corners + stage * score_hook.CORNER_BYTES
+        statistics = self.statistics + stage * STATISTICS_BYTES
         return BlockMetadata(
-            first, first + STATISTICS_BYTES // 2, bounds, bounds + _BOUNDS_BYTES, corner
+            lse_log2=statistics,
+            deltas=statistics + STATISTICS_BYTES // 2,
+            bounds=self.bounds + stage * _BOUNDS_BYTES,
+            flags=self.flags + stage * 4,
+            corner=self.corners + stage * score_hook.CORNER_BYTES,
         )
