@@ -185,3 +185,27 @@ def test_a_pool_beyond_2_to_the_31_bytes():
         )
 
     check(call.with_arrays(v=call.arrays["k"]).but(through=at_the_far_end))
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        pytest.param(None, marks=pytest.mark.verify, id="forwards"),
+        pytest.param(
+            lambda s, b, h, q, k: s + k.astype(s.dtype) / 4096,
+            marks=pytest.mark.sweep,
+            id="backwards",
+        ),
+    ],
+)
+def test_a_block_list_of_several_words(score_mod):
+    """The second word is empty, the fourth has only its last bit, and one tile sees nothing."""
+
+    def mask_mod(b, h, q, k):
+        return (q < 256) & ((k < 130 + q) | (k // 300 == 12) | (k // 500 == 17) | (k >= 16300))
+
+    q = jax.random.normal(jax.random.key(0), (1, 300, 1, 64), jnp.bfloat16)
+    k, v = jax.random.normal(jax.random.key(1), (2, 1, 16384, 1, 64), jnp.bfloat16)
+    attend = functools.partial(jax_fa4.attention, q, k, v, score_mod=score_mod, mask_mod=mask_mod)
+    found, wanted = (np.float32(attend(**x)) for x in (SIMULATED, {"backend": "xla"}))
+    np.testing.assert_allclose(found, wanted, atol=2**-7 * np.abs(wanted).max())

@@ -26,6 +26,7 @@ from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.storage import (
     HALF,
     IS_PARTIAL,
+    NEEDS_MASK,
     Accumulators,
     BlockMetadata,
     Storage,
@@ -49,7 +50,7 @@ class Scales(NamedTuple):
 class Block(NamedTuple):
     metadata: BlockMetadata
     corner: Corner | None  # with mods
-    shown: Fragment  # a bit for each of the thread's scores, by the mods' mask
+    shown: Fragment  # a bit for each of the thread's scores, by the masks
     kept: Fragment  # and by dropout
 
 
@@ -90,9 +91,8 @@ class ElementwiseWarpgroup:
         corner = (
             Corner.receive(metadata.corner) if const_expr(self.arguments.hook.has_mods) else None
         )
-        shown, kept = [], []
+        shown, kept = [Int32(-1)] * (HALF // WORD_BITS), []
         if const_expr(mods.visible is not None):
-            shown = [Int32(-1)] * (HALF // WORD_BITS)
             if flags & IS_PARTIAL != 0:
                 shown = self.place(corner).words(mods.visible)
         if const_expr(mods.kept is not None):
@@ -103,12 +103,20 @@ class ElementwiseWarpgroup:
         p, zeros = [Int32(0)] * (HALF // 2), [Float32(0.0)] * HALF
         factors = Factors(zeros, [zeros] * len(mods.partials))
         if flags != 0:
-            p, factors = self.compute_p(block, scales, parity, is_masked=True)
+            if flags & NEEDS_MASK != 0:
+                shown = self.within_intervals(shown, metadata)
+            p, factors = self.compute_p(block._replace(shown=shown), scales, parity, is_masked=True)
         else:
             p, factors = self.compute_p(block, scales, parity, is_masked=False)
         dp = self.swap_p_for_dp(p, parity)
         self.add_to_learned(self.send_ds(dp, factors.ds, block, scales), factors, block)
         self.storage.q_pipeline.empty(stage).arrive()
+
+    def within_intervals(self, shown: Fragment, metadata: BlockMetadata) -> Fragment:
+        return [
+            word & masks.visible(self.key, metadata.bounds, self.half * HALF + i * WORD_BITS)
+            for i, word in enumerate(shown)
+        ]
 
     def compute_p(
         self, block: Block, scales: Scales, parity: Value, is_masked: bool
@@ -127,9 +135,7 @@ class ElementwiseWarpgroup:
             scores = hook.apply(PackedMath(), part, at)
             offsets = [-x for x in self.by_query(metadata.lse_log2, first, len(scores))]
             p = [ptx.exp2(x) for x in f32x2.multiply_add(scores, hook.outer, offsets)]
-            if is_masked:
-                p = masks.masked(p, self.key, metadata.bounds, self.half * HALF + first)
-                p = where_bits(block.shown, p, 0.0, first) if block.shown else p
+            p = where_bits(block.shown, p, 0.0, first) if is_masked else p
             kept = where_bits(block.kept, p, 0.0, first) if block.kept else p
             words += ptx.pack(kept, self.storage.q.dtype)
             more = hook.pull_back(PackedMath(), p, part, scores, at)

@@ -71,16 +71,13 @@ class WorkTileLoader:
     def load_q(self, block: QueryBlock) -> None:
         storage, arguments, queries = self.storage, self.arguments, block.queries
         bounds = [Int32(0), Int32(0)]
-        is_masked = block.needs_mask
-        if const_expr(block.is_partial is not None):
-            is_masked |= block.is_partial
-        if is_masked:
+        if block.needs_mask:
             intervals = ptx.address_of(arguments.intervals, block.index)
             bounds = masks.read_bounds(intervals, self.work.tile.first_key)
         stage = self.q_producer.wait()
         metadata, full = storage.metadata(stage), storage.q_pipeline.full(stage)
         masks.write_bounds(metadata.bounds, bounds)
-        flags = ptx.where(is_masked, NEEDS_MASK, 0)
+        flags = ptx.where(block.needs_mask, NEEDS_MASK, 0)
         if const_expr(block.is_partial is not None):
             flags = flags | ptx.where(block.is_partial, IS_PARTIAL, 0)
         ptx.elected("st.shared.b32 [$0], $1;", metadata.flags, flags)

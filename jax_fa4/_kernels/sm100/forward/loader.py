@@ -15,6 +15,7 @@ from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.sm100.forward.block_walk import in_order
 from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
 from jax_fa4._kernels.sm100.forward.storage import BlockStages, Storage
 
@@ -35,15 +36,16 @@ def run(storage: Storage, arguments: Arguments, key_rows: KeyRows) -> None:
     while work.exists:
         key_blocks = storage.key_blocks(work)
         blocks, head = key_blocks.count, work.head // arguments.group
-        keys.load(key_blocks, 0, head)
+        k_walk, v_walk = in_order(key_blocks), in_order(key_blocks)
+        keys.load(key_blocks, k_walk.nth(0).first_key, head)
         for tile in cutlass.range_constexpr(config.tiles):
             load_q(storage, tma.Rows.of(arguments.q), work, tile, parity)
         for block in cutlass.range(blocks, unroll=1):
             if block == max(blocks - _CLAIM_AHEAD, 0):
                 storage.scheduler.request()
             if block + 1 < blocks:
-                keys.load(key_blocks, block + 1, head)
-            values.load(key_blocks, block, head)
+                keys.load(key_blocks, k_walk.nth(block + 1).first_key, head)
+            values.load(key_blocks, v_walk.nth(block).first_key, head)
         work, parity = work_tiles.next(), parity ^ 1
 
 
@@ -62,9 +64,8 @@ class BlockLoader:
     key_rows: KeyRows
 
     @cute.jit
-    def load(self, blocks: KeyBlocks, block: Value, head: Value) -> None:
+    def load(self, blocks: KeyBlocks, first_key: Value, head: Value) -> None:
         stored, box_rows = self.stages.stored_at(0), self.key_rows.box_rows
-        first_key = blocks.nth(block).first_key
         keys = blocks.keys_to_load(first_key)
         # Lane i finds the first row of TMA box i. The wait below hides the page table's latency.
         rows = self.key_rows.row_of(blocks.queries, first_key + ptx.lane() * box_rows)

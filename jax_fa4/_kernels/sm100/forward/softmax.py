@@ -20,6 +20,7 @@ from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_ro
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.sm100.forward.block_walk import in_order
 from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
 from jax_fa4._kernels.sm100.forward.storage import SOFTMAX_WARPGROUP, Storage, thread_row
 from jax_fa4._kernels.sm100.packed_math import PackedMath
@@ -117,9 +118,10 @@ class SoftmaxWarpgroup:
         while work.exists:
             row, softmax = self.begin_row(work), RowSoftmax.empty()
             blocks = self.storage.key_blocks(work)
+            walk = in_order(blocks)
             for block in cutlass.range(blocks.count, unroll=1):
                 scale_stage = scale_consumer.wait() if const_expr(by_key) else None
-                keys = blocks.nth(block)
+                keys = walk.nth(block)
                 scores = self.masked_scores(blocks, row, keys, scale_stage, parity)
                 softmax, factor = softmax.update_maximum(scores, row.hook.outer)
                 # Before the first P V, O is still the previous work tile's, and needs normalising.
