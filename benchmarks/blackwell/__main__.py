@@ -1,6 +1,6 @@
 """Compares the Blackwell kernels' machine code with flash-attn-4's. It needs no GPU.
 
-    python -m benchmarks.blackwell [--peer_python=PATH]
+    python -m benchmarks.blackwell [--peer_python=PATH] [--cases=full,causal,alibi,block-mask]
 
 It fails if any unit needs over 1.05 times the cycles that it needs in flash-attn-4.
 docs/blackwell.md has the method.
@@ -14,49 +14,41 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from absl import app, flags
 
-import jax_fa4
 from benchmarks.blackwell import peer
 from benchmarks.blackwell.bounds import ROLES, Work, cycles_by_unit, work_by_role
-from jax_fa4._runtime.disassembly import compiled_kernels, disassemble, sass
+from benchmarks.blackwell.ours import our_sass
+from jax_fa4._runtime.disassembly import disassemble
 
 LIMIT = 1.05
+# Whether each is causal, and its function.
+CASES = {
+    "full": (False, ""),
+    "causal": (True, ""),
+    "alibi": (True, "alibi"),
+    "block-mask": (False, "block-mask"),
+}
+_CASES = flags.DEFINE_list("cases", list(CASES), "The scores and masks to compare.")
+flags.register_validator("cases", set(CASES).issuperset, f"it takes {', '.join(CASES)}")
 _PEER_PYTHON = flags.DEFINE_string(
     "peer_python", sys.executable, "A Python that has flash-attn-4, PyTorch (any build) and Triton."
 )
 
 
-def our_sass(direction: str, causal: bool) -> str:
-    def loss(qkv: Sequence[jax.Array]) -> jax.Array:
-        out: Any = jax_fa4.attention(*qkv, causal=causal, backend="sm100")
-        return out.sum()
-
-    qkv = [jax.ShapeDtypeStruct(peer.SHAPE, jnp.bfloat16)] * 3
-    kernels = compiled_kernels(jax.grad(loss), qkv)
-    (kernel,) = (x for x in kernels if x.symbol.startswith(f"sm100_{direction}"))
-    return sass(kernel)
-
-
-def peer_sass(direction: str, causal: bool) -> tuple[str, str]:
+def peer_sass(direction: str, causal: bool, function: str = "") -> tuple[str, str]:
     """Its version, and its main kernel's code."""
     with tempfile.TemporaryDirectory() as folder:
         command = [_PEER_PYTHON.value, peer.__file__, folder, direction]
-        run = subprocess.run([*command, _mask_name(causal)], capture_output=True, text=True)
+        command += ["causal" if causal else "full", function]
+        run = subprocess.run(command, capture_output=True, text=True)
         if run.returncode:
             sys.exit(
                 f"{run.stderr}\n{command[0]} could not compile flash-attn-4: see --peer_python"
             )
         (cubin,) = Path(folder).glob("*Sm100_object*.cubin")
         return run.stdout.split()[-1], disassemble(cubin.read_bytes())
-
-
-def _mask_name(causal: bool) -> str:
-    return "causal" if causal else "full"
 
 
 def _print_table(rows: Sequence[Sequence[object]]) -> None:
@@ -85,13 +77,13 @@ def main(_: Sequence[str]) -> int:
     logging.disable(logging.WARNING)
     worst = 0.0
     for direction in ROLES:
-        for causal in (False, True):
-            version, code = peer_sass(direction, causal)
-            print(
-                f"{direction}, {_mask_name(causal)}: one iteration, beside flash-attn-4 {version}\n"
-            )
-            ours = work_by_role(our_sass(direction, causal), direction)
-            worst = max(worst, compare(ours, work_by_role(code, direction)))
+        for case in _CASES.value:
+            version, theirs = peer_sass(direction, *CASES[case])
+            codes = (our_sass(direction, *CASES[case]), theirs)
+            for masked in (False, True) if case == "block-mask" else (False,):
+                iteration = "one iteration" + " on a partly visible block" * masked
+                print(f"{direction}, {case}: {iteration}, beside flash-attn-4 {version}\n")
+                worst = max(worst, compare(*(work_by_role(x, direction, masked) for x in codes)))
     print(f"The largest ratio is {worst:.3f}; the limit is {LIMIT}.")
     return int(worst > LIMIT)
 

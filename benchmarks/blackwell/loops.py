@@ -11,6 +11,7 @@ import networkx as nx
 _LINE = re.compile(r"\s*(?:(\.L_\w+):|/\*\w+\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;)")
 _WORK = ("UTCHMMA", "UTMALDG", "UBLKCP", "UBLKRED", "MUFU.EX2")
 _SIGNALS = ("SYNCS.ARRIVE", "BAR.", "UTCBAR")
+_MASKING = ("SEL", "FSEL", "LOP3")
 
 
 class Instruction(NamedTuple):
@@ -26,15 +27,16 @@ def count(instructions: Trip, *prefixes: str) -> int:
     return sum(instruction.opcode.startswith(prefixes) for instruction in instructions)
 
 
-def steady_trips(sass: str) -> list[Trip]:
+def steady_trips(sass: str, masked: bool = False) -> list[Trip]:
     """One trip through each innermost loop, not counting the loops that spin on a barrier.
 
     A trip takes the branches with the most MMAs, copies and exponentials, then those with the
     most signals to other warps, and then the fewest instructions. So every barrier is found ready,
-    and no block is masked or rescaled.
+    and no block is masked or rescaled. With `masked`, it prefers the branches with the most
+    selects and bit operations to the shortest, and so runs all the mask code that a block can meet.
     """
     instructions, graph = _parse(sass)
-    return list(_trips(instructions, graph, graph))
+    return list(_trips(instructions, graph, graph, masked))
 
 
 def _parse(sass: str) -> tuple[Trip, nx.DiGraph]:
@@ -58,7 +60,9 @@ def _parse(sass: str) -> tuple[Trip, nx.DiGraph]:
     return instructions, graph
 
 
-def _trips(instructions: Trip, whole: nx.DiGraph, graph: nx.DiGraph) -> Iterator[Trip]:
+def _trips(
+    instructions: Trip, whole: nx.DiGraph, graph: nx.DiGraph, masked: bool
+) -> Iterator[Trip]:
     for nodes in nx.strongly_connected_components(graph):
         if not count([instructions[i] for i in nodes if i < len(instructions)], *_WORK, *_SIGNALS):
             continue
@@ -68,16 +72,25 @@ def _trips(instructions: Trip, whole: nx.DiGraph, graph: nx.DiGraph) -> Iterator
         body = nx.DiGraph(graph.subgraph(nodes))
         tails = list(body.predecessors(head))
         body.remove_edges_from((tail, head) for tail in tails)
-        inner = list(_trips(instructions, whole, body))
-        yield from inner or [_best_path(instructions, body, head, tails)]
+        inner = list(_trips(instructions, whole, body, masked))
+        yield from inner or [_best_path(instructions, body, head, tails, masked)]
 
 
-def _best_path(instructions: Trip, body: nx.DiGraph, head: int, tails: list[int]) -> Trip:
+def _best_path(
+    instructions: Trip, body: nx.DiGraph, head: int, tails: list[int], masked: bool
+) -> Trip:
     """Only loops without work or signals are left in `body`, so no cycle improves a path."""
+    outside_loops = {min(x) for x in nx.strongly_connected_components(body) if len(x) == 1}
 
     def cost(_: int, node: int, __: object) -> int:
         visited = [instructions[node]]
-        return 1 - count(visited, *_WORK) * 10**8 - count(visited, *_SIGNALS) * 10**4
+        masking = count(visited, *_MASKING) if masked and node in outside_loops else 0
+        return (
+            1
+            - count(visited, *_WORK) * 10**12
+            - count(visited, *_SIGNALS) * 10**8
+            - masking * 10**4
+        )
 
     costs, paths = nx.single_source_bellman_ford(body, head, weight=cost)
     return [instructions[node] for node in paths[min(tails, key=costs.__getitem__)]]

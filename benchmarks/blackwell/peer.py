@@ -1,6 +1,6 @@
 """Compiles one of flash-attn-4's one-CTA Blackwell kernels into a folder. It needs no GPU.
 
-    python peer.py FOLDER forward|backward full|causal
+    python peer.py FOLDER forward|backward full|causal [alibi|block-mask]
 
 This is a program of its own, as it needs PyTorch and sets the DSL's switches for its process.
 """
@@ -10,13 +10,48 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import sys
+from typing import Any
 from unittest import mock
 
 SHAPE = (4, 8192, 16, 128)
+FUNCTIONS = ("alibi", "block-mask")
 _B200_SMS = 148
+_SCORES_AT_ONCE = 2  # which gives its ALiBi fewer instructions than 32
 
 
-def main(folder: str, direction: str, mask: str) -> None:
+def sinks_and_window(b: Any, h: Any, q: Any, k: Any, *_: Any) -> Any:
+    """The block mask's function, for both projects."""
+    return (k <= q) & ((k < 4) | (q - k < 2048))
+
+
+def _alibi(
+    s: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, seqlen_info: Any, aux_tensors: Any
+) -> Any:
+    return s + aux_tensors[0][h[0]] * (kv_idx - q_idx).to(s.dtype)
+
+
+def _options(direction: str, function: str) -> dict[str, Any]:
+    import torch
+    from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+
+    if function == "alibi":
+        vars(_alibi)["__vec_size__"] = _SCORES_AT_ONCE
+        slopes = torch.empty(SHAPE[2], device="cuda")
+        options = {"score_mod": _alibi, "aux_tensors": [slopes]}
+        if direction == "backward":
+            options["score_mod_bwd"] = lambda gradient, *_, **__: gradient
+        return options
+    if function == "block-mask":
+        # A row of the lists is a work tile: 256 queries in the forward, and 128 keys backward.
+        height = 256 if direction == "forward" else 128
+        shape = (1, 1, SHAPE[1] // height, SHAPE[1] // 128)
+        lists = [torch.empty(x, dtype=torch.int32, device="cuda") for x in (shape[:3], shape) * 2]
+        sparsity = BlockSparseTensorsTorch(*lists, block_size=(height, 128))
+        return {"mask_mod": sinks_and_window, "block_sparse_tensors": sparsity}
+    return {}
+
+
+def main(folder: str, direction: str, mask: str, function: str = "") -> None:
     os.environ.update(
         CUTE_DSL_ARCH="sm_100a",
         CUTE_DSL_DUMP_DIR=folder,
@@ -35,11 +70,12 @@ def main(folder: str, direction: str, mask: str) -> None:
         q, k, v, out, dout = (
             torch.empty(SHAPE, dtype=torch.bfloat16, device="cuda") for _ in range(5)
         )
+        options = {"causal": mask == "causal", **_options(direction, function)}
         if direction == "forward":
-            interface._flash_attn_fwd(q, k, v, causal=mask == "causal", return_lse=True)
+            interface._flash_attn_fwd(q, k, v, return_lse=True, **options)
         else:
             lse = torch.empty((SHAPE[0], SHAPE[2], SHAPE[1]), device="cuda")
-            interface._flash_attn_bwd(q, k, v, out, dout, lse, causal=mask == "causal")
+            interface._flash_attn_bwd(q, k, v, out, dout, lse, **options)
     print(importlib.metadata.version("flash-attn-4"))
 
 

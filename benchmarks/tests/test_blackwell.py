@@ -10,6 +10,7 @@ import pytest
 import jax_fa4
 from benchmarks.blackwell.bounds import cycles_by_unit, work_by_role
 from benchmarks.blackwell.loops import count, steady_trips
+from benchmarks.blackwell.ours import our_sass
 from jax_fa4._runtime.disassembly import compiled_kernels, sass
 
 X = jax.ShapeDtypeStruct((2, 300, 2, 128), jnp.bfloat16)
@@ -19,6 +20,14 @@ attend = functools.partial(jax_fa4.attention, backend="sm100")
 PEER_CYCLES = {
     "forward": [2048, 1808, 2064, 1220, 1080],
     "backward": [2560, 1024, 4096, 1201, 1029],
+}
+PEER_CYCLES_WITH_MODS = {
+    ("forward", "alibi", False): [2048, 1808, 2064, 2385, 2245],
+    ("forward", "block-mask", False): [2048, 1808, 2064, 1234, 1096],
+    ("forward", "block-mask", True): [2048, 1808, 2064, 3980, 3842],
+    ("backward", "alibi", False): [2560, 1024, 4096, 2088, 1915],
+    ("backward", "block-mask", False): [2560, 1024, 4096, 1454, 1275],
+    ("backward", "block-mask", True): [2560, 1024, 4096, 3094, 2915],
 }
 
 
@@ -32,6 +41,17 @@ def test_no_unit_needs_5_percent_more_cycles_than_in_flash_attn_4(direction):
         assert ours <= 1.05 * theirs, unit
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(("direction", "function", "masked"), PEER_CYCLES_WITH_MODS)
+def test_nor_with_a_score_function_or_a_block_mask(direction, function, masked):
+    code = our_sass(direction, function == "alibi", function)
+    cycles = cycles_by_unit(work_by_role(code, direction, masked))
+    peer = PEER_CYCLES_WITH_MODS[direction, function, masked]
+    assert cycles["tensor cores"] == peer[0]
+    for (unit, ours), theirs in zip(cycles.items(), peer, strict=True):
+        assert ours <= 1.05 * theirs, unit
+
+
 def test_a_steady_trip_does_the_work_but_neither_masks_nor_spins():
     listing = """
         NOP
@@ -42,7 +62,9 @@ def test_a_steady_trip_does_the_work_but_neither_masks_nor_spins():
         .L_x_4: | SYNCS.PHASECHK P0, [UR4] | @!P0 BRA `(.L_x_4) | BRA `(.L_x_1)
     """
     parts = filter(None, map(str.strip, re.split(r"[|\n]", listing)))
-    (trip,) = steady_trips("\n".join(x if x[0] == "." else f"/*0*/ {x} ;" for x in parts))
+    code = "\n".join(x if x[0] == "." else f"/*0*/ {x} ;" for x in parts)
+    (trip,), (masked,) = steady_trips(code), steady_trips(code, masked=True)
+    assert [x.opcode for x in masked if x not in trip] == ["FSEL"]
     assert [x.opcode for x in trip] == [
         *("SYNCS.PHASECHK", "BRA", "BRA.U", "BRA", "MUFU.EX2", "FADD", "BRA")
     ]
