@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from cutlass import Int32, Int64
 
-from jax_fa4._kernels.common.score_hook import WORD_BITS
+from jax_fa4._kernels.common.bits import WORD_BITS
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm100.backward.config import TILE
