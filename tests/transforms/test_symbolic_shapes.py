@@ -117,6 +117,20 @@ def test_dot_product_attention(extras):
     assert_exports(function, qkv("b,s", "b,t", **extras))
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param("packed", marks=verify), pytest.param("dense", marks=pytest.mark.sweep)]
+)
+def test_functions_and_dropout(name):
+    function = with_gradients(
+        jax_fa4.attention,
+        score_mod=lambda s, b, h, q, k: s + jnp.float32(b * (k - q)) / 64,
+        mask_mod=lambda b, h, q, k: (k < 4) | (abs(q - k) < 9),
+        dropout_rate=0.1,
+        dropout_key=jax.random.key(0),
+    )
+    assert_exports(function, LAYOUTS[name])
+
+
 @verify
 def test_a_step_on_an_fp8_cache():
     def step(arrays):
