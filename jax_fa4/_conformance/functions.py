@@ -145,6 +145,13 @@ def neighbourhood(xp: Any, x: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
     return (xp.abs(q // 48 - k // 48) <= 1) & (xp.abs(q % 48 - k % 48) <= 3)
 
 
+@capturing()
+def block_diffusion(xp: Any, x: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
+    """260 noisy tokens, then as many clean ones."""
+    noisy = xp.where(k < 260, q // 4 == k // 4, (k - 260) // 4 < q // 4)
+    return xp.where(q < 260, noisy, (k >= 260) & (k // 4 <= q // 4)) | (k % 32 == q % 32)
+
+
 @capturing(tree=integers("bq", 1, 2**7))
 def draft_tree(xp: Any, x: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
     """Each query has a word whose bits say which keys it sees. Some blocks are hidden from all."""

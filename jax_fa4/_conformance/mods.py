@@ -93,6 +93,14 @@ RARE = {
     "dense-d32-shared-bias-key-mask":  # as AlphaFold's
         Recipe("dense", (200,) * 5, dims=(32, 32), heads=(2, 2), bias="1hqk", bias_dtype=BF16,
                mask="b11k"),
+    "dense-d32-f16-bias-block-diffusion":  # whole tiles of 256 queries
+        Recipe("dense", (510, 300), dims=(32, 32), **_GQA, dtype=F16, sinks=True, bias="1hqk",
+               mask="b11k", mask_mod=f.block_diffusion),
+    "packed-d24-t5-dropout":
+        Recipe("packed", **_CROSS, dims=(24, 24), **_LEARNING, score_mod=f.t5, dropout_rate=0.25),
+    "dense-d192-bias-block-diffusion":
+        Recipe("dense", (520, 300), dims=(192, 192), heads=(2, 1), bias="11qk", bias_dtype=BF16,
+               mask_mod=f.block_diffusion),
     "single-d256-bias": Recipe("single", (200,), (267,), **_D256, **_LEARNING, bias="1qk"),
     "dense-d64-bias-by-query-mask-by-query":
         Recipe("dense", **_CROSS, sinks=True, bias="bhq1", mask="1hq1"),
@@ -190,6 +198,7 @@ _MORE: dict[str, tuple[Callable[[Call], list[Call]], ...]] = {
     "packed-d128-alibi-t5-window-dropout": (_steep_slopes,),
     "dense-d128-listed-blocks": (_other_block_lists, _long_block_lists),
     "step-d64-softcap-sinks-bias-mask": (_nan_under_the_mask, _masking_biases),
+    "dense-d32-f16-bias-block-diffusion": (_masking_biases,),
     "dense-d64-alibi": (_steep_slopes,),
     "dense-d128-alibi-segments": (_steep_slopes,),
     "packed-d64-listed-blocks-causal": (_other_block_lists,),

@@ -58,13 +58,13 @@ def as_loadable(array: jax.Array, is_float: bool = False) -> jax.Array:
 
 
 def within_window(left: int | None, right: int | None) -> Expression:
-    """By the operands "q_positions" and "k_positions"."""
-    ahead = load("k_positions", "int32", KEY_ROW) - load("q_positions", "int32", ROW)
+    """By the operands "q_positions" and "k_positions", whose difference may not fit int32."""
+    key, query = load("k_positions", "int32", KEY_ROW), load("q_positions", "int32", ROW)
     visible = const(True, "bool")
     if left is not None:
-        visible &= ahead >= -left
+        visible &= key >= apply("max", query, left - 2**31) - left
     if right is not None:
-        visible &= ahead <= right
+        visible &= key <= apply("min", query, 2**31 - 1 - right) + right
     return visible
 
 

@@ -1,10 +1,13 @@
 """In the simulator: block lists under other schedules, and the work that hidden blocks save."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
-from jax_fa4._conformance import CASES, program
+from jax_fa4._backends.launch import backward
+from jax_fa4._conformance import CASES, mods, program
 from jax_fa4._simulator import session
 from tests.mods.helpers import assert_right
 
@@ -39,6 +42,16 @@ def test_lists_with_holes_do_not_hang_when_contributors_come_in_any_order(backen
     call = call.but(options={**call.options, "deterministic": False})
     for schedule in SCHEDULES:
         simulate(call, backend, **schedule)
+
+
+@pytest.mark.parametrize("sinks", [0, 4])
+def test_a_band_with_heads_that_share_a_work_tile(backend, sinks, monkeypatch):
+    """The key tiles start at rotated queries, and a sink's tile comes before all others."""
+    monkeypatch.setattr(backward, "_heads_per_work_tile", lambda *_: 2)
+    recipe = mods.QUICK["dense-d64-bias-mask"]
+    call = dataclasses.replace(recipe, queries=(1400,), keys=(1400,), deterministic=False).call()
+    q, k = np.indices(call.arrays["mask"].shape)[2:]
+    simulate(call.with_arrays(mask=(k <= q) & ((k < sinks) | (q - k < 150))), backend, sm_count=3)
 
 
 @pytest.mark.parametrize(("name", "array"), [(NAMES[0], "mask"), (NAMES[2], "@blocks")])

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jax_fa4._core.array_layout import LARGEST_GROUP, MARGIN, ArrayLayout
+from jax_fa4._core.array_layout import LARGEST_GROUP, MARGIN, WARP_ROWS, WIDEST_BLOCK, ArrayLayout
 from jax_fa4._core.expression import Expression, in_order, load, rewrite, substitute
 from jax_fa4._core.mods import KEY, POSITION, Mods
 from jax_fa4._core.operands import Operands
@@ -36,42 +35,58 @@ class Arrangement(NamedTuple):
         vector = _VECTOR_BYTES // jnp.dtype(dtype).itemsize
         if not (self.has_runs and _has_vectors(dtype)):
             vector = 1
-        elif not self.has_margins:
+        elif not (self.has_margins or self.is_interleaved):
             vector = math.gcd(self.shape[-1], vector)
         return ArrayLayout(vector, self.has_margins, self.is_interleaved)
 
     def apply(self, array: jax.Array) -> jax.Array:
-        array = self._transposed(array)
+        if self.is_transposed and not self.is_interleaved:
+            array = array.swapaxes(-1, -2)
         if self.has_margins:
-            array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [self._margins])
-        return _take(array, self._sources(array)) if self.is_interleaved else array
+            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [self._margins])
+        if not self.is_interleaved:
+            return array
+        rows, columns = self._oriented(*self.shape[-2:])
+        matrix, tile, place = _indices((*self.shape[:-2], *_interleaved_shape(rows, columns)))
+        row, column = self.layout(array.dtype).element_at(place)
+        row, column = (
+            jnp.minimum(tile * WARP_ROWS + row, rows - 1),
+            jnp.minimum(column, columns - 1),
+        )
+        return _take(array, matrix, *self._oriented(row, column))
 
     def undo(self, array: jax.Array) -> jax.Array:
-        real = slice(MARGIN, -self._margins[1]) if self.has_margins else slice(None)
         if self.is_interleaved:
-            return self._transposed(_take(array, np.argsort(self._sources(array))[real]))
-        return array[..., real]
+            matrix, *element = _indices(self.shape)
+            row, column = self._oriented(*element)
+            place = self.layout(array.dtype).place(row, column)
+            return _take(array, matrix, row // WARP_ROWS, place)
+        if self.has_margins:
+            return array[..., MARGIN : -self._margins[1]]
+        return array.swapaxes(-1, -2) if self.is_transposed else array
 
     @property
     def _margins(self) -> tuple[int, int]:
-        return MARGIN, MARGIN + -self.shape[-2 if self.is_transposed else -1] % LARGEST_GROUP
+        return MARGIN, MARGIN + -self.shape[-1] % LARGEST_GROUP
 
-    def _sources(self, array: jax.Array) -> np.ndarray:
-        """Where each element of an interleaved row comes from."""
-        groups = np.arange(array.shape[-1]).reshape(-1, self.layout(array.dtype).vector // 2, 4, 2)
-        return groups.swapaxes(1, 2).ravel()
-
-    def _transposed(self, array: jax.Array) -> jax.Array:
-        if not self.is_transposed:
-            return array
-        # Fused with the interleaving, a transpose would lose its coalesced accesses.
-        alone = lax.optimization_barrier if array.nbytes > _MOST_PADDED_BYTES else lambda x: x
-        return alone(alone(array).swapaxes(-1, -2))
+    def _oriented(self, row: Any, column: Any) -> tuple[Any, Any]:
+        return (column, row) if self.is_transposed else (row, column)
 
 
-def _take(array: jax.Array, columns: np.ndarray) -> jax.Array:
-    """XLA's transposes are many times slower than this, with axes as short as a group's."""
-    return array.at[..., columns.astype(np.int32)].get(mode="promise_in_bounds")
+def _interleaved_shape(rows: int, columns: int) -> tuple[int, int]:
+    return -(-rows // WARP_ROWS), (columns + -columns % LARGEST_GROUP + WIDEST_BLOCK) * WARP_ROWS
+
+
+def _indices(shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    """Those of each element's matrix, row and column."""
+    sizes = math.prod(shape[:-2]), *shape[-2:]
+    return tuple(lax.broadcasted_iota(jnp.int32, sizes, axis).reshape(shape) for axis in range(3))
+
+
+def _take(array: jax.Array, matrix: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    """By one flat index. XLA turns any other form into transposes, which are many times slower."""
+    flat = (matrix * array.shape[-2] + row) * array.shape[-1] + column
+    return array.ravel().at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class KernelMods(NamedTuple):
@@ -103,11 +118,12 @@ def prepare(
             and [x.inputs[-2:] for x in loads] == [(POSITION, KEY)]
             and _has_vectors(array.dtype)
             and math.prod(batch.q.shape[:2]) >= _LEAST_REUSE * math.prod(array.shape[:-1])
+            and _has_flat_indices(array.shape)
         )
         if is_transposed := is_interleaved and along is POSITION:
             mods = _transposed(mods, loads[0])
         has_runs = any(_is_run(x.inputs[-1]) for x in loads)
-        has_margins = is_interleaved or (has_runs and array.nbytes <= _MOST_PADDED_BYTES)
+        has_margins = has_runs and not is_interleaved and array.nbytes <= _MOST_PADDED_BYTES
         arrangements[name] = Arrangement(
             array.shape, has_runs, has_margins, is_interleaved, is_transposed
         )
@@ -120,6 +136,11 @@ def prepare(
 def _is_run(index: Expression) -> bool:
     ops = {x.op for x in in_order([index]) if x.leaves & {"position", "key"}}
     return bool(ops) and ops <= {"leaf", "add", "sub", "neg", "shift_right_arithmetic"}
+
+
+def _has_flat_indices(shape: tuple[int, ...]) -> bool:
+    """Whether int32 reaches every element, once interleaved either way round."""
+    return math.prod([*shape[:-2], *(n + LARGEST_GROUP + WIDEST_BLOCK for n in shape[-2:])]) < 2**31
 
 
 def _has_vectors(dtype: Any) -> bool:

@@ -66,6 +66,8 @@ class JaxRunner:
         self._inputs = [inputs | self._prepare(inputs)] * self.repeats
 
     def launch(self) -> None:
+        # Its buffers then serve again, as in PyTorch's graph. With new ones, XLA updates its own.
+        self._results: Any = None
         self._results = self._compiled(self._inputs)
 
     def wait(self) -> None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64
 
-from jax_fa4._core.array_layout import LARGEST_GROUP, MARGIN, ArrayLayout
+from jax_fa4._core.array_layout import LARGEST_GROUP, MARGIN, WARP_ROWS, WIDEST_BLOCK, ArrayLayout
 from jax_fa4._kernels.common.instructions import instruction
-from jax_fa4._kernels.common.terms import Registers, Term, identities
+from jax_fa4._kernels.common.terms import Registers, Term, constant, identities
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.static import Static
@@ -41,7 +41,7 @@ class Array(NamedTuple):
     def locate(self, registers: Registers, indices: Sequence[Index]) -> list[tuple[Access, int]]:
         """For each index, the widest access of wanted elements alone, and its place in it."""
         if self.layout.is_interleaved:
-            indices = [(*outer, self._interleaved(registers, last)) for *outer, last in indices]
+            indices = [self._interleaved(registers, index) for index in indices]
         wanted, offsets = set(map(identities, indices)), [int(x[-1].offset) for x in indices]
         span, found = range(min(offsets), max(offsets) + 1), []
         for *outer, last in indices:
@@ -59,7 +59,7 @@ class Array(NamedTuple):
         return found
 
     def load(self, access: Access) -> Fragment:
-        """As float32 or int32. Outside the array they are zeros."""
+        """As float32 or int32. Outside the array they are arbitrary."""
         dtype, count = self.tensor.element_type, access.count
         if dtype.width == 32:
             return _load(access, "b32", Float32 if dtype.is_float else Int32, count)
@@ -71,6 +71,8 @@ class Array(NamedTuple):
         return [half.bitcast(Float32) for x in words for half in (x << 16, x & -(2**16))]
 
     def _access(self, registers: Registers, index: Index, count: int, span: range) -> Access:
+        if self.layout.is_interleaved:
+            return Access(*self._in_interleaved_row(registers, index), None, count)
         if self.layout.has_margins:
             return Access(*self._between_margins(registers, index, span), None, count)
         return Access(*self._guarded(registers, index), count)
@@ -107,27 +109,42 @@ class Array(NamedTuple):
             last, least = Term(registers.of(last)), 0
 
         def start() -> Int64:
-            pairs = zip(outer, tensor.shape, strict=False)
-            at = [ptx.clamp(registers.of(i), 0, size - 1) for i, size in pairs]
+            at = self._clamped(registers, outer)
             column = registers.of(Term(last.base, least + MARGIN))
             return ptx.address_of(tensor, *at, ptx.clamp(column, 0, tensor.shape[-1] - MARGIN))
 
         address = registers.once(("span", id(tensor), least), [*outer, Term(last.base)], start)
         return address, (int(last.offset) - least) * tensor.element_type.width // 8
 
-    def _interleaved(self, registers: Registers, index: Term) -> Term:
-        """Interleaving only moves an index's bits, so base and offset can move separately."""
-        vector = self.layout.vector
+    def _interleaved(self, registers: Registers, index: Index) -> Index:
+        """Interleaving only moves an index's bits, so its bases and offsets can move separately."""
+        (*outer, row, column), layout = index, self.layout
+        assert row.offset < WARP_ROWS and not int(row.offset) & row.bits
+        if int(column.offset) & column.bits & layout.group - 1:
+            column = Term(registers.of(column))
 
-        def moved(x: Value) -> Value:
-            return x & ~(4 * vector - 2) | (x & 6) * (vector // 2) | x >> 2 & vector - 2
+        def place() -> Value:
+            columns = self.tensor.shape[-1] // WARP_ROWS - WIDEST_BLOCK
+            return layout.place(row.base, ptx.clamp(column.base, 0, columns))
 
-        if int(index.offset) & index.bits & 4 * vector - 1:
-            index = Term(registers.of(index))
-        base = registers.once(
-            ("interleaved", vector), [Term(index.base)], lambda: moved(index.base)
+        bases = Term(row.base), Term(column.base)
+        base = registers.once(("interleaved", id(self.tensor)), bases, place)
+        offset = layout.place(int(row.offset), int(column.offset))
+        rows = registers.integer("shr.s32", bases[0], constant(WARP_ROWS.bit_length() - 1))
+        return *outer, Term(rows), Term(base, offset, layout.place(row.bits, column.bits), True)
+
+    def _in_interleaved_row(self, registers: Registers, index: Index) -> tuple[Int64, int]:
+        *outer, last = index
+        address = registers.once(
+            ("row", id(self.tensor)),
+            [*outer, Term(last.base)],
+            lambda: ptx.address_of(self.tensor, *self._clamped(registers, outer), last.base),
         )
-        return Term(base, moved(int(index.offset)), moved(index.bits), is_index=True)
+        return address, int(last.offset) * self.tensor.element_type.width // 8
+
+    def _clamped(self, registers: Registers, outer: Index) -> Fragment:
+        pairs = zip(outer, self.tensor.shape, strict=False)
+        return [ptx.clamp(registers.of(i), 0, size - 1) for i, size in pairs]
 
 
 def take_arrays(given: dict[str, Value], names: Sequence[str], layouts: str) -> tuple[Array, ...]:

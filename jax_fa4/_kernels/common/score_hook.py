@@ -125,8 +125,15 @@ class ScoreHook(NamedTuple):
         """The scores that `outer` multiplies."""
         if self.mods.score is None:
             return self._capped(math, qk)
-        logit = _times(_of_qk(self.mods.score), LOG2_E)
-        return self._with_qk(place, self._capped(math, qk)).evaluate(logit)
+        return self.modified(math, qk, place, LOG2_E)
+
+    def modified(
+        self, math: ScalarMath, qk: Fragment, place: Place | None, factor: float
+    ) -> Fragment:
+        """What the score function returns, times `factor`."""
+        assert self.mods.score is not None
+        score = _times(_of_qk(self.mods.score), factor)
+        return self._with_qk(place, self._capped(math, qk)).evaluate(score)
 
     def pull_back(
         self, math: ScalarMath, p: Fragment, qk: Fragment, scores: Fragment, place: Place | None

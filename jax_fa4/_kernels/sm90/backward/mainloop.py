@@ -38,8 +38,8 @@ class FirstConsumer(Consumer):
         dk_mma = self.issue_dk(ds, block, dk)
         self.publish_ds(is_last)
 
+        self.add_to_learned(centred, factors, block)  # dQ has to wait for the other's dS anyway
         dq_mmas = self.issue_dq(tile)
-        self.add_to_learned(centred, factors, block)
         dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
         self.storage.q_pipeline.empty(block.stage).arrive()
         self.staging_consumer.wait()

@@ -58,28 +58,27 @@ class ForwardConfig:
             return replace(config, early_probabilities=24, held_panels=1)
         return replace(config, early_probabilities=min(self.early_probabilities, 16))
 
-    @classmethod
-    def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> ForwardConfig:
-        """The largest tiles that fit shared memory and the register file.
+    def for_heavy_softmax(self, head_dim: int, queries: int | None) -> ForwardConfig:
+        """The config for a score function or dropout, which need registers of their own.
 
-        The softmax `is_heavy` if a score function or dropout needs registers of its own.
+        `head_dim` is the larger of the two, and `queries` those of a dense row. Up to a head dim of
+        32 the softmax is nearly all the work, and four warpgroups hide more of its latency.
         """
+        if head_dim > HALF_PANEL:
+            return replace(self, warpgroups=2)
+        large = replace(self, warpgroups=4, keys=64, narrow_width=HALF_PANEL)
+        fills_tiles = queries is not None and -queries % large.queries <= queries // 8
+        return large if fills_tiles else replace(self, warpgroups=2, narrow_width=HALF_PANEL)
+
+    @classmethod
+    def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
+        """The largest tiles that fit shared memory and the register file."""
         widths = tile_width(head_dim), tile_width(value_dim)
-        if max(widths) == 64 and is_heavy:
-            return cls(
-                *widths,
-                warpgroups=2,
-                keys=128,
-                query_stages=3,
-                key_stages=4,
-                value_stages=4,
-                narrow_width=HALF_PANEL if max(head_dim, value_dim) <= HALF_PANEL else None,
-            )
         if max(widths) == 64:
             # Here a block's softmax takes longer than its MMAs, so two warpgroups in ping-pong
             # would leave the tensor cores idle. A third fills the gap.
             return cls(
-                *widths, warpgroups=3, keys=128, query_stages=3, key_stages=4, value_stages=4
+                *widths, warpgroups=3, keys=128, query_stages=2, key_stages=4, value_stages=4
             )
         if max(widths) == 128:
             return cls(

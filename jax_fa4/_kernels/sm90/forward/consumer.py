@@ -1,9 +1,9 @@
 """The consumer warpgroups of the Hopper forward: S = Q K', the softmax, and O += P V.
 
 They run in ping-pong. One warpgroup issues two MMAs, Q K' of a block and P V of the block before,
-then lets the next warpgroup issue its own, and computes its softmax while those run. With
-several stages of Q this carries on across work tiles: the first Q K' of one is issued with the last
-P V of the one before.
+then lets the next warpgroup issue its own, and computes its softmax while those run. With two
+stages of Q this carries on across work tiles: the first Q K' of one is issued with the last P V of
+the one before.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class Consumer:
 
             softmax, p, out = self.main_loop(current, softmax, p, out)
             work = work_tiles.next()
-            if const_expr(config.query_stages > 1):
+            if const_expr(config.query_stages == 2):
                 while work.exists:
                     current, softmax, p, out = self.change_work_tile(current, work, softmax, p, out)
                     softmax, p, out = self.main_loop(current, softmax, p, out)
@@ -277,6 +277,9 @@ class Consumer:
         terms = zip(
             hooks, wgmma.split_rows(accumulator), self.places(current.work, block), strict=True
         )
+        if hook.mods.score is not None:  # the softmax's own FMA then brings them to base 2
+            rows = [own.modified(ScalarMath(), row, place, 1) for own, row, place in terms]
+            return Scores(wgmma.join_rows(rows), None)
         rows = [own.apply(ScalarMath(), row, place) for own, row, place in terms]
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
 
@@ -322,6 +325,8 @@ class Consumer:
         tile, head = current.work.tile, current.work.head
         rows = wgmma.thread_rows(self.warp)
         sink = read_sink(self.arguments.sinks, tile.row, head)
+        if self.arguments.hook.mods.score is not None:
+            softmax = softmax.in_true_base_two()
         results = softmax.finish(sink, [row < tile.rows for row in rows])
 
         value_scale = 1.0 if current.value_scale is None else current.value_scale

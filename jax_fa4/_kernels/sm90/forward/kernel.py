@@ -7,7 +7,7 @@ the tile's `start`.
     0              claims work tiles
     1              loads Q, and stores the output, which is staged where its Q was
     2, 3           load K, load V
-    next 8 or 12   consumer warpgroups of 64 queries each: the MMAs and the softmax (`consumer`)
+    next 8 to 16   consumer warpgroups of 64 queries each: the MMAs and the softmax (`consumer`)
     last 4         with an fp8 cache: widen K and V in place
 
     pipeline             filled by                      emptied by
@@ -30,7 +30,7 @@ from jax_fa4._kernels.common import forward_arguments
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import SplitScale, stored_block, widen_row
 from jax_fa4._kernels.common.kv_source import KeyRows
-from jax_fa4._kernels.common.scheduler import WorkTile, WorkTiles
+from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx, tma, wgmma
 from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
@@ -97,13 +97,9 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> Non
     outputs = pipeline.collector()
     work = work_tiles.next()
     load_q(storage, q, work, 0)
-    stage, latest = Int32(0), work
-    if const_expr(pipeline.stages == 3):
-        latest = load_next_q(storage, q, work_tiles, latest, 1)
+    stage = Int32(0)
     while work.exists:
-        following = latest if const_expr(pipeline.stages == 3) else work_tiles.next()
-        if const_expr(pipeline.stages == 3):
-            latest = load_next_q(storage, q, work_tiles, latest, (stage + 2) % 3)
+        following = work_tiles.next()
         if const_expr(pipeline.stages == 2):
             load_q(storage, q, following, stage ^ 1)
         outputs.wait()
@@ -113,17 +109,6 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> Non
             load_q(storage, q, following, 0)
         work, stage = following, (stage + 1) % pipeline.stages
     tma.finish_writes()
-
-
-@cute.jit
-def load_next_q(
-    storage: Storage, q: tma.Rows, work_tiles: WorkTiles, work: WorkTile, stage: Value
-) -> WorkTile:
-    """Returns the work tile after `work`, or `work` if that does not exist."""
-    if work.exists:
-        work = work_tiles.next()
-        load_q(storage, q, work, stage)
-    return work
 
 
 @cute.jit

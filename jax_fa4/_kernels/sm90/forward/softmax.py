@@ -14,7 +14,9 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from jax_fa4._kernels.common.softmax import LOWEST, RowResult, finish_row
+from jax_fa4._core.mods import LARGEST_LSE
+from jax_fa4._kernels.common.instructions import instruction
+from jax_fa4._kernels.common.softmax import LOG2_E, LOWEST, RowResult, finish_row
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
@@ -24,7 +26,9 @@ _LARGEST_BLOCK_SUM = 2.0**12
 
 class Scores(NamedTuple):
     values: Fragment
-    scales: list[Value]  # positive; each row's values times its scale are its base-2 logits
+    # Positive; each row's values times its scale are its base-2 logits. None for the results of a
+    # score function, whose scale is `_base_two`.
+    scales: list[Value] | None
 
     def split(self, entries: int) -> tuple[Scores, Scores]:
         return Scores(self.values[:entries], self.scales), Scores(
@@ -66,8 +70,9 @@ class RowSoftmax(NamedTuple):
 
     def probabilities(self, scores: Scores) -> Probabilities:
         rows = (wgmma.row_of(i) for i in range(len(scores.values)))
+        scales = scores.scales or [_base_two(top, 2 * LARGEST_LSE) for top in self.maxima]
         values = [
-            ptx.exp2(ptx.fma(x, scores.scales[row], -self.maxima[row]))
+            ptx.exp2(ptx.fma(x, scales[row], -self.maxima[row]))
             for x, row in zip(scores.values, rows, strict=True)
         ]
         return Probabilities(values, [reduce(add, row) for row in wgmma.split_rows(values)])
@@ -77,15 +82,38 @@ class RowSoftmax(NamedTuple):
 
     def raised_to(self, scores: Scores) -> tuple[RowSoftmax, list[Value]]:
         """The state with its maxima raised to cover `scores`, and the factors that rescale O."""
-        rows = zip(self.maxima, wgmma.split_rows(scores.values), scores.scales, strict=True)
-        maxima = [ptx.maximum(old, row_maximum(row) * scale) for old, row, scale in rows]
+        maxima = []
+        for i, row in enumerate(wgmma.split_rows(scores.values)):
+            top = row_maximum(row)
+            scale = scores.scales[i] if scores.scales else _base_two(top, LARGEST_LSE)
+            maxima.append(ptx.maximum(self.maxima[i], top * scale))
         factors = [ptx.exp2(old - new) for old, new in zip(self.maxima, maxima, strict=True)]
         totals = [total * factor for total, factor in zip(self.totals, factors, strict=True)]
         return RowSoftmax(maxima, totals), factors
 
+    def in_true_base_two(self) -> RowSoftmax:
+        """Undoes what `_base_two` did to the maxima of swamped rows."""
+        return self._replace(
+            maxima=[
+                ptx.where(_exceeds(x, 2 * LARGEST_LSE), x * (LOG2_E / 2), x) for x in self.maxima
+            ]
+        )
+
     def finish(self, sink: Value | None, is_real: list[Value]) -> list[RowResult]:
         rows = zip(self.maxima, self.totals, is_real, strict=True)
         return [finish_row(top, _across_lanes(add, total), sink, real) for top, total, real in rows]
+
+
+def _base_two(top: Value, limit: float) -> Value:
+    """log2(e), or 2 in a row whose maximum is beyond `limit`, as under a bias of -1e9.
+
+    The product with 2 is exact. Rounded, it would be off by more than the range of P.
+    """
+    return ptx.where(_exceeds(top, limit), 2.0, LOG2_E)
+
+
+def _exceeds(x: Value, limit: float) -> Value:
+    return instruction("abs.f32", "float32", x) > limit
 
 
 def row_maximum(row: Fragment) -> Value:
