@@ -345,7 +345,9 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
         counts = []
 
         def run(direction, problem, local):
-            intervals = tables.plan_forward(flatten(problem, local), Sm90.tuning, 128).intervals
+            intervals = tables.plan_forward(
+                flatten(problem, local), Sm90.tuning, 128, 128
+            ).intervals
             counts.append(jnp.sum(-(-intervals[..., 1].max(1) // 128)))
             return {x: jnp.zeros(t.shape) for x, t in result_types(direction, local).items()}
 

@@ -59,13 +59,19 @@ class Array(NamedTuple):
         return found
 
     def load(self, access: Access) -> Fragment:
-        """As float32 or int32. Outside the array they are arbitrary."""
+        """The words that hold the elements. Outside the array they are arbitrary."""
         dtype, count = self.tensor.element_type, access.count
         if dtype.width == 32:
             return _load(access, "b32", Float32 if dtype.is_float else Int32, count)
         if not dtype.is_float:
             return _load(access, f"{'s' if dtype.signed else 'u'}{dtype.width}", Int32, 1)
-        words = _load(access, "u16" if count == 1 else "b32", Int32, -(-count // 2))
+        return _load(access, "u16" if count == 1 else "b32", Int32, -(-count // 2))
+
+    def elements(self, words: Fragment) -> Fragment:
+        """As float32 or int32."""
+        dtype = self.tensor.element_type
+        if dtype.width == 32 or not dtype.is_float:
+            return words
         if dtype is not BFloat16:
             return ptx.unpack(words, dtype)
         return [half.bitcast(Float32) for x in words for half in (x << 16, x & -(2**16))]

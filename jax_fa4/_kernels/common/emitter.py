@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from jax_fa4._core.expression import Expression, in_order
 from jax_fa4._core.mods import ORIGINS
 from jax_fa4._kernels.common import instructions
-from jax_fa4._kernels.common.array_access import Array
+from jax_fa4._kernels.common.array_access import Access, Array
 from jax_fa4._kernels.common.instructions import signed
 from jax_fa4._kernels.common.terms import SMALL, Registers, Term, Terms, constant, low_bits
 from jax_fa4._kernels.hardware.ptx import Fragment
@@ -39,6 +39,15 @@ class Emitter:
                 rows = list(zip(*(y * (length // len(y)) for y in inputs), strict=True))
                 known[x] = self._operation(x, rows)
         return known[root] * (count // len(known[root]))
+
+    def start_load(self, element: Expression, leaves: Mapping[Expression, Terms]) -> None:
+        """Emits the load alone, so that nothing waits for it until its first use."""
+        array, axes = self._arrays[element.detail], [self.terms(x, leaves) for x in element.inputs]
+        for access, _ in array.locate(self.registers, list(zip(*axes, strict=True))):
+            self._words(array, access)
+
+    def _words(self, array: Array, access: Access) -> Fragment:
+        return self.registers.once(access, [], functools.partial(array.load, access))
 
     def _operation(self, x: Expression, rows: list[tuple[Term, ...]]) -> Terms:
         """`rows` has the inputs of each element."""
@@ -108,6 +117,7 @@ class Emitter:
     def _load(self, x: Expression, rows: list[tuple[Term, ...]]) -> Terms:
         array, loaded = self._arrays[x.detail], []
         for access, place in array.locate(self.registers, rows):
-            elements = self.registers.once(access, [], functools.partial(array.load, access))
+            widen = functools.partial(array.elements, self._words(array, access))
+            elements = self.registers.once((access, "elements"), [], widen)
             loaded.append(Term(elements[place], is_index=x.detail == ORIGINS))
         return list(map(self._is_not_zero, loaded)) if x.dtype == "bool" else loaded

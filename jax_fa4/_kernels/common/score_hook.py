@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
-from jax_fa4._core.expression import Expression, leaf, substitute
-from jax_fa4._core.mods import KEY, OWN_HEAD, POSITION, SCORE, SLOT, Mods
+from jax_fa4._core.expression import Expression, in_order, leaf, substitute
+from jax_fa4._core.mods import KEY, ORIGINS, OWN_HEAD, POSITION, SCORE, SLOT, Mods
 from jax_fa4._kernels.common.array_access import Array, take_arrays
 from jax_fa4._kernels.common.bits import Bits
 from jax_fa4._kernels.common.emitter import Emitter
@@ -54,6 +54,13 @@ class Place:
 
     def evaluate(self, root: Expression) -> Fragment:
         return self.emitter.values(root, self.leaves)
+
+    def start_loads(self, root: Expression) -> None:
+        """Those of `root` whose index needs neither a score nor another load."""
+        for x in in_order([root]):
+            is_direct = all(y.op != "load" or y.detail == ORIGINS for y in in_order(x.inputs))
+            if x.op == "load" and is_direct and "score" not in x.leaves:
+                self.emitter.start_load(x, self.leaves)
 
     def words(self, root: Expression) -> Fragment:
         """A bool expression as bits. The scores must lie along one index."""

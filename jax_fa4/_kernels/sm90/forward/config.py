@@ -39,6 +39,11 @@ class ForwardConfig:
         return 64 * self.warpgroups
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether they run in ping-pong. Four would all wait for the one whose bias is late."""
+        return self.warpgroups < 4
+
+    @property
     def registers(self) -> Registers:
         if self.widens:
             return Registers(producer=24, consumer=224, widening=40)

@@ -49,6 +49,12 @@ class TileState(NamedTuple):
     value_scale: Value | None  # of an fp8 V, if it is the same for all the keys
 
 
+@dataclass(frozen=True)
+class Block:
+    keys: KeyBlock
+    places: list[Any]  # as `Consumer.places`
+
+
 class PendingMma(NamedTuple):
     """An MMA in flight, and the stage of K or V that it reads."""
 
@@ -81,12 +87,13 @@ class Consumer:
         out = wgmma.zeros(config.narrow_width or config.value_width)
         work = work_tiles.next()
         while work.exists:
+            ahead = self.look_ahead(work)
             current = self.open(work)
             self.ping_pong_wait()
             qk = self.issue_qk(current)
             self.ping_pong_signal()
-            first = self.block_of(qk, work)
-            kept = self.kept_by_dropout(work, first)
+            first = self.block_of(qk, work, ahead)
+            kept = self.kept_by_dropout(first)
             scores = self.wait_for_scores(qk, current, first, later=0)
             softmax, probabilities = RowSoftmax.of_first_block(scores)
             p = self.pack_p(probabilities, qk, kept)
@@ -119,12 +126,13 @@ class Consumer:
         blocks = self.storage.key_blocks(current.work)
         cursor, accumulate = blocks.after(blocks.start), Boolean(False)
         while blocks.includes(cursor):
+            ahead = self.look_ahead(current.work, cursor)
             self.ping_pong_wait()
             qk = self.issue_qk(current)
             pv = self.issue_pv(p, out, accumulate)
             self.ping_pong_signal()
-            block = self.block_of(qk, current.work, cursor)
-            kept = self.kept_by_dropout(current.work, block)
+            block = self.block_of(qk, current.work, ahead)
+            kept = self.kept_by_dropout(block)
             scores = self.wait_for_scores(qk, current, block, later=1)
             probabilities, out = self.probabilities_during_pv(pv, softmax, scores)
             p, row_sums = self.pack_p(probabilities, qk, kept), probabilities.row_sums
@@ -160,13 +168,14 @@ class Consumer:
         self, current: TileState, work: WorkTile, softmax: RowSoftmax, p: Fragment, out: Fragment
     ) -> tuple[TileState, RowSoftmax, Fragment, Fragment]:
         """Finishes the work tile `current`, overlapped with the first block of the next, `work`."""
+        ahead = self.look_ahead(work)
         following = self.open(work)
         self.ping_pong_wait()
         qk = self.issue_qk(following)
         pv = self.issue_last_pv(current, p, out)
         self.ping_pong_signal()
-        first = self.block_of(qk, work)
-        kept = self.kept_by_dropout(work, first)
+        first = self.block_of(qk, work, ahead)
+        kept = self.kept_by_dropout(first)
         scores = self.wait_for_scores(qk, following, first, later=1)
         fresh, probabilities = RowSoftmax.of_first_block(scores)
         if self.storage.config.early_probabilities:
@@ -177,12 +186,25 @@ class Consumer:
         self.epilogue(current, softmax, out)
         return following, fresh, p, out
 
-    def block_of(self, qk: PendingMma, work: WorkTile, cursor: Value = None) -> KeyBlock:
-        """The block at `cursor`, or the work tile's first."""
-        if qk.listed_block is not None:
-            return qk.listed_block
+    def look_ahead(self, work: WorkTile, cursor: Value = None) -> Block | None:
+        """The block at `cursor`, or the first. Under a block list only K's stage says which."""
+        if self.storage.order.words is not None:
+            return None
         blocks = self.storage.key_blocks(work)
-        return blocks.at(blocks.start if cursor is None else cursor)
+        return self.prepare(work, blocks.at(blocks.start if cursor is None else cursor))
+
+    def block_of(self, qk: PendingMma, work: WorkTile, ahead: Block | None) -> Block:
+        if ahead is not None:
+            return ahead
+        assert qk.listed_block is not None
+        return self.prepare(work, qk.listed_block)
+
+    def prepare(self, work: WorkTile, keys: KeyBlock) -> Block:
+        """Starts the loads of the score function, which can then run beside Q K'."""
+        places, score = self.places(work, keys), self.arguments.hook.mods.score
+        for place in places if score else ():
+            place.start_loads(score)
+        return Block(keys, places)
 
     @property
     def warpgroup(self) -> Value:
@@ -190,12 +212,14 @@ class Consumer:
 
     def ping_pong_wait(self) -> None:
         """Waits at this warpgroup's named barrier until the one before has issued its MMAs."""
-        ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
+        if self.storage.config.takes_turns:
+            ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
 
     def ping_pong_signal(self) -> None:
         """Lets the next warpgroup issue its MMAs."""
-        is_last = self.warpgroup == self.storage.config.warpgroups - 1
-        ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
+        if self.storage.config.takes_turns:
+            is_last = self.warpgroup == self.storage.config.warpgroups - 1
+            ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
 
     def open(self, work: WorkTile) -> TileState:
         """Waits for the work tile's Q and, with an fp8 cache, converts it to float16."""
@@ -236,9 +260,10 @@ class Consumer:
 
     @cute.jit
     def wait_for_scores(
-        self, qk: PendingMma, current: TileState, block: KeyBlock, later: Constexpr
+        self, qk: PendingMma, current: TileState, prepared: Block, later: Constexpr
     ) -> Scores:
         """Waits for `qk` and returns the masked scores. `later` MMAs were issued after it."""
+        block = prepared.keys
         needs_mask = self.storage.key_blocks(current.work).needs_mask(block.first_key)
         shown = [Int32(-1)] * 2
         if const_expr(block.is_partial is not None):
@@ -250,7 +275,7 @@ class Consumer:
             accumulator = wgmma.scale_columns(accumulator, self.storage.scale_vectors(qk.stage)[0])
         else:
             self.storage.k.ready.empty(qk.stage).arrive()
-        values, scales = self.apply_hook(accumulator, current, block)
+        values, scales = self.apply_hook(accumulator, current, prepared)
         if needs_mask:
             within = entries_within(current.intervals, block.first_key)
             visible = [x & y for x, y in zip(within, shown, strict=True)]
@@ -271,22 +296,20 @@ class Consumer:
     def shown_by_mods(self, work: WorkTile, block: KeyBlock) -> Fragment:
         return [row.words(self.arguments.hook.mods.visible)[0] for row in self.places(work, block)]
 
-    def apply_hook(self, accumulator: Fragment, current: TileState, block: KeyBlock) -> Scores:
+    def apply_hook(self, accumulator: Fragment, current: TileState, block: Block) -> Scores:
         hook, qk_scales = self.arguments.hook, current.qk_scales
         hooks = [hook] * 2 if qk_scales is None else [hook.times(x) for x in qk_scales]
-        terms = zip(
-            hooks, wgmma.split_rows(accumulator), self.places(current.work, block), strict=True
-        )
+        terms = zip(hooks, wgmma.split_rows(accumulator), block.places, strict=True)
         if hook.mods.score is not None:  # the softmax's own FMA then brings them to base 2
             rows = [own.modified(ScalarMath(), row, place, 1) for own, row, place in terms]
             return Scores(wgmma.join_rows(rows), None)
         rows = [own.apply(ScalarMath(), row, place) for own, row, place in terms]
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
 
-    def kept_by_dropout(self, work: WorkTile, block: KeyBlock) -> Fragment:
+    def kept_by_dropout(self, block: Block) -> Fragment:
         """Needs no scores, so it runs beside their MMA."""
         kept = self.arguments.hook.mods.kept
-        return [] if kept is None else [row.words(kept)[0] for row in self.places(work, block)]
+        return [] if kept is None else [row.words(kept)[0] for row in block.places]
 
     def pack_p(
         self, probabilities: Probabilities, qk: PendingMma, kept: Fragment, again: bool = False
