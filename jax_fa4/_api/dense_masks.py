@@ -51,7 +51,9 @@ def dense_attention(
     partly_shared = {
         name: x for name, x in _over_batch(options, batch).items() if _is_partly_shared(x, batch)
     }
-    stand_ins = {name: jnp.zeros(x.shape[-3:], x.dtype) for name, x in partly_shared.items()}
+    stand_ins: dict[str, Any] = {
+        name: jnp.zeros(x.shape[-3:], x.dtype) for name, x in partly_shared.items()
+    }
     others = {name: x for name, x in options.items() if name not in partly_shared}
     problem, arrays = describe_call(q, k, v, **with_one_batch_axis(others, batch) | stand_ins)
     arrays = {name: x for name, x in to_jax(arrays).items() if name not in partly_shared}

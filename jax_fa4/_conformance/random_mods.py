@@ -85,7 +85,7 @@ class Formula:
 
 
 def _pick(random: np.random.Generator, choices: Sequence[Any]) -> Any:
-    return choices[random.integers(len(choices))]
+    return choices[int(random.integers(len(choices)))]
 
 
 def _expand(random: np.random.Generator, kind: str, depth: int) -> str:

@@ -69,7 +69,7 @@ class Recipe:
         call = Call(arrays, options, runs=1 + self.deterministic)
         if self.dropout_rate is not None:
             key, shape = random.integers(2**32, size=2, dtype=np.uint32), extents.shape("bhqk")
-            kept = np.asarray(jax_fa4.dropout_mask(key, self.dropout_rate, shape))
+            kept = np.asarray(jax_fa4.dropout_mask(jnp.asarray(key), self.dropout_rate, shape))
             call = call.with_arrays(dropout_key=key).but(kept=kept)
         return fill_padding(call, np.nan)
 

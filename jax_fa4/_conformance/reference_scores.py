@@ -79,7 +79,8 @@ class Scores:
 def _broadcast_elements(array: np.ndarray, at: Indices) -> tuple[np.ndarray, np.ndarray]:
     """Each score's element of an array that broadcasts to [B, H, Sq, Sk], and its flat index."""
     shape = (1,) * (4 - array.ndim) + array.shape
-    elements = np.ravel_multi_index([i * (n > 1) for i, n in zip(at, shape, strict=True)], shape)
+    index = [np.asarray(i) * (n > 1) for i, n in zip(at, shape, strict=True)]
+    elements = np.asarray(np.ravel_multi_index(index, shape))
     return array.ravel()[elements], elements
 
 

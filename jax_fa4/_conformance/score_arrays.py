@@ -19,9 +19,9 @@ def normal(axes: str, dtype: Any = np.float32, size: float = 1.0) -> Draw:
         values = np.asarray(size * random.standard_normal(shape, np.float32))
         for axis, real in (("q", extents.real_queries), ("k", extents.real_keys)):
             if axis in axes:
-                real = real if "b" in axes else real.any(0)
+                is_read = np.asarray(real if "b" in axes else real.any(0))
                 spread = [n if x in ("b", axis) else 1 for x, n in zip(axes, shape, strict=True)]
-                values = np.where(real.reshape(spread), values, np.float32(np.nan))
+                values = np.where(is_read.reshape(spread), values, np.float32(np.nan))
         return values.astype(dtype)
 
     return draw

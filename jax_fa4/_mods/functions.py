@@ -50,7 +50,7 @@ class Captured:
 
 def trace_mask(mask_mod: Any, captured: Captured) -> Expression:
     closed = _trace("mask_mod", "b, h, q, k", mask_mod, _INDICES)
-    if (dtype := closed.out_avals[0].dtype) != jnp.bool_:
+    if (dtype := _result_dtype(closed)) != jnp.bool_:
         raise TypeError(f"mask_mod returns {dtype}; it must return a bool")
     names = [captured.add(x) for x in closed.consts]
     try:
@@ -61,7 +61,7 @@ def trace_mask(mask_mod: Any, captured: Captured) -> Expression:
 
 def trace_score(score_mod: Any, captured: Captured) -> Mods:
     closed = _trace("score_mod", "s, b, h, q, k", score_mod, (SCORE, *_INDICES))
-    if not jnp.issubdtype(dtype := closed.out_avals[0].dtype, jnp.floating):
+    if not jnp.issubdtype(dtype := _result_dtype(closed), jnp.floating):
         raise TypeError(f"score_mod returns {dtype}; it must return a float")
     names, inputs = [captured.add(x) for x in closed.consts], (SCORE, *_INDICES)
     try:
@@ -75,6 +75,10 @@ def trace_score(score_mod: Any, captured: Captured) -> Mods:
         for x in loads
     )
     return Mods(score, _by(_SCORE_TANGENT, tangent), partials)
+
+
+def _result_dtype(closed: Any) -> Any:
+    return closed.out_avals[0].dtype
 
 
 def _trace(keyword: str, signature: str, function: Any, inputs: Sequence[Expression]) -> Any:
@@ -93,7 +97,7 @@ def _trace(keyword: str, signature: str, function: Any, inputs: Sequence[Express
 
 
 def _translated(
-    jaxpr: core.Jaxpr, names: Sequence[str], inputs: Sequence[Expression], captured: Captured
+    jaxpr: Any, names: Sequence[str], inputs: Sequence[Expression], captured: Captured
 ) -> list[Expression]:
     """The jaxpr's results. Its first inputs are the named arrays."""
     pairs = zip(names, [*jaxpr.constvars, *jaxpr.invars], strict=False)
@@ -101,7 +105,7 @@ def _translated(
     return [x(()) for x in translate(jaxpr, [*arrays, *map(scalar, inputs)], captured.add)]
 
 
-def _evaluate(jaxpr: core.Jaxpr, arrays: Sequence[Any], *scalars: Any) -> Any:
+def _evaluate(jaxpr: Any, arrays: Sequence[Any], *scalars: Any) -> Any:
     # Operands hold 64-bit and fp8 arrays in 32 bits.
     pairs = zip(arrays, jaxpr.constvars, strict=True)
     return jax.core.eval_jaxpr(jaxpr, [x.astype(var.aval.dtype) for x, var in pairs], *scalars)[0]
@@ -120,7 +124,8 @@ def _tangent(jaxpr: core.Jaxpr, names: list[str], captured: Captured) -> Express
     JAX derives it, so `custom_jvp` and `stop_gradient` count. Forward mode reads an array's tangent
     just as the function reads the array, where reverse mode would have to write to one.
     """
-    kinds = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.constvars]
+    avals: list[Any] = [x.aval for x in jaxpr.constvars]
+    kinds = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
     floats = [i for i, kind in enumerate(kinds) if primitives.held_as(kind.dtype) == "float32"]
 
     def push_forward(arrays: list[Any], tangents: list[Any], ds: Any, s: Any, *indices: Any) -> Any:

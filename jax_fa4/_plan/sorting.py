@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
     slot: jax.Array
     first: jax.Array  # from the start of the slot
-    count: jax.Array  # of real ones
+    real: jax.Array  # how many are
     size: int
 
 
@@ -81,7 +81,7 @@ class _Sorter:
 
     def _along_one_axis(self, x: Expression) -> Bounds:
         index, tiles = (KEY, self.keys) if "key" in x.leaves else (POSITION, self.queries)
-        last = jnp.maximum(tiles.count - 1, 0)[:, None, None]
+        last = jnp.maximum(tiles.real - 1, 0)[:, None, None]
         within = jnp.minimum(jnp.arange(tiles.size, dtype=jnp.int32), last)
         leaves = {
             SLOT: tiles.slot[:, None, None],

@@ -345,11 +345,11 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
         counts = []
 
         def run(direction, problem, local):
-            intervals = tables.plan_forward(
-                flatten(problem, local), Sm90.tuning, 128, 128
-            ).intervals
+            batch = flatten(problem, local)
+            intervals = tables.plan_forward(batch, Sm90.tuning, 128, 128).intervals
             counts.append(jnp.sum(-(-intervals[..., 1].max(1) // 128)))
-            return {x: jnp.zeros(t.shape) for x, t in result_types(direction, local).items()}
+            types = result_types(direction, problem, local)
+            return {name: jnp.zeros(x.shape) for name, x in types.items()}
 
         problem = Problem(1.0, window=(None, 0), balance_shards=balance)
         run_shard(division, run, Pass.FORWARD, problem, operands)

@@ -51,8 +51,8 @@ def _run(body: Callable[[Walk], Operands], style: Style, batch: Batch) -> Operan
         )
 
     fields = {x: getattr(batch, x) for x in ("operands", "key_start", "key_end")}
-    split = jax.tree.map(by_sequence, (fields, [batch.queries.used, batch.keys.used]))
-    results = jax.vmap(one_sequence)(*split, jnp.arange(batch.queries.count, dtype=jnp.int32))
+    fields, used = jax.tree.map(by_sequence, (fields, [batch.queries.used, batch.keys.used]))
+    results = jax.vmap(one_sequence)(fields, used, jnp.arange(batch.queries.count, dtype=jnp.int32))
     return jax.tree.map(lambda array: lax.collapse(array, 0, 2), results)
 
 

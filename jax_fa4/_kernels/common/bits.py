@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from cutlass import Int32
 
@@ -21,7 +21,12 @@ from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 WORD_BITS = 32
-_LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_LOGIC: dict[str, Callable[..., Value]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
 _LEAST_PERIOD = 24  # a shorter one has so many runs that comparing each score is as cheap
 
 

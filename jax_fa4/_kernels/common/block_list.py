@@ -20,8 +20,8 @@ class BlockList(NamedTuple):
     head: Value
 
     @classmethod
-    def of(cls, words: cute.Tensor | None, head: Value) -> BlockList | None:
-        return None if words is None else cls(words, ptx.clamp(head, 0, words.shape[1] - 1))
+    def of(cls, words: cute.Tensor, head: Value) -> BlockList:
+        return cls(words, ptx.clamp(head, 0, words.shape[1] - 1))
 
     def word(self, tile: Value, number: Value) -> BlockWord:
         address = ptx.address_of(self.words, tile, self.head, number)
@@ -98,7 +98,8 @@ class BlockOrder:
     is_reversed: bool = False
 
     def blocks(self, index: Value, head: Value, queries: QueryTile, size: int) -> KeyBlocks:
-        interval, listed = KeyBlocks.of(queries, size), BlockList.of(self.words, head)
+        interval = KeyBlocks.of(queries, size)
+        listed = None if self.words is None else BlockList.of(self.words, head)
         if listed is None and not self.is_reversed:
             return interval
         count = interval.count if listed is None else queries.listed_blocks + 1 * (queries.end == 0)

@@ -69,7 +69,7 @@ class Emitter:
             return None
         a, b, base = row[0], row[-1], row[0]._replace(offset=0)
         if x.op == "convert" and x.dtype == "float32" and a.offset:
-            whole = self._plain(x, [base]).base
+            whole = self.registers.of(self._plain(x, [base]))
             return Term(self.registers.once("float sum", [a], lambda: whole + float(a.offset)))
         if x.op == "neg":
             return Term(self._plain(x, [base]).base, -a.offset, is_index=True)

@@ -67,7 +67,8 @@ class Registers:
             return instructions.constant(x.offset, dtype)
         if x.offset == 0:
             return x.base
-        return self.once("sum", [x], lambda: x.base + instructions.signed(int(x.offset)))
+        base = x.base
+        return self.once("sum", [x], lambda: base + instructions.signed(int(x.offset)))
 
     def integer(self, name: str, a: Term, b: Term) -> Value:
         """The result of that instruction."""

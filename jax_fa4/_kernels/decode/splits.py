@@ -93,7 +93,8 @@ class Split:
         return cls(plan, index, index * split_cost, end, block_keys)
 
     def key_blocks(self, partial: PartialRange) -> KeyBlocks:
-        tile, size, listed = partial.tile, self.block_keys, BlockList.of(self.plan.block_words, 0)
+        tile, size, words = partial.tile, self.block_keys, self.plan.block_words
+        listed = None if words is None else BlockList.of(words, 0)
         if listed is None:
             return KeyBlocks(tile, size, partial.start, partial.end)
         start, end = ((key - tile.start) // size for key in (partial.start, partial.end))

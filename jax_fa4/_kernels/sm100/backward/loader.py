@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Int32, const_expr
@@ -28,7 +29,7 @@ def run(storage: Storage, arguments: Arguments) -> None:
     """A work tile needs K first and frees V first, so its K goes where the previous V was."""
     work_tiles = storage.scheduler.work_tiles()
     states = storage.q_pipeline.producer(), storage.dout_pipeline.producer()
-    tickets = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
+    tickets: Any = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
     parity = Int32(0)  # flips after each work tile that has blocks, and is the stage of K
     work = work_tiles.next()
     while work.exists:

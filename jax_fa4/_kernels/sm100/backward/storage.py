@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Numeric
 
@@ -94,7 +94,7 @@ class Storage:
     dkv_pipeline: Pipeline
     staging_pipeline: Pipeline
     scheduler: Scheduler
-    tickets: Tickets | None
+    tickets: Any  # `Tickets` under a block list, or None
 
     @classmethod
     def allocate(

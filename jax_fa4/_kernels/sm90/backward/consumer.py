@@ -18,7 +18,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import cutlass.cute as cute
 from cutlass import Int32, const_expr
 
-from jax_fa4._core.expression import Expression
 from jax_fa4._core.mods import KEY, POSITION
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
@@ -231,7 +230,7 @@ class Consumer:
         keys = indices(corner.key + self.key_rows()[0], rows, clear_bits=8)
         return self.arguments.hook.place(corner.slot, indices(corner.head), positions, keys)
 
-    def row_words(self, block: BlockState, flag: Expression) -> Fragment:
+    def row_words(self, block: BlockState, flag: Any) -> Fragment:
         place = self.place(block)
         rows = zip(*(wgmma.split_rows(place.leaves[x]) for x in (POSITION, KEY)), strict=True)
         return [place.given({POSITION: x, KEY: keys[:1]}).words(flag)[0] for x, keys in rows]

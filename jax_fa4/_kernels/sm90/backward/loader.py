@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import const_expr
@@ -10,7 +11,6 @@ from cutlass import const_expr
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.common.tickets import Drawer
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -31,7 +31,7 @@ class Loader:
     arguments: Arguments
     blocks: QueryBlocks
     q_producer: PipelineState
-    tickets: Drawer | None
+    tickets: Any  # a `Drawer` under a block list, or None
 
     @classmethod
     def start(cls, storage: Storage, arguments: Arguments, blocks: QueryBlocks) -> Loader:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Int32, Numeric
 
@@ -84,7 +84,7 @@ class Storage:
     staging_pipeline: Pipeline
     scheduler: Scheduler
     corners: Value  # for the score hook
-    tickets: Tickets | None
+    tickets: Any  # `Tickets` under a block list, or None
     config: BackwardConfig
 
     @classmethod
