@@ -5,6 +5,7 @@ Shared memory is addressed by 32-bit byte addresses, global memory by 64-bit one
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -181,12 +182,19 @@ def take_next(counter: Value) -> Int32:
 
 
 def complete(not_negative: Value) -> None:
-    """Makes the assembler finish computing `not_negative` before the code that follows.
+    """Makes the assembler finish computing `not_negative` before the code that follows."""
+    _branch_never_taken(not_negative < 0.0)
 
-    It moves nothing across a branch, so this is a branch, never taken, that depends on the value.
-    """
-    text = "{ .reg .pred p; AGAIN: vote.sync.any.pred p, $0, 0xffffffff; @p bra.uni AGAIN; }"
-    asm(text, not_negative < 0.0)
+
+def pinned(not_minus_infinity: Value) -> Float32:
+    """The same value, whose uses the assembler keeps behind the code before."""
+    return _branch_never_taken(not_minus_infinity == -math.inf, not_minus_infinity)[0]
+
+
+def _branch_never_taken(false: Value, *updated: Value) -> Fragment:
+    """The assembler moves nothing across a branch, unless it can tell that this is `false`."""
+    vote = f"vote.sync.any.pred p, ${len(updated)}, 0xffffffff;"
+    return asm(f"{{ .reg .pred p; AGAIN: {vote} @p bra.uni AGAIN; }}", false, updated=updated)
 
 
 def lane() -> Int32:

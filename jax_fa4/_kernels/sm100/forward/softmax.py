@@ -125,13 +125,13 @@ class SoftmaxWarpgroup:
                 scores = self.masked_scores(blocks, row, keys, scale_stage, parity)
                 softmax, factor = softmax.update_maximum(scores, row.hook.outer)
                 # Before the first P V, O is still the previous work tile's, and needs normalising.
-                self.send_factor(ptx.where(block == 0, normaliser, factor), softmax.maximum, parity)
-                total = self.send_p(scores, row, keys.first_key, scale_stage)
+                self.send_factor(ptx.where(block == 0, normaliser, factor), parity)
+                total = self.send_p(scores, softmax.maximum, row, keys.first_key, scale_stage)
                 softmax = softmax._replace(total=softmax.total + total)
                 parity ^= 1
             normaliser = self.end_row(work, softmax)
             work = work_tiles.next()
-        self.send_factor(normaliser, 0.0, parity)
+        self.send_factor(normaliser, parity)
 
     def begin_row(self, work: WorkTile) -> RowContext:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_work_tile)
@@ -207,29 +207,33 @@ class SoftmaxWarpgroup:
     def factor_address(self) -> Value:
         return self.storage.factor_address(self.tile, thread_row(self.warp))
 
-    def send_factor(self, factor: Value, maximum: Value, parity: Value) -> None:
-        """Gives the correction its factor for O, and stores the maximum for `send_p`."""
+    def send_factor(self, factor: Value, parity: Value) -> None:
+        """Gives the correction its factor for O."""
         # Once the previous P V is done, P is free. So is the factor's address, because that P V
         # waited for the correction to read it.
         self.storage.p_pipeline.empty(self.tile).wait(parity ^ 1)
-        ptx.store("shared", self.factor_address, [factor, maximum])
+        ptx.store("shared", self.factor_address, [factor])
         self.storage.factor_pipeline.full(self.tile).arrive()
 
     def send_p(
-        self, scores: Fragment, context: RowContext, first_key: Value, scale_stage: Value | None
+        self,
+        scores: Fragment,
+        maximum: Value,
+        context: RowContext,
+        first_key: Value,
+        scale_stage: Value | None,
     ) -> Value:
         """Stores P and returns its sum.
 
-        Each part reads the maximum back from shared memory with a volatile load, which pins its
-        exponentials there. Otherwise the assembler would move them all ahead of `send_factor`, and
-        run out of registers.
+        Each part pins the maximum, and with it its exponentials. Otherwise the assembler would move
+        them all ahead of `send_factor`, and run out of registers.
         """
         storage, p = self.storage, self.storage.p(self.tile).of_warp(self.warp)
         hook, place = context.hook, self.place(context, first_key)
         row: Fragment = []
         tmem.acquire()
         for first in range(0, len(scores), _PART_KEYS):
-            maximum = ptx.load("volatile.shared", self.factor_address + 4, Float32)[0]
+            maximum = ptx.pinned(maximum)
             part = scores[first : first + _PART_KEYS]
             probabilities = exponentiate(
                 part, hook.outer, maximum, storage.config.polynomial_period

@@ -100,7 +100,7 @@ class Storage:
             k=BlockStages.around(memory, k, config.stages, k_dtype),
             v=BlockStages.around(memory, v, config.stages, v_dtype),
             out=out,
-            row_factors=memory.reserve(8 * config.queries),
+            row_factors=memory.reserve(4 * config.queries),
             key_scales=memory.reserve(config.scale_bytes),
             base_addresses=memory.reserve(8),
             q_pipeline=memory.pipeline(tiles, 1, 1),
@@ -139,7 +139,7 @@ class Storage:
         return tmem.lay_out(_S_COLUMNS, 2 * _P_COLUMNS, tiles * width, start=self.tmem_start)
 
     def factor_address(self, tile: Value, row: Value) -> Value:
-        return self.row_factors + 8 * (tile * TILE_ROWS + row)
+        return self.row_factors + 4 * (tile * TILE_ROWS + row)
 
     def scale_address(self, stage: Value, which: int, key: Value) -> Value:
         """A stage holds the scales of K (0), then those of V (1)."""
