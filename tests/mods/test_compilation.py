@@ -62,9 +62,9 @@ def test_values_sizes_and_lambdas_share_a_kernel_but_bodies_do_not():
         attend = functools.partial(jax_fa4.attention, score_mod=score_mod, backend="sm90")
         return kernel_symbols(lowered_for_cuda(attend, x, x, x))
 
-    first = symbols(X, alibi(jnp.ones(2)))
+    first = symbols(X, alibi(jnp.ones(5)))
     assert len(first) == 1
-    assert symbols(X, alibi(jnp.array([0.5, 3.0]))) == first
+    assert symbols(X, alibi(jnp.arange(5.0))) == first
     assert symbols(X.update(shape=(1, 333, 5, 64)), alibi(jnp.ones(5))) == first
     assert symbols(X, None) != first
 

@@ -111,7 +111,7 @@ def test_a_sharded_bias_and_its_gradient_are_not_gathered(kind, axes):
 
 @pytest.mark.parametrize(
     ("place", "balance"),
-    [pytest.param("sm100", True, marks=verify), pytest.param("sm90", False, marks=sweep)],
+    [pytest.param("sm90", True, marks=verify), pytest.param("sm100", False, marks=sweep)],
 )
 def test_in_the_kernels(place, balance):
     recipe = mods.FULL["packed-d128-alibi-t5-window-dropout"]  # its kernels are compiled anyway

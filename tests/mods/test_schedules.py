@@ -1,5 +1,6 @@
 """In the simulator: block lists under other schedules, and the work that hidden blocks save."""
 
+import collections
 import dataclasses
 
 import jax
@@ -28,7 +29,9 @@ def simulate(call, backend, **settings):
     return results, report
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(x, marks=pytest.mark.sweep) for x in NAMES[:2]), NAMES[2]]
+)
 def test_deterministic_gradients_have_the_same_bits_in_any_order_of_warps(backend, name):
     call = CASES[name].calls()[0]
     assert call.options["deterministic"]
@@ -44,7 +47,7 @@ def test_lists_with_holes_do_not_hang_when_contributors_come_in_any_order(backen
         simulate(call, backend, **schedule)
 
 
-@pytest.mark.parametrize("sinks", [0, 4])
+@pytest.mark.parametrize("sinks", [pytest.param(0, marks=pytest.mark.sweep), 4])
 def test_a_band_with_heads_that_share_a_work_tile(backend, sinks, monkeypatch):
     """The key tiles start at rotated queries, and a sink's tile comes before all others."""
     monkeypatch.setattr(backward, "_heads_per_work_tile", lambda *_: 2)
@@ -54,14 +57,22 @@ def test_a_band_with_heads_that_share_a_work_tile(backend, sinks, monkeypatch):
     simulate(call.with_arrays(mask=(k <= q) & ((k < sinks) | (q - k < 150))), backend, sm_count=3)
 
 
-@pytest.mark.parametrize(("name", "array"), [(NAMES[0], "mask"), (NAMES[2], "@blocks")])
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [pytest.param(NAMES[0], "mask", marks=pytest.mark.sweep), (NAMES[2], "@blocks")],
+)
 def test_hidden_blocks_take_no_mma_in_either_pass(backend, name, array):
+    """But for the one block, of zeros, that a forward tile takes if it sees no key at all."""
     call = CASES[name].calls()[0]
 
-    def launches_with_mmas(fill):
-        filled = call.with_arrays(**{array: np.full_like(call.arrays[array], fill)})
+    def mmas_by_launch(shown_columns):
+        shown = np.indices(call.arrays[array].shape)[-1] < shown_columns
+        filled = call.with_arrays(**{array: shown})
         _, report = simulate(filled, backend, trace=["wgmma.mma_async", "tcgen05.mma"])
-        return {event.launch for event in report.events}
+        return collections.Counter(event.launch for event in report.events)
 
-    assert len(launches_with_mmas(True)) >= 2
-    assert not launches_with_mmas(False)
+    none, one_block, everything = map(mmas_by_launch, (0, 1, np.inf))
+    forward, *backward = sorted(everything)
+    assert backward and set(none) == {forward}
+    assert none[forward] == one_block[forward] < everything[forward]
+    assert all(0 < one_block[launch] < everything[launch] / 2 for launch in backward)

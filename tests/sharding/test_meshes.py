@@ -339,7 +339,8 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
     mesh = make_mesh("auto", context=shards)
     operands = dict.fromkeys("qkv", np.zeros((tokens, 1, 1), np.float32))
     given = {"q": {"row": ("context",), "head": ()}, "k": {}}
-    division = Division.following(Pass.FORWARD, operands, given, mesh.shape)
+    problem = Problem(1.0, window=(None, 0), balance_shards=balance)
+    division = Division.following(Pass.FORWARD, problem, operands, given, mesh.shape)
 
     def count(operands):
         counts = []
@@ -351,7 +352,6 @@ def blocks_by_shard(balance, shards=8, tokens=8192):
             types = result_types(direction, problem, local)
             return {name: jnp.zeros(x.shape) for name, x in types.items()}
 
-        problem = Problem(1.0, window=(None, 0), balance_shards=balance)
         run_shard(division, run, Pass.FORWARD, problem, operands)
         return sum(counts)[None]
 
