@@ -32,13 +32,10 @@ class Sm90(KernelBackend):
     decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64)
 
     def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
-        dims = batch.q.shape[2], batch.v.shape[2]
-        config = ForwardConfig.choose(*dims)
+        config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
         if batch.is_fp8:
             return config.for_fp8(batch.scales_vary_by_key)
-        return (
-            config.for_heavy_softmax(max(dims), batch.queries.size) if _is_heavy(batch) else config
-        )
+        return config.for_heavy_softmax(batch.queries.size) if _is_heavy(batch) else config
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))

@@ -101,6 +101,8 @@ RARE = {
                 lse_gradient=True, deterministic=True),
     "packed-d160-segments": _recipe("packed", _SELF, _dims(160), segments=True, heads=(3, 1)),
     "dense-d200-72": _recipe("dense", _SMALL, _dims(200, 72), causal=True),
+    "dense-d72-causal": _recipe("dense", _CROSS, _dims(72), causal=True, heads=(4, 2)),
+    "packed-d88-96-f16": _recipe("packed", _CROSS, _dims(88, 96), dtype=F16),
     "dense-d64-128": _recipe("dense", _SMALL, _dims(64, 128), causal=True),
     "packed-d80-f16-e5m2-per-token":
         _recipe("packed", _CROSS, _dims(80), dtype=F16, fp8=E5M2, scales=("token", "token")),

@@ -15,7 +15,6 @@ RECORD_WORDS = 16  # a table row is a `Schedule`, then a tile, then zeros
 WORD_BLOCKS = 32
 P_EXPONENT = 14  # in float16, the backward kernels carry P times 2 to this power
 PANEL_COLUMNS = 64  # of 16-bit values: the 128 bytes that shared memory's swizzle spans
-HALF_PANEL = PANEL_COLUMNS // 2
 
 
 def tile_width(head_dim: int) -> int:

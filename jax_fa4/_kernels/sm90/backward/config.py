@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jax_fa4._core.tiles import HALF_PANEL, tile_width
+from jax_fa4._core.tiles import tile_width
+from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 
 # dQ's float32 accumulator is stored in groups of this many queries rather than in whole tiles, so
 # that a short sequence takes little more scratch memory than it has rows.
@@ -26,7 +27,7 @@ class BackwardConfig:
     # Whether the MMAs of S and dP also apply lse and delta (see `column_vectors`). If not, the
     # threads read both from shared memory.
     adds_statistics: bool = False
-    narrow_width: int | None = None  # if the MMAs take only this much of a panel
+    narrow_width: int | None = None  # if the MMAs take only this much of a tile
     drops: bool = False  # dropout comes between dP and delta
 
     @property
@@ -59,12 +60,12 @@ class BackwardConfig:
     @classmethod
     def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> BackwardConfig:
         width = max(tile_width(head_dim), tile_width(value_dim))
-        if is_heavy and max(head_dim, value_dim) <= HALF_PANEL:
-            return cls(width, width, queries=128, key_stages=2, narrow_width=HALF_PANEL)
         if width <= 128:
             # At 128, a block of 80 queries would spill registers, as would keeping all of V there.
+            narrow = narrow_width(head_dim, value_dim)
+            has_registers = narrow == NARROWEST or (width == 64 and not is_heavy)
             return cls(
-                width, width, queries=128 if width == 64 and not is_heavy else 64, key_stages=2
+                width, width, 128 if has_registers else 64, key_stages=2, narrow_width=narrow
             )
         if value_dim <= 128:
             return cls(256, 128, queries=64, key_stages=1)

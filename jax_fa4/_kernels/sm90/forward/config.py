@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from jax_fa4._core.tiles import HALF_PANEL, tile_width
+from jax_fa4._core.tiles import tile_width
+from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 
 
 class Registers(NamedTuple):
@@ -32,7 +33,7 @@ class ForwardConfig:
     scales_by_key: bool = False  # its scales differ between the keys of one sequence
     # Panels of Q that stay in registers, which leaves the widening more shared-memory bandwidth.
     held_panels: int = 0
-    narrow_width: int | None = None  # if the MMAs take only this much of a panel
+    narrow_width: int | None = None  # if the MMAs take only this much of a tile
 
     @property
     def queries(self) -> int:
@@ -59,26 +60,31 @@ class ForwardConfig:
         """
         keys = 64 if self.value_width == 256 else self.keys
         config = replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
+        config = replace(config, narrow_width=None)
         if self.key_width == self.value_width == 128 and not scales_by_key:
             return replace(config, early_probabilities=24, held_panels=1)
         return replace(config, early_probabilities=min(self.early_probabilities, 16))
 
-    def for_heavy_softmax(self, head_dim: int, queries: int | None) -> ForwardConfig:
+    def for_heavy_softmax(self, queries: int | None) -> ForwardConfig:
         """The config for a score function or dropout, which need registers of their own.
 
-        `head_dim` is the larger of the two, and `queries` those of a dense row. Up to a head dim of
-        32 the softmax is nearly all the work, and four warpgroups hide more of its latency.
+        `queries` are those of a dense row. In the narrowest heads the softmax is nearly all the
+        work, and four warpgroups hide more of its latency.
         """
-        if head_dim > HALF_PANEL:
-            return replace(self, warpgroups=2)
-        large = replace(self, warpgroups=4, keys=64, narrow_width=HALF_PANEL)
+        large = replace(self, warpgroups=4, keys=64)
         fills_tiles = queries is not None and -queries % large.queries <= queries // 8
-        return large if fills_tiles else replace(self, warpgroups=2, narrow_width=HALF_PANEL)
+        is_large = self.narrow_width == NARROWEST and fills_tiles
+        return large if is_large else replace(self, warpgroups=2)
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
         """The largest tiles that fit shared memory and the register file."""
-        widths = tile_width(head_dim), tile_width(value_dim)
+        whole = cls._for_tiles(tile_width(head_dim), tile_width(value_dim))
+        return replace(whole, narrow_width=narrow_width(head_dim, value_dim))
+
+    @classmethod
+    def _for_tiles(cls, key_width: int, value_width: int) -> ForwardConfig:
+        widths = key_width, value_width
         if max(widths) == 64:
             # Here a block's softmax takes longer than its MMAs, so two warpgroups in ping-pong
             # would leave the tensor cores idle. A third fills the gap.

@@ -1,0 +1,14 @@
+"""Heads narrower than their tiles. TMA fills the rest with zeros, which the MMAs can leave out."""
+
+from __future__ import annotations
+
+from jax_fa4._core.tiles import tile_width
+
+NARROWEST = 32
+_WIDTHS = (NARROWEST, 80, 96)  # those of real models. Each is a compiled variant
+
+
+def narrow_width(head_dim: int, value_dim: int) -> int | None:
+    """The columns that the MMAs take, or None for whole tiles."""
+    widest, tile = max(head_dim, value_dim), tile_width(min(head_dim, value_dim))
+    return next((width for width in _WIDTHS if widest <= width < tile), None)
