@@ -128,6 +128,7 @@ def plan_backward(
         is_in_order = batch.deterministic or order.suits_fixed_ranks(keys, heads_per_work_tile)
         if batch.keys.size is not None and not batch.deterministic:
             keys, schedule = order.heavy_tiles_first(keys, schedule, work, heads)
+            is_in_order &= ~jnp.any(schedule.first_tile)  # out of order, fixed ranks could deadlock
         else:
             covering = order.heads_to_cover(work, batch.keys.count, tuning.sms)
             schedule = order.with_sections(schedule, jnp.maximum(sections, covering), heads)

@@ -49,11 +49,8 @@ class Arrangement(NamedTuple):
         rows, columns = self._oriented(*self.shape[-2:])
         matrix, tile, place = _indices((*self.shape[:-2], *_interleaved_shape(rows, columns)))
         row, column = self.layout(array.dtype).element_at(place)
-        row, column = (
-            jnp.minimum(tile * WARP_ROWS + row, rows - 1),
-            jnp.minimum(column, columns - 1),
-        )
-        return _take(array, matrix, *self._oriented(row, column))
+        row = jnp.minimum(tile * WARP_ROWS + row, rows - 1)
+        return _take(array, matrix, *self._oriented(row, jnp.minimum(column, columns - 1)))
 
     def undo(self, array: jax.Array) -> jax.Array:
         if self.is_interleaved:
