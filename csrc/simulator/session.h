@@ -25,12 +25,14 @@ enum class Rule {
   kTensorFences,
   kTensorLanes,
   kCalibratedForms,
+  kGlobalRaces,
 };
 
 inline constexpr std::string_view kRuleNames[] = {
     "uninitialised",     "swizzle",         "proxy_fence_after_read", "phase_overrun",
     "drain_before_exit", "grid_dependency", "warpgroup_registers",    "mma_order",
     "tcgen05_wait_ld",   "tcgen05_fences",  "tcgen05_lanes",          "calibrated_forms",
+    "global_races",
 };
 
 inline std::string cite(Rule rule) {

@@ -106,4 +106,5 @@ def registers(first, count):
     return "{" + ", ".join(f"r{first + index}" for index in range(count)) + "}"
 
 
+CLUSTER_SYNC = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
 STORE_R0 = "mad.wide.u32 q0, tid, 4, y; st.global.b32 [q0], r0;"

@@ -11,8 +11,13 @@ from unittest import mock
 from jax_fa4._runtime.cache import cache_directory
 
 FA4 = "fa4-jax==0.1.0"  # It carries FlashAttention-4's kernels, and needs no PyTorch.
+FLASH_ATTN = "flash-attn-4==4.0.0b43"
+QUACK = "quack-kernels==0.6.5"  # flash-attn-4's helpers
 CUDNN = "nvidia-cudnn-frontend==1.35.1"
 CUTLASS = "nvidia-cutlass-operators==0.3.0"
+
+# One for each row. With FA4's default of 256, two CTAs write each lse: the same value, but a race.
+FA4_PREPROCESS_THREADS = 128
 
 
 def install(requirement):

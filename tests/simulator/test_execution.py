@@ -8,6 +8,7 @@ import pytest
 
 from jax_fa4._simulator import session
 from tests.simulator.handwritten import (
+    CLUSTER_SYNC,
     STORE_R0,
     finding,
     initialise,
@@ -20,7 +21,6 @@ from tests.simulator.handwritten import (
 
 RAMP = (np.arange(64 * 64) % 251).reshape(64, 64).astype(jnp.bfloat16)
 BARRIER = "smem+16384"
-CLUSTER_SYNC = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
 TMA_LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 FINISH_STORE = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
 

@@ -34,11 +34,47 @@ SM100_FAULTS = {
     "dropped tcgen05.wait::st": (r"tcgen05\.wait::st", "tcgen05.wait::ld", "no tcgen05.wait::st"),
 }
 
+# In the dQ semaphores. None of these changes a result, as the simulator's memory has one order.
+BACKWARD_FAULTS = {
+    "dropped release": (r"red\.release", "red.relaxed", "release and an acquire"),
+    "dropped acquire": (r"ld\.acquire", "ld.relaxed", "release and an acquire"),
+    "release to the CTA alone": (r"red\.release\.gpu", "red.release.cta", "release and an acquire"),
+    "release before the copies land": (
+        r"bulk\.wait_group 0",
+        "bulk.wait_group.read 0",
+        "without .read",
+    ),
+}
+SPLIT_KV_FAULTS = {
+    "all splits in one place": (
+        r"mov\.u32\s+(%\w+), %ctaid\.y;",
+        r"mov.u32 \1, 0;",
+        r"this write follows a write by .*\[rule global_races\]",
+    ),
+    "partials read early": (
+        r"griddepcontrol\.wait;",
+        "fence.acq_rel.cta;",
+        r"\[rule grid_dependency\]",
+    ),
+}
+
 
 def run_forward(backend):
     q = np.random.default_rng(0).normal(size=(1, 300, 1, 64)).astype(jnp.bfloat16)
     attend = jax.jit(lambda q: jax_fa4.attention(q, q, q, backend=backend, interpret=True))
     return jax.device_get(attend(q))
+
+
+def plant(monkeypatch, kernel, pattern, replacement):
+    simulate = _simulator.simulate
+
+    def simulate_with_fault(*, name, ptx, **call):
+        if name == kernel:
+            ptx, count = re.subn(pattern, replacement, ptx)
+            assert count, "the kernel no longer has the instruction"
+        return simulate(name=name, ptx=ptx, **call)
+
+    monkeypatch.setattr(_simulator, "simulate", simulate_with_fault)
 
 
 @pytest.mark.parametrize(
@@ -47,13 +83,28 @@ def run_forward(backend):
 )
 def test_a_planted_fault_is_reported(backend, fault, monkeypatch):
     pattern, replacement, finding = (FAULTS | SM100_FAULTS)[fault]
-    simulate = _simulator.simulate
-
-    def simulate_with_fault(*, ptx, **call):
-        faulty, count = re.subn(pattern, replacement, ptx)
-        assert count, "the kernel no longer has the instruction"
-        return simulate(ptx=faulty, **call)
-
-    monkeypatch.setattr(_simulator, "simulate", simulate_with_fault)
+    plant(monkeypatch, f"{backend}.forward", pattern, replacement)
     with pytest.raises(jax.errors.JaxRuntimeError, match=finding):
         run_forward(backend)
+
+
+@pytest.mark.parametrize("fault", BACKWARD_FAULTS)
+@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+def test_a_fault_in_the_dq_semaphores_is_reported(backend, fault, monkeypatch):
+    pattern, replacement, finding = BACKWARD_FAULTS[fault]
+    plant(monkeypatch, f"{backend}.backward", pattern, replacement)
+    q = np.random.default_rng(0).normal(size=(1, 300, 1, 64)).astype(jnp.bfloat16)
+    step = jax.grad(lambda q: jax_fa4.attention(q, q, q, backend=backend, interpret=True).sum())
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"race on .*{finding}"):
+        jax.device_get(jax.jit(step)(q))
+
+
+@pytest.mark.parametrize("fault", SPLIT_KV_FAULTS)
+@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+def test_a_fault_in_the_split_kv_partials_is_reported(backend, fault, monkeypatch):
+    pattern, replacement, finding = SPLIT_KV_FAULTS[fault]
+    plant(monkeypatch, f"{backend}.decode", pattern, replacement)
+    k = np.random.default_rng(0).normal(size=(1, 2048, 1, 64)).astype(jnp.bfloat16)
+    attend = jax.jit(lambda k: jax_fa4.attention(k[:, :1], k, k, backend=backend, interpret=True))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"race on .*{finding}"):
+        jax.device_get(attend(k))

@@ -20,7 +20,7 @@ UNKNOWN = {
     "add.u64 q0, q1, r1": "'r1' has fewer than 64 bits",
     "mov.u32 r0, %clock": "'%clock' is not declared, or not modelled",
     "bra nowhere": "there is no label 'nowhere'",
-    "tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned": "a form without .cta_group::1",
+    "tcgen05.relinquish_alloc_permit.sync.aligned": "a form without .cta_group::1",
 }
 
 

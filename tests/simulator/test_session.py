@@ -30,7 +30,7 @@ def test_work_after_an_arrive_is_not_ordered_by_it():
 
 
 def test_a_report_has_the_launch_and_the_forms():
-    with session() as report:
+    with session(relax=["global_races"]) as report:  # Both blocks write the same y.
         run(SM100, threads=THREADS, blocks=2)
     (launch,) = report.launches
     assert (launch.blocks, launch.threads) == ((2, 1, 1), (THREADS, 1, 1))

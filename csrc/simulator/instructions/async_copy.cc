@@ -37,20 +37,31 @@ Action cp_async(Decoder& d) {
   };
 }
 
-template <GroupedStream Warp::* stream>
 Action commit_group(Decoder&) {
-  return [](Warp& warp) { (warp.*stream).commit(warp.active); };
+  return [](Warp& warp) { warp.cp_async.commit(warp.active); };
+}
+
+Action commit_bulk_group(Decoder&) {
+  return [](Warp& warp) {
+    warp.bulk_stores.commit(warp.active);
+    warp.bulk_writes.commit(warp.active);
+  };
 }
 
 void retire(Warp& warp, GroupedStream& stream, size_t keep) {
   warp.clock.learn(stream.agent, stream.retire(warp.active, keep));
 }
 
-// Races are tracked in shared memory only, where .read makes no difference.
-template <GroupedStream Warp::* stream>
 Action wait_group(Decoder& d) {
-  d.has("read");
-  return [keep = d.constant()](Warp& warp) { retire(warp, warp.*stream, keep); };
+  return [keep = d.constant()](Warp& warp) { retire(warp, warp.cp_async, keep); };
+}
+
+Action wait_bulk_group(Decoder& d) {
+  bool only_reads = d.has("read");
+  return [only_reads, keep = d.constant()](Warp& warp) {
+    retire(warp, warp.bulk_stores, keep);
+    if (!only_reads) retire(warp, warp.bulk_writes, keep);
+  };
 }
 
 Action wait_all(Decoder&) {
@@ -84,6 +95,7 @@ class Region {
   }
 
   size_t size() const { return row_bytes_ * (map_ ? map_->rows() : 1); }
+  bool is_shared() const { return space_ != Space::kGlobal; }
   const std::optional<TensorMap>& map() const { return map_; }
 
   // Calls visit(chunk of the tile, far bytes, their count) for each chunk. Clipped ones count 0.
@@ -174,13 +186,15 @@ class RegionOperand {
   Operand size_;
 };
 
-void load_tile(Warp& warp, const Region& region, uint64_t tile, uint64_t barrier_address) {
+void load_tile(Warp& warp, const Region& region, uint64_t tile, uint64_t barrier_address,
+               int ctas) {
   Mbarrier& barrier = Mbarrier::at(warp, barrier_address);
-  if (&barrier.block() != &warp.cluster().block_at(tile)) {
-    fail("a copy and its mbarrier must be in the same block");
+  if (barrier.block().rank / ctas != warp.cluster().block_at(tile).rank / ctas) {
+    fail("a copy and its mbarrier must be in the same ", ctas == 1 ? "block" : "CTA pair");
   }
   Access write = barrier.start_copy(warp), read = write;
   read.stamp.mode = Mode::kRead;
+  if (region.is_shared()) warp.block.note_remote_access(read);
   region.for_each_chunk(tile, write, read, [](uint8_t* chunk, const uint8_t* from, size_t count) {
     std::memset(chunk, 0, kChunkBytes);
     if (count) std::memcpy(chunk, from, count);
@@ -190,7 +204,7 @@ void load_tile(Warp& warp, const Region& region, uint64_t tile, uint64_t barrier
 
 Action bulk_load(Decoder& d, bool is_tensor, Space source_space) {
   d.require({"mbarrier::complete_tx::bytes"});
-  d.has("cta_group::1");
+  int ctas = is_tensor && d.option({"cta_group::1", "cta_group::2"}) == "cta_group::2" ? 2 : 1;
   Address to = d.address();
   RegionOperand from(d, is_tensor, source_space);
   from.take_size(d);
@@ -201,29 +215,30 @@ Action bulk_load(Decoder& d, bool is_tensor, Space source_space) {
     Values tiles = to.read(warp), barriers = barrier.read(warp);
     for (int lane : Lanes{warp.active}) {
       Region region = from.read(warp, lane, false);
-      if (!multicast) load_tile(warp, region, tiles[lane], barriers[lane]);
+      if (!multicast) load_tile(warp, region, tiles[lane], barriers[lane], ctas);
+      // In pairs, each copy of a multicast signals the CTA on the same side as the named mbarrier.
+      int side = warp.cluster().block_at(barriers[lane]).rank % ctas;
       for (int rank : Lanes{multicast ? LaneMask(warp.read(*multicast)[lane]) : 0}) {
         load_tile(warp, region, shared_address(rank, shared_offset(tiles[lane])),
-                  shared_address(rank, shared_offset(barriers[lane])));
+                  shared_address(rank / ctas * ctas + side, shared_offset(barriers[lane])), ctas);
       }
     }
     warp.tick();
   };
 }
 
-void store_tile(Warp& warp, const Region& region, uint64_t tile, const Access& read,
+void store_tile(const Region& region, uint64_t tile, const Access& read, const Access& write,
                 std::string_view operation, Type type) {
   if (region.map()) type = region.map()->type;
   Reduction reduce = operation.empty() ? nullptr : reduction(operation, type);
   size_t element = type.bits / 8;
-  region.for_each_chunk(
-      tile, read, warp.access(Mode::kWrite), [&](const uint8_t* chunk, uint8_t* to, size_t count) {
-        if (!reduce) std::memcpy(to, chunk, count);
-        for (size_t at = 0; reduce && at < count; at += element) {
-          uint64_t result = reduce(load_bits(to + at, element), load_bits(chunk + at, element));
-          std::memcpy(to + at, &result, element);
-        }
-      });
+  region.for_each_chunk(tile, read, write, [&](const uint8_t* chunk, uint8_t* to, size_t count) {
+    if (!reduce) std::memcpy(to, chunk, count);
+    for (size_t at = 0; reduce && at < count; at += element) {
+      uint64_t result = reduce(load_bits(to + at, element), load_bits(chunk + at, element));
+      std::memcpy(to + at, &result, element);
+    }
+  });
 }
 
 Action bulk_store(Decoder& d, bool is_tensor, bool reduces) {
@@ -237,11 +252,15 @@ Action bulk_store(Decoder& d, bool is_tensor, bool reduces) {
   to.take_size(d);
   if (take_cache_hints(d)) d.source(kU64);
   return [=](Warp& warp) {
+    // All lanes make one operation: the DSL has a whole warp issue the same store.
+    Access read = warp.issue(warp.bulk_stores, Unit::kBulkStore, Mode::kRead);
+    Access write =
+        warp.issue(warp.bulk_writes, Unit::kBulkWrite, reduces ? Mode::kAtomicWrite : Mode::kWrite);
     Values tiles = from.read(warp);
     for (int lane : Lanes{warp.active}) {
-      Access read = warp.issue(warp.bulk_stores, Unit::kBulkStore, Mode::kRead);
       warp.bulk_stores.last_issued[lane] = read.stamp.epoch;
-      store_tile(warp, to.read(warp, lane, true), tiles[lane], read, operation, type);
+      warp.bulk_writes.last_issued[lane] = write.stamp.epoch;
+      store_tile(to.read(warp, lane, true), tiles[lane], read, write, operation, type);
     }
   };
 }
@@ -269,12 +288,12 @@ InstructionTable async_copy_instructions() {
   return {
       {"cp.async", cp_async},
       {"cp.async.bulk", bulk_copy<false>},
-      {"cp.async.bulk.commit_group", commit_group<&Warp::bulk_stores>},
+      {"cp.async.bulk.commit_group", commit_bulk_group},
       {"cp.async.bulk.prefetch", bulk_prefetch},
-      {"cp.async.bulk.wait_group", wait_group<&Warp::bulk_stores>},
-      {"cp.async.commit_group", commit_group<&Warp::cp_async>},
+      {"cp.async.bulk.wait_group", wait_bulk_group},
+      {"cp.async.commit_group", commit_group},
       {"cp.async.wait_all", wait_all},
-      {"cp.async.wait_group", wait_group<&Warp::cp_async>},
+      {"cp.async.wait_group", wait_group},
       {"cp.reduce.async.bulk", bulk_copy<true>},
   };
 }

@@ -37,7 +37,8 @@ struct Atomic {
     bool changed = false;
     for (int lane : Lanes{warp.active}) {
       uint8_t* bytes = locate(space, addresses[lane], size, size, warp.access(Mode::kAtomicWrite));
-      semantics.synchronise(warp, bytes);
+      if (!results.empty()) semantics.observe(warp, bytes);
+      semantics.publish(warp, bytes, true);
       for (Values& value : values) {
         uint64_t old = load_bits(bytes, element);
         uint64_t updated = reduce               ? reduce(old, value[lane])
@@ -65,6 +66,8 @@ Action atomic(Decoder& d) {
   Type type = d.type();
   Atomic action{Semantics(d), d.space(), type,
                 operation == "cas" ? nullptr : reduction(operation, type)};
+  // On global memory, red.async differs only in that its thread does not wait for the release.
+  if (!returns_old && action.space == Space::kGlobal) d.has("async");
   if (returns_old) action.results = d.destinations(type);
   action.address = d.address();
   action.operands = d.sources(type);

@@ -122,19 +122,30 @@ Action cluster_wait(Decoder& d) {
   };
 }
 
-// Memory is sequentially consistent here, so an ordinary fence has nothing left to do.
+// At the GPU's scope, a fence makes the relaxed reads before it acquire, and the relaxed writes
+// after it release. That is followed for global memory only.
 Action fence(Decoder& d) {
-  d.option({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"});
+  bool is_restricted =
+      !d.option({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"})
+           .empty();
   d.option({"sc", "gl"});
   Semantics semantics(d);
-  return [](Warp&) {};
+  if (is_restricted || !semantics.reaches_grid) return [](Warp&) {};
+  return [semantics](Warp& warp) {
+    if (semantics.acquires || !semantics.releases) warp.clock.grid.join(warp.for_next_fence);
+    if (semantics.acquires && !semantics.releases) return;
+    warp.at_last_fence = warp.grid().global_shadow.known_to(warp);
+    warp.tick();
+  };
 }
 
 Action proxy_fence(Decoder& d) {
-  if (d.option({"global", "shared::cta", "shared::cluster"}) == "global") return [](Warp&) {};
-  return [](Warp& warp) {
+  std::string_view space = d.option({"global", "shared::cta", "shared::cluster"});
+  return [covers_global = !space.starts_with("shared"),
+          covers_shared = space != "global"](Warp& warp) {
+    if (covers_global) warp.clock.grid = warp.grid().global_shadow.known_to(warp, true);
     const std::vector<AgentInfo>& agents = warp.cluster().agents;
-    for (size_t agent = 0; agent < warp.clock.size(); ++agent) {
+    for (size_t agent = 0; covers_shared && agent < warp.clock.size(); ++agent) {
       if (in_generic_proxy(agents[agent].unit)) warp.clock.fence(agent);
     }
     warp.tick();

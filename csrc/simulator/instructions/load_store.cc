@@ -31,6 +31,9 @@ struct Transfer {
   }
 };
 
+// Whether an address means the same in every lane.
+bool is_common(Space space) { return space != Space::kLocal && space != Space::kGeneric; }
+
 Action load(Decoder& d) {
   d.has("nc");  // Promises that nothing writes the location.
   Transfer transfer(d);
@@ -43,12 +46,17 @@ Action load(Decoder& d) {
     Values addresses = address.read(warp);
     std::array<Values, kLongestVector> values;
     for (size_t i = 0; i < results.size(); ++i) values[i] = {};
-    for (int lane : Lanes{warp.active}) {
-      const uint8_t* bytes = locate(space, addresses[lane], size, size, access, lane);
+    const uint8_t* bytes = nullptr;
+    for (int previous = -1; int lane : Lanes{warp.active}) {
+      // Often every lane reads the same word, and one check does for all.
+      if (previous < 0 || addresses[lane] != addresses[previous] || !is_common(space)) {
+        bytes = locate(space, addresses[lane], size, size, access, lane);
+        if (semantics.strong) semantics.observe(warp, bytes);
+      }
+      previous = lane;
       for (size_t i = 0; i < results.size(); ++i) {
         values[i][lane] = load_bits(bytes + i * element, element);
       }
-      semantics.synchronise(warp, bytes);
     }
     for (size_t i = 0; i < results.size(); ++i) warp.write(results[i], values[i]);
     if (semantics.strong) note_poll(warp, addresses, values[0]);
@@ -71,7 +79,7 @@ Action store(Decoder& d) {
       for (size_t i = 0; i < sources.size(); ++i) {
         std::memcpy(bytes + i * element, &values[i][lane], element);
       }
-      semantics.synchronise(warp, bytes);
+      if (semantics.strong) semantics.publish(warp, bytes, false);
     }
     warp.grid().note_progress();
   };

@@ -56,14 +56,15 @@ SharedMatrix::SharedMatrix(uint64_t descriptor, bool transposed, const Format& e
   }
 }
 
-void SharedMatrix::read(int first, int last, Access access, Panel& panel) const {
+void SharedMatrix::read(const Block& block, int first, int last, Access access,
+                        Panel& panel) const {
   access.stamp.layout = width;
   for (int mn = first; mn < last; mn += mn_major ? kChunkElements : 1) {
     for (int k = 0; k < kDepth; k += mn_major ? 1 : kChunkElements) {
       uint32_t offset = swizzle(chunk_address(*this, mn, k), width);
-      uint64_t address = shared_address(access.warp->block.rank, offset);
+      uint64_t address = shared_address(block.rank, offset);
       auto values =
-          widen_chunk(locate(Space::kShared, address, kChunkBytes, kChunkBytes, access), format);
+          widen_chunk(locate(Space::kCluster, address, kChunkBytes, kChunkBytes, access), format);
       for (int i = 0; i < kChunkElements; ++i) {
         (mn_major ? panel.at(mn + i, k) : panel.at(mn, k + i)) = values[i];
       }

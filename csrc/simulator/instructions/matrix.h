@@ -24,8 +24,8 @@ class Panel {
 struct SharedMatrix {
   SharedMatrix(uint64_t descriptor, bool mn_major, const Format& format, uint64_t version);
 
-  // Reads rows `first` to `last` of M or N from the warp's block.
-  void read(int first, int last, Access access, Panel& panel) const;
+  // Reads rows `first` to `last` of M or N from a block's shared memory.
+  void read(const Block& block, int first, int last, Access access, Panel& panel) const;
   std::string describe(int rows) const;
 
   uint32_t start;

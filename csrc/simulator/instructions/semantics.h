@@ -9,19 +9,38 @@ struct Semantics {
   bool strong;  // Meant to be seen by other threads as it happens.
   bool acquires;
   bool releases;
+  bool reaches_grid;  // Whether its scope is wider than a cluster.
 
   explicit Semantics(Decoder& d) {
     std::string_view order =
         d.option({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
-    d.option({"cta", "cluster", "gpu", "sys"});
+    std::string_view scope = d.option({"cta", "cluster", "gpu", "sys"});
+    reaches_grid = scope != "cta" && scope != "cluster";
     strong = !order.empty() && order != "weak";
     acquires = order == "acquire" || order == "acq_rel";
     releases = order == "release" || order == "acq_rel";
   }
 
-  // Clocks mean nothing outside their cluster, so these pass knowledge only within it.
-  void synchronise(Warp& warp, const void* location) const {
+  // After a strong read of `location`.
+  void observe(Warp& warp, const void* location) const {
     if (acquires) warp.clock.join(warp.cluster().released[location]);
+    if (!reaches_grid) return;
+    const auto& released = warp.grid().global_shadow.released;
+    if (auto found = released.find(location); found != released.end()) {
+      (acquires ? warp.clock.grid : warp.for_next_fence).join(found->second);
+    }
+  }
+
+  // After a strong write. An atomic passes on what earlier writes released, and a store does not.
+  void publish(Warp& warp, const void* location, bool is_atomic) const {
+    GlobalShadow& shadow = warp.grid().global_shadow;
+    if (!is_atomic) {
+      shadow.released.erase(location);
+      warp.cluster().released.erase(location);
+    }
+    if (reaches_grid && (releases || warp.at_last_fence)) {
+      shadow.released[location].join(releases ? shadow.known_to(warp) : warp.at_last_fence);
+    }
     if (releases) warp.release_to(warp.cluster().released[location]);
   }
 };

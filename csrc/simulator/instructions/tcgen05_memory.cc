@@ -13,18 +13,24 @@ int read_column_count(const Warp& warp, const Operand& operand) {
   return count;
 }
 
-// Takes the highest free columns, so that a kernel cannot get away with assuming address 0.
-std::optional<int> claim_columns(Block& block, int count) {
+bool is_free(const Block& block, int first, int count) {
+  return std::ranges::none_of(block.tensor_allocations, [&](const auto& taken) {
+    return taken.first < first + count && first < taken.first + taken.second;
+  });
+}
+
+// Takes the highest free columns, so that a kernel cannot get away with assuming address 0. The
+// blocks of a pair allocate and free together, so the same columns are free in both.
+std::optional<int> claim_columns(std::span<Block* const> blocks, int count) {
   for (int first = kTensorColumns - count; first >= 0; first -= count) {
-    auto overlaps = [&](const auto& taken) {
-      return taken.first < first + count && first < taken.first + taken.second;
-    };
-    if (std::ranges::any_of(block.tensor_allocations, overlaps)) continue;
-    block.tensor_allocations[first] = count;
-    block.storage.tensor.resize(kTensorColumns * kTensorLanes);
-    std::memset(&block.storage.tensor[first * kTensorLanes], kPoison,
-                count * kTensorLanes * sizeof(float));
-    block.storage.tensor_shadow.forget(first * kWarpsPerGroup, count * kWarpsPerGroup);
+    if (!is_free(*blocks[0], first, count)) continue;
+    for (Block* block : blocks) {
+      block->tensor_allocations[first] = count;
+      block->storage.tensor.resize(kTensorColumns * kTensorLanes);
+      std::memset(&block->storage.tensor[first * kTensorLanes], kPoison,
+                  count * kTensorLanes * sizeof(float));
+      block->storage.tensor_shadow.forget(first * kWarpsPerGroup, count * kWarpsPerGroup);
+    }
     return first;
   }
   return std::nullopt;
@@ -32,7 +38,8 @@ std::optional<int> claim_columns(Block& block, int count) {
 
 Action allocate(Decoder& d) {
   d.require_sync_aligned();
-  d.require({"cta_group::1", "b32"});
+  d.require({"b32"});
+  CtaGroup group(d);
   Space space = d.space();
   Address result = d.address();
   return [=, columns = d.source(kU32)](Warp& warp) {
@@ -41,20 +48,25 @@ Action allocate(Decoder& d) {
     if (!largest) fail("the block has relinquished its permit to allocate");
     if (count > largest) fail("an allocation may not be larger than the one before it");
     largest = count;
-    auto claim = [&warp, space, count, address = result.read_uniform(warp)] {
-      std::optional<int> first = claim_columns(warp.block, count);
-      if (first) std::memcpy(locate(space, address, 4, 4, warp.access(Mode::kWrite)), &*first, 4);
-      return first.has_value();
+    warp.block.tensor_address_at =
+        locate(space, result.read_uniform(warp), 4, 4, warp.access(Mode::kWrite));
+    auto claim = [blocks = group.blocks(warp), count] {
+      std::optional<int> first = claim_columns(blocks, count);
+      if (!first) return false;
+      for (Block* block : blocks) std::memcpy(block->tensor_address_at, &*first, 4);
+      return true;
     };
-    warp.block_until(claim,
-                     [count] { return text("wait for ", count, " columns of tensor memory"); });
+    group.collectively(warp, count, claim,
+                       [count] { return text("wait for ", count, " columns of tensor memory"); });
   };
 }
 
-// Freeing counts as a write, so every use must be ordered before it.
+// Freeing counts as a write, so every use must be ordered before it. Either warp of a pair may be
+// the one that frees both halves; as atomic writes, those two do not race with each other.
 Action deallocate(Decoder& d) {
   d.require_sync_aligned();
-  d.require({"cta_group::1", "b32"});
+  d.require({"b32"});
+  CtaGroup group(d);
   Operand address = d.source(kU32), columns = d.source(kU32);
   return [=](Warp& warp) {
     int first = warp.read_uniform(address), count = read_column_count(warp, columns);
@@ -63,18 +75,25 @@ Action deallocate(Decoder& d) {
       fail("no allocation has ", count, " columns from tensor memory address ",
            Hex{uint32_t(first)});
     }
-    for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
-      locate_tensor(quarter, kAllLanes, first, count, warp.access(Mode::kWrite));
+    std::vector<Block*> blocks = group.blocks(warp);
+    for (Block* block : blocks) {
+      for (int quarter = 0; quarter < kWarpsPerGroup; ++quarter) {
+        locate_tensor(*block, quarter, kAllLanes, first, count, warp.access(Mode::kAtomicWrite));
+      }
     }
-    warp.block.tensor_allocations.erase(taken);
-    warp.grid().note_progress();
+    group.collectively(warp, first, [blocks, first] {
+      for (Block* block : blocks) block->tensor_allocations.erase(first);
+      return true;
+    });
   };
 }
 
 Action relinquish(Decoder& d) {
   d.require_sync_aligned();
-  d.require({"cta_group::1"});
-  return [](Warp& warp) { warp.block.largest_tensor_allocation = 0; };
+  return [group = CtaGroup(d)](Warp& warp) {
+    warp.block.largest_tensor_allocation = 0;
+    group.collectively(warp, 0, [] { return true; });
+  };
 }
 
 // How tcgen05.ld and tcgen05.st spread tensor memory over a warp's registers.
@@ -121,7 +140,8 @@ Action transfer(Decoder& d) {
                            : warp.issue(warp.tensor.loads, Unit::kTensorLoad, Mode::kRead);
     LaneMask lanes = kAllLanes >> (kLanes - shape.lanes) << lane;
     float* cells =
-        locate_tensor(quarter, lanes, start.column, repeats * shape.columns, access) + lane;
+        locate_tensor(warp.block, quarter, lanes, start.column, repeats * shape.columns, access) +
+        lane;
     for (size_t index = 0; index < registers.size(); ++index) {
       Row& row = warp.row(registers[index].row);
       for (int thread = 0; thread < kLanes; ++thread) {
@@ -156,8 +176,8 @@ Action fence_after_sync(Decoder&) {
 
 }  // namespace
 
-float* locate_tensor(int quarter, LaneMask lanes, int column, int columns, const Access& access) {
-  Block& block = access.warp->block;
+float* locate_tensor(Block& block, int quarter, LaneMask lanes, int column, int columns,
+                     const Access& access) {
   int covered = column;
   for (auto [first, count] : block.tensor_allocations) {
     if (first <= covered) covered = std::max(covered, first + count);

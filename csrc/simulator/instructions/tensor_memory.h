@@ -1,7 +1,7 @@
 // Checked access to a block's tensor memory.
 #pragma once
 
-#include "instructions/decoder.h"
+#include "instructions/cta_group.h"
 
 namespace simulator {
 
@@ -14,6 +14,7 @@ struct TensorAddress {
 
 // Checks an access to `columns` columns of some lanes of one quarter of the tensor memory. Returns
 // the quarter's first lane in the first column; the next column is kTensorLanes further on.
-float* locate_tensor(int quarter, LaneMask lanes, int column, int columns, const Access& access);
+float* locate_tensor(Block& block, int quarter, LaneMask lanes, int column, int columns,
+                     const Access& access);
 
 }  // namespace simulator

@@ -65,7 +65,8 @@ class Multiply {
     }
     Panel a, b;
     access.clock = &known_to_all;
-    SharedMatrix(b_descriptor, b_mn_major_, format_, kVersion).read(0, columns_, access, b);
+    SharedMatrix(b_descriptor, b_mn_major_, format_, kVersion)
+        .read(last.block, 0, columns_, access, b);
     if (negates_) b.negate(columns_);
     for (Warp& warp : warps) {
       int first = warp.index % kWarpsPerGroup * kRowsPerWarp;
@@ -74,7 +75,7 @@ class Multiply {
         read_a_fragment(warp, a_, format_, first, a);
       } else {
         SharedMatrix(warp.read(a_[0])[0], a_mn_major_, format_, kVersion)
-            .read(first, first + kRowsPerWarp, access, a);
+            .read(warp.block, first, first + kRowsPerWarp, access, a);
       }
       std::span<const Operand> addends = accumulator_;
       multiply_into_registers(warp, a, first, b,

@@ -66,9 +66,14 @@ void Block::on_warp_exit(Warp& warp) {
   if (!live_warps_) check_exit();
 }
 
-void Block::note_remote_access(const Stamp& stamp) {
+void Block::note_remote_access(const Access& access) {
   if (!live_warps_) fail("access to the shared memory of ", name(), ", which has exited");
-  remote_accesses_.insert_or_assign(stamp.agent, stamp);
+  auto [last, is_new] = remote_accesses_.insert_or_assign(access.stamp.agent, access.stamp);
+  auto is_known = [&](const Warp& warp) { return access.clock->done(warp.agent) > 0; };
+  if (is_new && std::ranges::none_of(warps, is_known)) {
+    fail("access to the shared memory of ", name(),
+         ", which may not have started: no barrier orders them");
+  }
 }
 
 void Block::check_exit() const {

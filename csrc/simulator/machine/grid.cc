@@ -38,7 +38,8 @@ Grid::Grid(Launch to_run, std::span<Buffer> arrays, const Settings& chosen, Repo
       kernel(*launch.kernel),
       buffers(arrays),
       settings(chosen),
-      report(findings) {
+      report(findings),
+      global_shadow(arrays) {
   check_launch();
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <random>
 
+#include "machine/global_shadow.h"
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
 #include "machine/warp.h"
@@ -76,6 +77,14 @@ struct Warpgroup {
   std::array<size_t, kWarpsPerGroup> register_changes{};
 };
 
+// A warp that waits to allocate or free tensor memory with the other CTA of its pair.
+struct Rendezvous {
+  const Warp* first;
+  const Instruction* instruction;
+  uint64_t operands;
+  bool complete = false;
+};
+
 class Block {
  public:
   Block(Cluster& cluster, int rank, Storage& storage);
@@ -92,12 +101,16 @@ class Block {
   int spare_registers = 0;                // Per thread, summed over the warps that gave them up.
   std::map<int, int> tensor_allocations;  // First column, and the number of columns.
   int largest_tensor_allocation = kTensorColumns;  // Zero once the permit is relinquished.
+  uint8_t* tensor_address_at = nullptr;    // Where the allocation in progress is to be reported.
+  std::shared_ptr<Rendezvous> rendezvous;  // The even block keeps the pair's.
 
   int number() const;
   std::string name() const;
   int live_threads() const { return live_warps_ * kLanes; }
   void on_warp_exit(Warp& warp);
-  void note_remote_access(const Stamp& stamp);
+
+  // An access to this block's shared memory that is not over just because its own warps are.
+  void note_remote_access(const Access& access);
 
  private:
   void check_exit() const;
@@ -117,6 +130,7 @@ class Cluster {
   Barrier barrier;
   std::map<const Warp*, std::shared_ptr<Barrier::Outcome>> barrier_arrivals;
   std::map<const void*, Clock> released;  // What each location carries from release to acquire.
+  int cta_group = 0;                      // Of every tcgen05 instruction so far.
 
   Agent add_agent(Unit unit, std::string name);
   Block& block_at(uint64_t shared_address);
@@ -132,6 +146,7 @@ class Grid {
   const std::span<Buffer> buffers;
   const Settings& settings;
   Report& report;
+  GlobalShadow global_shadow;
   bool awaited_prior_grid = false;
 
   void run();

@@ -83,6 +83,7 @@ Access Mbarrier::start_copy(const Warp& warp) {
 }
 
 bool Mbarrier::observe(Warp& warp, uint32_t parity) {
+  if (&warp.block != &block_) fail("a warp cannot wait on an mbarrier of ", block_.name());
   if ((phase_ & 1) == parity) return false;
   check_follows(warp.clock, completed_before_, "this wait could pass two phases early");
   warp.clock.join(completed_);

@@ -23,7 +23,8 @@ void check_grid_dependency(const Buffer& buffer, size_t index, const Access& acc
 }
 
 uint8_t* locate_global(uint64_t address, size_t size, const Access& access) {
-  std::span<Buffer> buffers = access.warp->grid().buffers;
+  Grid& grid = access.warp->grid();
+  std::span<Buffer> buffers = grid.buffers;
   uint64_t index = (address - kFirstBuffer + kBufferSpacing / 2) / kBufferSpacing;
   if (index >= buffers.size()) {
     fail("out of bounds: global address ", Hex{address}, " is in no array");
@@ -37,6 +38,9 @@ uint8_t* locate_global(uint64_t address, size_t size, const Access& access) {
   check_grid_dependency(buffer, index, access);
   if (writes(access.stamp.mode) && !buffer.writable) fail("write to array ", index, ", an input");
   (writes(access.stamp.mode) ? buffer.written : buffer.read) = true;
+  if (buffer.writable && grid.settings.enforces(Rule::kGlobalRaces)) {
+    grid.global_shadow.touch(index, offset, size, access);
+  }
   return buffer.bytes.data() + offset;
 }
 
@@ -45,7 +49,7 @@ uint8_t* locate_shared(Block& block, uint32_t offset, size_t size, const Access&
     fail("out of bounds: ", size, " bytes at ", describe_shared(offset), ", and the block has ",
          block.shared_end - kReservedSharedBytes, " bytes");
   }
-  if (&block != &access.warp->block) block.note_remote_access(access.stamp);
+  if (&block != &access.warp->block) block.note_remote_access(access);
   for (size_t at = offset, end = offset + size; at < end;) {
     size_t first = at % kSharedCellBytes;
     size_t count = std::min(kSharedCellBytes - first, end - at);

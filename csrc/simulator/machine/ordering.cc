@@ -3,21 +3,23 @@
 #include "machine/grid.h"
 
 namespace simulator {
-namespace {
 
-// Why two conflicting accesses are not ordered.
-struct Hazard {
-  const char* reason = nullptr;
-  std::optional<Rule> rule = {};
-};
-
-bool is_atomic(Mode mode) { return mode == Mode::kAtomicRead || mode == Mode::kAtomicWrite; }
-
-bool conflict(const Stamp& before, const Stamp& now) {
-  if (!writes(before.mode) && !writes(now.mode)) return false;
-  if (is_atomic(before.mode) && is_atomic(now.mode)) return false;
-  return before.agent != now.agent || before.epoch != now.epoch ||
-         before.instruction != now.instruction;
+void GridClock::merge(const GridClock& other) {
+  size_t size = std::max(entries_ ? entries_->size() : 0, other.entries_->size());
+  bool ahead = false, behind = false;
+  for (GridAgent agent = 0; agent < size; ++agent) {
+    Entry mine = (*this)[agent], theirs = other[agent];
+    ahead |= mine.done > theirs.done || mine.fenced > theirs.fenced;
+    behind |= mine.done < theirs.done || mine.fenced < theirs.fenced;
+  }
+  if (!ahead) entries_ = other.entries_;
+  if (!ahead || !behind) return;
+  std::vector<Entry> merged(size);
+  for (GridAgent agent = 0; agent < size; ++agent) {
+    Entry mine = (*this)[agent], theirs = other[agent];
+    merged[agent] = {std::max(mine.done, theirs.done), std::max(mine.fenced, theirs.fenced)};
+  }
+  *this = GridClock(std::move(merged));
 }
 
 const char* missing_wait(Unit unit) {
@@ -30,6 +32,8 @@ const char* missing_wait(Unit unit) {
       return "no wait on that phase of the copy's mbarrier orders them";
     case Unit::kBulkStore:
       return "no cp.async.bulk.wait_group by the issuing thread orders them";
+    case Unit::kBulkWrite:
+      return "no cp.async.bulk.wait_group without .read orders them";
     case Unit::kWgmma:
       return "no wgmma.wait_group, with a barrier after it, orders them";
     case Unit::kTensorMma:
@@ -40,6 +44,14 @@ const char* missing_wait(Unit unit) {
       return "no tcgen05.wait::st, with a barrier after it, orders them";
   }
   return "";
+}
+
+namespace {
+
+bool conflict(const Stamp& before, const Stamp& now) {
+  return conflict(before.mode, now.mode) &&
+         (before.agent != now.agent || before.epoch != now.epoch ||
+          before.instruction != now.instruction);
 }
 
 Hazard shared_hazard(const Stamp& before, const Access& access) {
@@ -81,8 +93,6 @@ Hazard tensor_hazard(const Stamp& before, const Access& access) {
   }
   return {};
 }
-
-const char* verb(Mode mode) { return writes(mode) ? "write" : "read"; }
 
 }  // namespace
 

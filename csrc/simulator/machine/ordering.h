@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,8 @@ enum class Unit : uint8_t {
   kThread,
   kCpAsync,
   kBulkLoad,
-  kBulkStore,
+  kBulkStore,  // Its reads of shared memory.
+  kBulkWrite,  // Its writes to global memory, which complete later.
   kWgmma,
   kTensorMma,
   kTensorLoad,
@@ -34,9 +36,42 @@ enum class Unit : uint8_t {
 
 inline bool in_generic_proxy(Unit unit) { return unit == Unit::kThread || unit == Unit::kCpAsync; }
 
+// A cluster numbers its own agents, which keeps clocks short. An agent that touches a writable
+// array gets a second number, which holds in the whole grid.
+using GridAgent = uint32_t;
+
 struct AgentInfo {
   Unit unit;
   std::string name;
+  std::optional<GridAgent> in_grid = {};
+};
+
+// What is known of accesses to global memory, by the grid's numbers. It changes only at releases,
+// acquires and fences, but travels through every barrier, so clocks share one immutable copy.
+class GridClock {
+ public:
+  struct Entry {
+    uint32_t done = 0;
+    uint32_t fenced = 0;  // Also behind a fence.proxy.async that covers global memory.
+  };
+
+  GridClock() = default;
+  explicit GridClock(std::vector<Entry> entries)
+      : entries_(std::make_shared<const std::vector<Entry>>(std::move(entries))) {}
+
+  explicit operator bool() const { return bool(entries_); }
+  Entry operator[](GridAgent agent) const {
+    return entries_ && agent < entries_->size() ? (*entries_)[agent] : Entry{};
+  }
+
+  void join(const GridClock& other) {
+    if (other.entries_ && other.entries_ != entries_) merge(other);
+  }
+
+ private:
+  void merge(const GridClock& other);
+
+  std::shared_ptr<const std::vector<Entry>> entries_;
 };
 
 class Clock {
@@ -48,7 +83,6 @@ class Clock {
   uint32_t fenced(Agent agent) const { return agent < size() ? entries_[agent].fenced : 0; }
 
   size_t size() const { return entries_.size(); }
-  void clear() { entries_.clear(); }
 
   void learn(Agent agent, uint32_t epoch) {
     if (agent >= size()) entries_.resize(agent + 1);
@@ -69,6 +103,7 @@ class Clock {
 
   // Knows what either clock knew.
   void join(const Clock& other) {
+    grid.join(other.grid);
     if (other.size() > size()) entries_.resize(other.size());
     for (size_t i = 0; i < other.size(); ++i) {
       entries_[i].done = std::max(entries_[i].done, other.entries_[i].done);
@@ -78,12 +113,15 @@ class Clock {
 
   // Knows what both clocks knew.
   void meet(const Clock& other) {
+    grid = {};
     entries_.resize(std::min(size(), other.size()));
     for (size_t i = 0; i < size(); ++i) {
       entries_[i].done = std::min(entries_[i].done, other.entries_[i].done);
       entries_[i].fenced = std::min(entries_[i].fenced, other.entries_[i].fenced);
     }
   }
+
+  GridClock grid;
 
  private:
   struct Entry {
@@ -101,6 +139,19 @@ enum class Mode : uint8_t {
 };
 
 inline bool writes(Mode mode) { return mode == Mode::kWrite || mode == Mode::kAtomicWrite; }
+inline bool is_atomic(Mode mode) { return mode == Mode::kAtomicRead || mode == Mode::kAtomicWrite; }
+inline bool conflict(Mode a, Mode b) {
+  return (writes(a) || writes(b)) && !(is_atomic(a) && is_atomic(b));
+}
+inline const char* verb(Mode mode) { return writes(mode) ? "write" : "read"; }
+
+// Why two conflicting accesses are not ordered.
+struct Hazard {
+  const char* reason = nullptr;
+  std::optional<Rule> rule = {};
+};
+
+const char* missing_wait(Unit unit);  // The reason, if the earlier one was by this unit.
 
 // One operation, as memory remembers it.
 struct Stamp {

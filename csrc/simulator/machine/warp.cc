@@ -11,6 +11,7 @@ const char* stream_name(Unit unit) {
     case Unit::kCpAsync:
       return "a cp.async";
     case Unit::kBulkStore:
+    case Unit::kBulkWrite:
       return "a bulk store";
     case Unit::kTensorMma:
       return "a tcgen05.mma";

@@ -70,6 +70,9 @@ class Warp {
   int register_limit = 0;
   GroupedStream cp_async;
   GroupedStream bulk_stores;
+  GroupedStream bulk_writes;
+  GridClock at_last_fence;   // What its relaxed writes release.
+  GridClock for_next_fence;  // What its relaxed reads have found, and a fence will acquire.
   WgmmaState wgmma;
   TensorCoreState tensor;
 

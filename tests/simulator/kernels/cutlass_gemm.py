@@ -15,7 +15,7 @@ PACKAGES = [
 ]
 
 
-def launch(stream, sm_count, tile, cluster, transposed, **arrays):
+def launch(stream, sm_count, tile, cluster, pairs, transposed, **arrays):
     a, b, c = (_matrix(arrays[name], name in transposed) for name in "abc")
     peers.make_importable(peers.CUTLASS, PACKAGES)
     from cutlass.operators.providers.cutedsl.gemm.implementations import (
@@ -24,7 +24,7 @@ def launch(stream, sm_count, tile, cluster, transposed, **arrays):
 
     kernel = gemm.PersistentDenseGemmKernel(
         acc_dtype=cutlass.Float32,
-        use_2cta_instrs=False,
+        use_2cta_instrs=pairs,
         mma_tiler_mn=tile,
         cluster_shape_mn=cluster,
         use_tma_store=True,

@@ -16,7 +16,9 @@ def launch(stream, sm_count, heads, head_dim, lse, delta, lse_log2, dq_sum, **ar
     from fa4_jax.cute.flash_bwd_preprocess import FlashAttentionBackwardPreprocess
     from fa4_jax.cute.flash_bwd_sm100 import FlashAttentionBackwardSm100
 
-    before = FlashAttentionBackwardPreprocess(dtype, head_dim, head_dim, 128)
+    before = FlashAttentionBackwardPreprocess(
+        dtype, head_dim, head_dim, 128, peers.FA4_PREPROCESS_THREADS
+    )
     before(out, dout, delta, lse, lse_log2, dq_sum, *[None] * 5, scale, stream=stream)
     main = FlashAttentionBackwardSm100(head_dim, is_causal=True)
     main(q, k, v, dout, lse_log2, delta, dq_sum, dk, dv, scale, stream=stream)
