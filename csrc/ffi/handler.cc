@@ -19,6 +19,7 @@
 #include <string_view>
 #include <vector>
 
+#include "../launch_log.h"
 #include "libraries.h"
 #include "write_rows.h"
 #include "xla/ffi/api/ffi.h"
@@ -159,7 +160,9 @@ void Run(const Launch& launch, ffi::RemainingArgs operands, std::size_t array_co
   std::vector<void*> arguments = {&stream, &device.sm_count};
   for (void*& pointer : pointers) arguments.push_back(&pointer);
   for (const std::int32_t& word : launch.words) arguments.push_back(const_cast<int32_t*>(&word));
+  const LoggedLaunch logged(launch.symbol);
   launcher->Run(std::move(arguments));
+  if (logged.is_logged()) Finish(stream);
 }
 
 // No exception may cross into XLA.

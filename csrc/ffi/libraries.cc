@@ -38,6 +38,8 @@ struct Driver {
   using GetDevice = int(int* device);
   using GetAttribute = int(int* value, Attribute attribute, int device);
   using Memset = int(void* memory, unsigned char value, std::size_t size, Stream* stream);
+  using IsCapturing = int(Stream* stream, int* status);
+  using Synchronize = int(Stream* stream);
 
   // A constructor that throws is tried again by the next caller.
   static const Driver& Get() {
@@ -58,6 +60,8 @@ struct Driver {
   GetDevice* get_device = library.Find<GetDevice>("cuCtxGetDevice");
   GetAttribute* get_attribute = library.Find<GetAttribute>("cuDeviceGetAttribute");
   Memset* memset = library.Find<Memset>("cuMemsetD8Async");
+  IsCapturing* is_capturing = library.Find<IsCapturing>("cuStreamIsCapturing");
+  Synchronize* synchronize = library.Find<Synchronize>("cuStreamSynchronize");
 };
 
 std::mutex runtime_path_mutex;
@@ -148,6 +152,13 @@ void FillBytes(void* device_memory, std::uint8_t value, std::size_t size, Stream
   if (size == 0) return;
   const Driver& driver = Driver::Get();
   driver.Check(driver.memset(device_memory, value, size, stream), "filling an output");
+}
+
+void Finish(Stream* stream) {
+  const Driver& driver = Driver::Get();
+  int capturing = 0;
+  driver.Check(driver.is_capturing(stream, &capturing), "querying the stream");
+  if (!capturing) driver.Check(driver.synchronize(stream), "running it");
 }
 
 void SetRuntimeLibrary(std::string path) {

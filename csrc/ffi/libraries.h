@@ -26,6 +26,9 @@ bool HasCurrentDevice();
 Device CurrentDevice();
 void FillBytes(void* device_memory, std::uint8_t value, std::size_t size, Stream* stream);
 
+// Waits for the stream's work. While a command buffer is being recorded, there is none to wait for.
+void Finish(Stream* stream);
+
 // Names the runtime library. It has no effect once a kernel has been loaded.
 void SetRuntimeLibrary(std::string path);
 

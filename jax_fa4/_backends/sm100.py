@@ -53,6 +53,6 @@ def _log_first_use() -> None:
     """Tells the owner of a Blackwell card, once, how far its kernels have been tested."""
     logging.getLogger("jax_fa4").warning(
         "jax_fa4's Blackwell kernels are tested in a simulator and have not yet run on a B200. "
-        "`python -m jax_fa4 check` and `python -m jax_fa4 bench` are all that it takes to test "
-        "and time them on this card."
+        "`python -m jax_fa4 report` tests and times them on this card, and writes one file to "
+        "send us."
     )

@@ -11,6 +11,7 @@ _COMMANDS = {
     "info": "print versions, devices and the backend that `attention` takes here",
     "check": "run the conformance cases on this device, against float64",
     "bench": "time the kernels beside cuDNN, flash-attn-4 and fa4-jax",
+    "report": "check with a time limit on each kernel, then bench, and write one file to send us",
 }
 _USAGE = "usage: python -m jax_fa4 COMMAND [--help] [FLAGS]\n\n" + "\n".join(
     f"  {name:6} {summary}" for name, summary in _COMMANDS.items()

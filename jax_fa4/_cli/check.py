@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import fnmatch
 import time
+from collections.abc import Sequence
 
 import jax
 from absl import flags
@@ -35,7 +36,7 @@ def run() -> int:
         backend = requested_backend(FLAGS.backend, FLAGS.interpret)
     except ValueError as error:
         raise UsageError(error) from error
-    cases = _chosen_cases()
+    cases = chosen_cases(FLAGS.cases, _tier())
     if FLAGS.compile_only:
         calls = (call for case in cases for call in supported_calls(case, backend)[0])
         return precompile.fill_cache((program(call, backend), (call.arrays,)) for call in calls)
@@ -46,7 +47,7 @@ def run() -> int:
     started, counts = time.monotonic(), collections.Counter[str]()
     with dirty_outputs():
         for case, verdict in run_cases(cases, backend, FLAGS.interpret):
-            counts[_outcome(verdict)] += 1
+            counts[outcome(verdict)] += 1
             reasons = verdict.faults or filter(None, [verdict.skipped])
             print(_line(case, verdict), *reasons, sep="\n        ", flush=True)
     summary = f"{counts['ok']} of {len(cases)} cases passed in {time.monotonic() - started:.0f} s"
@@ -54,28 +55,31 @@ def run() -> int:
     return 1 if counts["FAILED"] else 0
 
 
-def _chosen_cases() -> list[Case]:
+def _tier() -> Tier:
+    if FLAGS.tier is not None:
+        return FLAGS.tier
+    on_cpu = jax.default_backend() == "cpu" and not FLAGS.compile_only
+    return Tier.GPU if FLAGS.cases else Tier.QUICK if on_cpu or FLAGS.interpret else Tier.RARE
+
+
+def chosen_cases(patterns: Sequence[str] | None, tier: Tier) -> list[Case]:
     names: set[str] = set()
-    for pattern in FLAGS.cases or ():
+    for pattern in patterns or ():
         if not (matches := fnmatch.filter(CASES, pattern)):
             raise UsageError(f"no case matches {pattern!r}; there are: {', '.join(CASES)}")
         names.update(matches)
-    tier = FLAGS.tier
-    if tier is None:
-        on_cpu = jax.default_backend() == "cpu" and not FLAGS.compile_only
-        tier = Tier.GPU if names else Tier.QUICK if on_cpu or FLAGS.interpret else Tier.RARE
     cases = [c for c in CASES.values() if c.tier <= tier and (c.name in names or not names)]
     if not cases:
         raise UsageError(f"none of those cases is within --tier={tier.name.lower()}")
     return cases
 
 
-def _outcome(verdict: Verdict) -> str:
+def outcome(verdict: Verdict) -> str:
     return "FAILED" if verdict.faults else "skipped" if verdict.skipped else "ok"
 
 
 def _line(case: Case, verdict: Verdict) -> str:
-    line = f"{_outcome(verdict):8}{case.name:36}"
+    line = f"{outcome(verdict):8}{case.name:36}"
     if not verdict.shares:
         return line.rstrip()
     worst = max(verdict.shares, key=verdict.shares.__getitem__)

@@ -65,6 +65,8 @@ def test_compile_only_fills_the_cache_and_names_the_entries(command):
         (["bench", "--peers=torch"], "--peers has 'torch'"),
         (["bench", "--workloads=decode", "--passes=step"], "none of the chosen workloads"),
         (["bench", "--rounds=0"], "--rounds"),
+        (["report", "--output=/nowhere/report.json"], "cannot write --output=/nowhere/report.json"),
+        (["report", "--cases=nothing"], "no case matches 'nothing'"),
         (["bench", "--file=/nowhere.json"], "cannot read workloads from /nowhere.json"),
     ],
 )

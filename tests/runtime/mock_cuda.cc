@@ -22,7 +22,7 @@ extern "C" {
 
 // The test sets and reads these.
 int mock_capability = 90, mock_sm_count = 132, mock_load_error = 0, mock_launch_error = 0;
-int mock_skips_rows = 0;
+int mock_skips_rows = 0, mock_capturing = 0, mock_kernel_error = 0;
 std::atomic<int> mock_live_modules = 0, mock_launches = 0;
 
 int cuGetErrorName(int error, const char** name) {
@@ -48,6 +48,13 @@ int cuMemsetD8Async(void* memory, unsigned char value, std::size_t size, void*) 
   std::memset(memory, value, size);
   return 0;
 }
+
+int cuStreamIsCapturing(void*, int* status) {
+  *status = mock_capturing;
+  return 0;
+}
+
+int cuStreamSynchronize(void*) { return mock_kernel_error; }
 
 int CuteDSLRT_Module_Create_From_Bytes(void** module, const char* bytes, std::size_t size,
                                        const char**, std::size_t) {

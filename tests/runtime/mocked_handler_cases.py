@@ -5,6 +5,8 @@ import ctypes
 import dataclasses
 import os
 import platform
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -58,6 +60,17 @@ def test_every_argument_reaches_the_kernel(set_mock, sm_count):
     y, calls = run()
     np.testing.assert_array_equal(y, 2.5 * X - 3)
     assert calls.tolist() == [11, sm_count]
+
+
+def test_a_logged_launch_is_awaited_unless_it_is_being_recorded(set_mock):
+    log = Path(os.environ["JAX_FA4_LAUNCH_LOG"])
+    log.write_text("")
+    set_mock("kernel_error", 700)
+    with pytest.raises(RUN_ERRORS, match="axpy_sm_90a.*running it failed with CUDA error 700"):
+        run()
+    assert re.fullmatch(r"start (axpy_sm_90a_\w+)\nend \1\n", log.read_text())
+    set_mock("capturing", 1)
+    np.testing.assert_array_equal(run()[0], 2.5 * X - 3)
 
 
 def test_launches_with_other_scalars_share_one_load():

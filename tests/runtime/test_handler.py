@@ -30,7 +30,8 @@ def test_with_a_mock_driver(tmp_path):
     flags += ["-o", "mock.so"]
     subprocess.run(["c++", *flags, HERE / "mock_cuda.cc", "axpy.o"], cwd=tmp_path, check=True)
     cases = HERE / "mocked_handler_cases.py"
-    output = finish(start_python("-m", "pytest", cases, JAX_FA4_RUNTIME_LIB=tmp_path / "mock.so"))
+    files = {"JAX_FA4_RUNTIME_LIB": tmp_path / "mock.so", "JAX_FA4_LAUNCH_LOG": tmp_path / "log"}
+    output = finish(start_python("-m", "pytest", cases, **files))
     assert " passed" in output and "skipped" not in output
 
 

@@ -2,6 +2,7 @@
 // outputs and then the updated arrays again, in the same buffers.
 #include "host/handler.h"
 
+#include "../launch_log.h"
 #include "host/process.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -38,8 +39,9 @@ ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
     Process& process = Process::instance();
     std::vector<Buffer> buffers = buffers_of(operands, results, input_count);
     Report report;
-    process.load(object, symbol, ptx)
-        ->run(buffers, {words.begin(), words.size()}, process.settings(), report);
+    auto program = process.load(object, symbol, ptx);
+    jax_fa4::LoggedLaunch logged(symbol);
+    program->run(buffers, {words.begin(), words.size()}, process.settings(), report);
     process.add(std::move(report));
     return ffi::Error::Success();
   } catch (const std::exception& error) {

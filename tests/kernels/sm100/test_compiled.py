@@ -151,4 +151,4 @@ def test_the_first_use_on_a_card_says_that_the_kernels_were_only_simulated(
             lowered(function, X, X, X, platform="cpu" if interpret else "cuda")
     logged = [x for x in caplog.messages if "B200" in x]
     assert len(logged) == notices
-    assert all("python -m jax_fa4 check" in x and "bench" in x for x in logged)
+    assert all("python -m jax_fa4 report" in x for x in logged)
