@@ -71,7 +71,15 @@ struct LaunchRecord {
   std::vector<std::string> parameters;  // The bytes of each.
 };
 
+// What the units of all SMs had to do.
+struct Work {
+  uint64_t tensor_flops = 0;       // Of tcgen05 MMAs.
+  uint64_t special_functions = 0;  // One for each lane.
+  uint64_t shared_bytes = 0;       // Each instruction's, in whole rows of banks. Not of mbarriers.
+};
+
 struct Report {
+  Work work;
   std::vector<LaunchRecord> launches;
   uint64_t instructions = 0;
   std::set<std::string> forms;  // The tcgen05 opcodes and descriptor modes that ran.

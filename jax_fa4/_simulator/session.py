@@ -53,11 +53,20 @@ class Launch(NamedTuple):
     parameters: list[bytes]
 
 
+class Work(NamedTuple):
+    """What the units of all SMs had to do."""
+
+    tensor_flops: int = 0  # Of tcgen05 MMAs.
+    special_functions: int = 0  # One for each lane.
+    shared_bytes: int = 0  # Each instruction's, in whole rows of banks, as if none conflicted.
+
+
 @dataclasses.dataclass
 class Report:
     """Filled in when its session ends."""
 
     instructions: int = 0  # One for each warp that executed one.
+    work: Work = dataclasses.field(default_factory=Work)
     forms: set[str] = dataclasses.field(default_factory=set)  # Of tcgen05 instructions.
     launches: list[Launch] = dataclasses.field(default_factory=list)
     events: list[Event] = dataclasses.field(default_factory=list)
@@ -137,6 +146,7 @@ def session(
     finally:
         _settings.pop()
         _settings[-1].apply()
-        report.instructions, report.forms, events, launches = native.take_report()
+        report.instructions, report.forms, events, launches, work = native.take_report()
+        report.work = Work(*work)
         report.launches = [Launch(*fields) for fields in launches]
         report.events = [Event(number, *fields) for number, fields in enumerate(events)]

@@ -29,6 +29,13 @@ def test_work_after_an_arrive_is_not_ordered_by_it():
     assert after.may_overlap(other)
 
 
+def test_a_report_counts_the_work_of_each_unit():
+    with session() as report:
+        run(SM100 + "\n" + only("lt tid, 40", "ex2.approx.f32 r0, r0;"), threads=THREADS)
+    # The copy and B, then a row of banks for the allocation, each mbarrier and each warp's load.
+    assert report.work == (2 * 128 * 16 * 16, 40, 8192 + 16 * 16 * 2 + 128 * (1 + 3 + 5))
+
+
 def test_a_report_has_the_launch_and_the_forms():
     with session(relax=["global_races"]) as report:  # Both blocks write the same y.
         run(SM100, threads=THREADS, blocks=2)

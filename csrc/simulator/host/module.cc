@@ -31,7 +31,9 @@ py::tuple take_report() {
     launches.append(py::make_tuple(launch.kernel, tuple(launch.blocks), tuple(launch.threads),
                                    tuple(launch.cluster), launch.dynamic_shared_bytes, parameters));
   }
-  return py::make_tuple(report.instructions, report.forms, events, launches);
+  auto [flops, special_functions, bytes] = report.work;
+  return py::make_tuple(report.instructions, report.forms, events, launches,
+                        py::make_tuple(flops, special_functions, bytes));
 }
 
 }  // namespace

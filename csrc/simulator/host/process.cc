@@ -33,6 +33,9 @@ void Process::add(Report report) {
   }
   std::ranges::move(report.launches, std::back_inserter(report_.launches));
   report_.instructions += report.instructions;
+  report_.work.tensor_flops += report.work.tensor_flops;
+  report_.work.special_functions += report.work.special_functions;
+  report_.work.shared_bytes += report.work.shared_bytes;
   report_.forms.merge(report.forms);
 }
 

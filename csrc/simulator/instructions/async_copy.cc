@@ -194,7 +194,10 @@ void load_tile(Warp& warp, const Region& region, uint64_t tile, uint64_t barrier
   }
   Access write = barrier.start_copy(warp), read = write;
   read.stamp.mode = Mode::kRead;
-  if (region.is_shared()) warp.block.note_remote_access(read);
+  if (region.is_shared()) {
+    if (&barrier.block() == &warp.block) fail("a copy within shared memory must go to another CTA");
+    warp.block.note_remote_access(read);
+  }
   region.for_each_chunk(tile, write, read, [](uint8_t* chunk, const uint8_t* from, size_t count) {
     std::memset(chunk, 0, kChunkBytes);
     if (count) std::memcpy(chunk, from, count);

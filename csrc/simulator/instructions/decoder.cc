@@ -59,6 +59,10 @@ Instruction decode(const ptx::Statement& statement, Symbols& symbols) {
   result.line = statement.line;
   result.opcode = statement.opcode;
   result.form = calibrated_form(statement.opcode);
+  for (std::string_view name :
+       {"ex2.", "lg2.", "rcp.", "rsqrt.", "sqrt.", "tanh.", "sin.", "cos."}) {
+    result.is_special_function |= statement.opcode.starts_with(name);
+  }
   result.location = location(statement);
   if (!statement.guard.name.empty()) {
     uint32_t row = symbols.find(statement.guard.name, statement.scope).row;

@@ -143,6 +143,7 @@ class Multiply {
         accumulate(*blocks[i], result, shape, half, update, a[i], b[half]);
       }
     }
+    warp.grid().report.work.tensor_flops += 2 * shape.rows * shape.columns * kDepth;
     warp.trace(update.stamp, result.column);
   }
 

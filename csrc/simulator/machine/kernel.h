@@ -51,6 +51,7 @@ struct Instruction {
   std::optional<Operand> guard;
   std::optional<Operand> members;  // The lanes that must meet here first.
   bool aligned = false;            // The whole warp must meet here and execute it.
+  bool is_special_function = false;
   std::vector<uint32_t> sources;
   std::vector<uint32_t> destinations;
   int line = 0;

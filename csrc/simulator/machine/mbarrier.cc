@@ -37,6 +37,7 @@ Mbarrier& Mbarrier::at(Warp& warp, uint64_t address) {
     fail("no mbarrier has been initialised at ", describe_shared(offset), " of ", block.name());
   }
   uint8_t* bytes = locate(Space::kCluster, address, kBytes, kBytes, warp.access(Mode::kRead));
+  warp.grid().report.work.shared_bytes -= kBytes;  // The number of polls means nothing.
   if (std::memcmp(bytes, &kMarker, kBytes)) {
     fail("the mbarrier at ", describe_shared(offset), " has been overwritten or invalidated");
   }

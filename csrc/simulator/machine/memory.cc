@@ -49,6 +49,7 @@ uint8_t* locate_shared(Block& block, uint32_t offset, size_t size, const Access&
     fail("out of bounds: ", size, " bytes at ", describe_shared(offset), ", and the block has ",
          block.shared_end - kReservedSharedBytes, " bytes");
   }
+  access.warp->grid().report.work.shared_bytes += size;
   if (&block != &access.warp->block) block.note_remote_access(access);
   for (size_t at = offset, end = offset + size; at < end;) {
     size_t first = at % kSharedCellBytes;

@@ -6,6 +6,8 @@ namespace {
 // A warp gives way after this many instructions, in case it spins on plain loads.
 constexpr int kSlice = 100'000;
 
+constexpr uint64_t kBankRowBytes = 128;
+
 const char* stream_name(Unit unit) {
   switch (unit) {
     case Unit::kCpAsync:
@@ -110,7 +112,10 @@ void Warp::step() {
   if (!active) return;
   ++launch.report.instructions;
   if (wgmma.awaited < wgmma.issued) check_accumulators();
+  Work& work = launch.report.work;
+  if (instruction->is_special_function) work.special_functions += std::popcount(active);
   instruction->action(*this);
+  work.shared_bytes = (work.shared_bytes + kBankRowBytes - 1) / kBankRowBytes * kBankRowBytes;
   if (!instruction->form.empty()) {
     launch.report.forms.insert(instruction->form);
   } else if (!launch.settings.traced.empty()) {
