@@ -197,6 +197,11 @@ def _branch_never_taken(false: Value, *updated: Value) -> Fragment:
     return asm(f"{{ .reg .pred p; AGAIN: {vote} @p bra.uni AGAIN; }}", false, updated=updated)
 
 
+def opaque_zero(not_negative: Value) -> Int32:
+    """0, though the assembler cannot tell, so it computes nothing from this ahead of time."""
+    return asm("shr.s32 $0, $1, 31;", not_negative, results=[Int32])[0]
+
+
 def lane() -> Int32:
     return cute.arch.lane_idx()
 

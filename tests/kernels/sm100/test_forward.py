@@ -22,6 +22,7 @@ SIMULATED = {"backend": "sm100", "interpret": True}
 F16, E4M3, E5M2 = jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
 D128 = {"dims": (128, 128)}
 BY_TOKEN = {**D128, "dtype": F16, "fp8": E4M3, "scales": ("token", "token")}
+WIDE_DIMS = [(192, 128), (192, 64), (64, 192), (192, 256), (256, 256)]
 CORRECTION_WARPS = range(4, 8)
 
 
@@ -45,9 +46,16 @@ def test_sm103_which_has_no_polynomial(monkeypatch):
     check(forward_call("dense", (300,), (417,), **D128, causal=True))
 
 
-@pytest.mark.parametrize("fields", [D128, BY_TOKEN], ids=["16-bit", "fp8"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        pytest.param(D128, id="16-bit"),
+        pytest.param(BY_TOKEN, id="fp8"),
+        *(pytest.param({"dims": x}, id=str(x), marks=pytest.mark.sweep) for x in WIDE_DIMS),
+    ],
+)
 def test_any_order_of_warps_and_any_number_of_sms_give_the_same_bits(fields):
-    """Work tiles of no, one, two and several blocks follow each other, and some SMs get none."""
+    """Work tiles of no, one, two and several blocks follow each other, short and not."""
     queries, keys = (300, 40, 0, 257, 20, 130, 33), (520, 0, 50, 1, 129, 0, 96)
     call = forward_call("packed", queries, keys, slack=2, **fields)
     check(call)
@@ -66,12 +74,13 @@ def test_the_output_is_rescaled_only_when_the_maximum_has_risen_by_8(rise, resca
     call = forward_call("single", (256,), (640,), **D128, scale=float(np.log(2)))
     q, k = np.zeros_like(call.arrays["q"]), call.arrays["k"].copy()
     q[200, 0, 0], k[:, 0, 0] = 1, rise * (np.arange(640) // 128)
-    with session(trace=["tcgen05.st"]) as report:
+    with session(sm_count=1, trace=["tcgen05.st"]) as report:
         check(call.with_arrays(q=q, k=k))
     stores = [event for event in report.events if event.warp in CORRECTION_WARPS]
     first_column = min((event.column for event in stores), default=None)
-    # Row 200 is in the third warp's lanes of the second tile.
-    assert [x.warp for x in stores if x.column == first_column] == [6] * rescaled_blocks
+    # Each warp first clears the second tile's O. Row 200 is in the third warp's lanes of that tile.
+    warps = sorted(x.warp for x in stores if x.column == first_column)
+    assert warps == sorted([*CORRECTION_WARPS, *[6] * rescaled_blocks])
 
 
 def test_a_softmax_overlaps_the_other_tiles_mmas_even_across_work_tiles():

@@ -39,14 +39,21 @@ class ForwardConfig:
         return TILE_ROWS * self.tiles
 
     @property
+    def is_wide(self) -> bool:
+        """Such heads have small blocks, for each of which reading Q would cost the most."""
+        return max(self.key_width, self.value_width) > 128
+
+    @property
     def warpgroups(self) -> int:
         return 2 + self.tiles + self.fp8
 
     @property
     def registers(self) -> Registers:
         if self.warpgroups == 5:
-            return Registers(40, 48, 168, 56)
-        return Registers(56, 56, 200, 0) if self.keys == 128 else Registers(72, 72, 184, 72)
+            return Registers(88, 48, 144, 56) if self.is_wide else Registers(40, 48, 168, 56)
+        if self.tiles == 1:
+            return Registers(96, 96, 200, 96)
+        return Registers(56, 56, 200, 0) if self.keys == 128 else Registers(80, 64, 184, 0)
 
     @property
     def scale_bytes(self) -> int:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, const_expr
 
+from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import f32x2, ptx, tma, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
@@ -24,10 +25,14 @@ def run(storage: Storage, warp: Value) -> None:
     # Before the first work tile, O holds nothing to normalise.
     for idle_tile in cutlass.range_constexpr(config.tiles):
         receive_factor(storage, idle_tile, row, 0)
+        if const_expr(idle_tile == 1):  # a short work tile's padding comes from it, times 0
+            clear(storage.o(idle_tile).of_warp(warp))
         storage.p_pipeline.full(idle_tile).arrive()
-    parity = Int32(1)
+    work_parity, parity = Int32(0), Int32(1)
     work = work_tiles.next()
     while work.exists:
+        if storage.moves_q(work):
+            move_q(storage, warp, row, work_parity)
         for _ in cutlass.range(storage.key_blocks(work).count - 1, unroll=1):
             for tile in cutlass.range_constexpr(config.tiles):
                 factor = receive_factor(storage, tile, row, parity)
@@ -37,11 +42,38 @@ def run(storage: Storage, warp: Value) -> None:
             parity ^= 1
         for finished_tile in cutlass.range(config.tiles, unroll=1):
             normaliser = receive_factor(storage, finished_tile, row, parity)
-            stage_output(
-                storage, storage.o(finished_tile).of_warp(warp), row, normaliser, out_producer
-            )
+            if finished_tile < tiles_to_store(storage, work):
+                o = storage.o(finished_tile).of_warp(warp)
+                own_row = row + ptx.opaque_zero(finished_tile)
+                stage_output(storage, o, own_row, normaliser, out_producer)
             storage.p_pipeline.full(finished_tile).arrive()
-        work, parity = work_tiles.next(), parity ^ 1
+        work, work_parity, parity = work_tiles.next(), work_parity ^ 1, parity ^ 1
+
+
+@cute.jit
+def move_q(storage: Storage, warp: Value, row: Value, work_parity: Value) -> None:
+    """Copies the first tile's Q to tensor memory. The previous work tile's MMAs are complete."""
+    q, moved = storage.q[0], storage.moved_q.of_warp(warp)
+    storage.q_pipeline.full(0).wait(work_parity)
+    tmem.acquire()
+    for first in cutlass.range(0, moved.columns, _CORRECTION_COLUMNS, unroll=1):
+        addresses = (
+            q.chunk_address(row, (first >> 2) + i) for i in range(_CORRECTION_COLUMNS // 4)
+        )
+        words = [word for address in addresses for word in ptx.load("shared", address, Int32, 4)]
+        moved.column_slice(first, _CORRECTION_COLUMNS).store(words)
+    ptx.fence_shared_for_async()
+    tmem.finish_stores()
+
+
+def tiles_to_store(storage: Storage, work: WorkTile) -> Value:
+    return ptx.where(work.tile.slot_rows > TILE_ROWS, storage.config.tiles, 1)
+
+
+def clear(o: TmemTile) -> None:
+    for first in range(0, o.columns, _CORRECTION_COLUMNS):
+        o.column_slice(first, _CORRECTION_COLUMNS).store([Float32(0.0)] * _CORRECTION_COLUMNS)
+    tmem.finish_stores()
 
 
 def receive_factor(storage: Storage, tile: Value, row: Value, parity: Value) -> Value:
@@ -91,7 +123,8 @@ def store_output(storage: Storage, out: tma.Rows) -> None:
     out_consumer = storage.out_pipeline.consumer()
     work = work_tiles.next()
     while work.exists:
-        for first in cutlass.range(0, config.queries, TILE_ROWS, unroll=1):
+        for tile in cutlass.range(tiles_to_store(storage, work), unroll=1):
+            first = tile * TILE_ROWS
             row, rows = work.tile.row + first, work.tile.slot_rows - first
             for column in cutlass.range(0, config.value_width, storage.out.columns, unroll=1):
                 stage = out_consumer.wait()

@@ -31,6 +31,10 @@ Tensor memory holds each tile's O and P, and one S that the two tiles use in pin
 
 So a softmax has the time of four MMAs. And as P does not overwrite S, nothing depends on the order
 of two MMAs with different accumulators, which the ISA leaves open.
+
+In a work tile of at most 128 queries, the second tile's barriers go on, but without its MMAs and
+its softmax. There, and with wide heads, Q K' would be bound by shared memory, so the correction
+moves the first tile's Q into tensor memory.
 """
 
 from __future__ import annotations

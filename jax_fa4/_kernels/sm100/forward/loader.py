@@ -49,11 +49,17 @@ def run(storage: Storage, arguments: Arguments, key_rows: KeyRows) -> None:
         work, parity = work_tiles.next(), parity ^ 1
 
 
-def load_q(storage: Storage, q: tma.Rows, work: WorkTile, tile: int, parity: Value) -> None:
+@cute.jit
+def load_q(
+    storage: Storage, q: tma.Rows, work: WorkTile, tile: cutlass.Constexpr, parity: Value
+) -> None:
     first, full = tile * TILE_ROWS, storage.q_pipeline.full(tile)
     storage.q_pipeline.empty(tile).wait(parity ^ 1)
-    full.arrive_expecting(storage.q.size)
-    q.load(storage.q[tile], work.tile.row + first, work.tile.rows - first, work.head, full)
+    if storage.is_short(work) & (tile == 1):
+        full.arrive()
+    else:
+        full.arrive_expecting(storage.q.size)
+        q.load(storage.q[tile], work.tile.row + first, work.tile.rows - first, work.head, full)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jax_fa4._kernels.common.score_hook import Corner, ScoreHook
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
+from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm100.forward.block_walk import in_order
 from jax_fa4._kernels.sm100.forward.config import TILE_ROWS
@@ -118,8 +119,12 @@ class SoftmaxWarpgroup:
         while work.exists:
             row, softmax = self.begin_row(work), RowSoftmax.empty()
             blocks = self.storage.key_blocks(work)
-            walk = in_order(blocks)
-            for block in cutlass.range(blocks.count, unroll=1):
+            count, walk = blocks.count, in_order(blocks)
+            if const_expr(config.tiles == 2):
+                if self.storage.is_short(work) & (self.tile == 1):
+                    parity = self.idle(work, normaliser, scale_consumer, parity)
+                    count = Int32(0)
+            for block in cutlass.range(count, unroll=1):
                 scale_stage = scale_consumer.wait() if const_expr(by_key) else None
                 keys = walk.nth(block)
                 scores = self.masked_scores(blocks, row, keys, scale_stage, parity)
@@ -132,6 +137,26 @@ class SoftmaxWarpgroup:
             normaliser = self.end_row(work, softmax)
             work = work_tiles.next()
         self.send_factor(normaliser, parity)
+
+    @cute.jit
+    def idle(
+        self,
+        work: WorkTile,
+        normaliser: Value,
+        scale_consumer: PipelineState,
+        parity: Value,
+    ) -> Value:
+        """Takes a tile without queries through its blocks, and returns `parity` after them."""
+        storage = self.storage
+        for block in cutlass.range(storage.key_blocks(work).count, unroll=1):
+            if const_expr(storage.config.scales_by_key):
+                storage.scale_pipeline.empty(scale_consumer.wait()).arrive()
+            storage.s_pipeline.full(1).wait(parity)
+            storage.s_pipeline.empty(1).arrive()
+            self.send_factor(ptx.where(block == 0, normaliser, 1.0), parity)
+            storage.p_pipeline.full(1).arrive()
+            parity ^= 1
+        return parity
 
     def begin_row(self, work: WorkTile) -> RowContext:
         address = ptx.address_of(self.arguments.intervals, work.index, self.row_in_work_tile)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from cutlass import Int32, Numeric, cute
+from cutlass import Boolean, Int32, Numeric, cute
 
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
 from jax_fa4._kernels.common import fp8_blocks
@@ -20,12 +21,23 @@ from jax_fa4._kernels.sm100.forward.config import SCALE_STAGES, TILE_ROWS, Forwa
 
 WARPS = 4  # in a warpgroup
 SOFTMAX_WARPGROUP = 2  # the first of them
+# The correction moves Q before it passes block 1, whose P V is issued after Q K' of block 2.
+MOVED_Q_BLOCK = 3
 _S_COLUMNS, _P_COLUMNS = 128, 64  # of tensor memory, even for a smaller block
 
 
 def thread_row(warp: Value) -> Value:
     """The row of a tile or block that this thread of a warpgroup holds."""
     return (warp & (WARPS - 1)) * 32 + ptx.lane()
+
+
+class _TmemRegions(NamedTuple):
+    """P and O are the first tile's, and the second's follow them."""
+
+    s: TmemTile
+    p: TmemTile
+    o: TmemTile
+    q: TmemTile
 
 
 @dataclass(frozen=True)
@@ -124,19 +136,39 @@ class Storage:
     def key_blocks(self, work: WorkTile) -> KeyBlocks:
         return self.order.blocks(*work, self.config.keys)
 
+    def is_short(self, work: WorkTile) -> Value:
+        """Whether the second tile has no queries. Its roles then only pass its barriers on."""
+        return work.tile.rows <= TILE_ROWS if self.config.tiles == 2 else Boolean(False)
+
+    def moves_q(self, work: WorkTile) -> Value:
+        """Whether its blocks from `MOVED_Q_BLOCK` on read the first tile's Q from tensor memory."""
+        is_long = self.key_blocks(work).count > MOVED_Q_BLOCK
+        return is_long if self.config.is_wide else is_long & self.is_short(work)
+
+    @property
+    def moved_q(self) -> TmemTile:
+        return self._tmem_regions().q.column_slice(0, self.config.key_width // 2)
+
     @property
     def s(self) -> TmemTile:
-        return self._tmem_regions()[0].column_slice(0, self.config.keys)
+        return self._tmem_regions().s.column_slice(0, self.config.keys)
 
     def p(self, tile: Value) -> TmemTile:
-        return self._tmem_regions()[1].column_slice(tile * _P_COLUMNS, self.config.keys // 2)
+        return self._tmem_regions().p[tile].column_slice(0, self.config.keys // 2)
 
     def o(self, tile: Value) -> TmemTile:
-        return self._tmem_regions()[2].column_slice(0, self.config.value_width)[tile]
+        return self._tmem_regions().o[tile]
 
-    def _tmem_regions(self) -> list[TmemTile]:
-        tiles, width = self.config.tiles, self.config.value_width
-        return tmem.lay_out(_S_COLUMNS, 2 * _P_COLUMNS, tiles * width, start=self.tmem_start)
+    def _tmem_regions(self) -> _TmemRegions:
+        config, start = self.config, self.tmem_start
+        outputs, keys = config.tiles * [config.value_width], config.keys
+        if config.is_wide:
+            widths = *outputs, keys, config.key_width // 2, *config.tiles * [keys // 2]
+            regions = tmem.lay_out(*widths, start=start)
+            s, q, p, *_ = regions[config.tiles :]
+            return _TmemRegions(s, p, regions[0], q)
+        s, p, second_p, o, _ = tmem.lay_out(_S_COLUMNS, *2 * [_P_COLUMNS], *outputs, start=start)
+        return _TmemRegions(s, p, o, q=second_p)
 
     def factor_address(self, tile: Value, row: Value) -> Value:
         return self.row_factors + 4 * (tile * TILE_ROWS + row)
