@@ -74,4 +74,4 @@ class KernelBackend(Backend):
     def backward(self, batch: Batch, target: Target) -> Operands:
         batch = split_at_documents(batch)
         tiling = self.backward_tiling(batch)
-        return backward.run(f"{self.name}.backward", tiling, self.tuning, target, batch)
+        return backward.run(f"{self.name}.{tiling.kernel}", tiling, self.tuning, target, batch)

@@ -5,23 +5,27 @@ from __future__ import annotations
 import functools
 import logging
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
-from jax_fa4._kernels.sm100.backward.config import TILE, BackwardConfig
+from jax_fa4._kernels.sm100.backward.config import TILE, WIDEST, BackwardConfig
 from jax_fa4._kernels.sm100.forward.config import ForwardConfig
+from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, PairConfig
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.tables import most_tiles
 from jax_fa4._runtime import toolkit
+
+_LEAST_KEYS_FOR_PAIRS = 512  # in the mean sequence. There the two bounds meet, under a causal mask
 
 
 class Sm100(KernelBackend):
     name = "sm100"
     runs_on = "Blackwell"
     architectures = ("sm_100a", "sm_103a")
-    widest_forward, widest_backward = 256, 128
+    widest_forward = widest_backward = 256
     # A B200's SMs. The rest is not measured: it suits an L2 of half the size, so it errs low.
     tuning = Tuning(
         sms=148,
@@ -42,10 +46,42 @@ class Sm100(KernelBackend):
         return ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
+        if _takes_pairs(batch):
+            return _pair_tiling(batch)
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
         (rows, heads, _), floats = batch.q.shape, TILE * config.width
         dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
         return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
+
+
+def _takes_pairs(batch: Batch) -> bool:
+    """Whether the backward runs in CTA pairs.
+
+    At head dim 128 they spare shared memory, but a work tile has twice the keys. That wastes more
+    than it gains on short runs of keys, and on a block list.
+    """
+    dims, asked = (batch.q.shape[2], batch.v.shape[2]), cta_pairs.setting()
+    if not cta_pairs.is_a_choice(*dims):
+        return max(dims) > WIDEST
+    if asked is not None:
+        return asked
+    sees_from_start = batch.window[0] is None and batch.key_start is None and not batch.lists_blocks
+    return sees_from_start and batch.k.shape[0] >= _LEAST_KEYS_FOR_PAIRS * batch.keys.count
+
+
+def _pair_tiling(batch: Batch) -> backward.Tiling:
+    """Each CTA of a pair sums its own half of a block's rows."""
+    config, (rows, heads, _) = PairConfig.choose(batch.q.shape[2], batch.v.shape[2]), batch.q.shape
+    return backward.Tiling(
+        config,
+        TILE,
+        CTAS * config.keys,
+        dq_accum=(most_tiles(batch.queries, rows, TILE), heads, CTAS, ROWS * config.key_width),
+        dkv_blocks=(2 * CTAS, config.keys * max(config.key_width, config.value_width)),
+        scalars={},
+        kernel="pair_backward",
+        ctas=CTAS,
+    )
 
 
 @functools.cache

@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import fnmatch
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 from absl import flags
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.choice import default_backend, requested_backend
 from jax_fa4._backends.registry import NAMES
-from jax_fa4._cli import UsageError, precompile
+from jax_fa4._cli import UsageError, both_ways, precompile
+from jax_fa4._cli.both_ways import Trial
 from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases, supported_calls
 from jax_fa4._runtime import dirty_outputs
 
@@ -28,6 +30,7 @@ flags.DEFINE_enum_class(
     flag_values=FLAGS,
 )
 flags.DEFINE_list("cases", None, "Names or shell patterns, of any tier.", flag_values=FLAGS)
+flags.DEFINE_bool("both_ways", None, both_ways.FLAG_HELP, flag_values=FLAGS)
 flags.DEFINE_bool("compile_only", False, precompile.FLAG_HELP, flag_values=FLAGS)
 
 
@@ -37,22 +40,35 @@ def run() -> int:
     except ValueError as error:
         raise UsageError(error) from error
     cases = chosen_cases(FLAGS.cases, _tier())
+    settings = both_ways.settings(FLAGS.both_ways, backend)
     if FLAGS.compile_only:
-        calls = (call for case in cases for call in supported_calls(case, backend)[0])
-        return precompile.fill_cache((program(call, backend), (call.arrays,)) for call in calls)
+        calls = [call for case in cases for call in supported_calls(case, backend)[0]]
+        programs = [(program(call, backend), (call.arrays,)) for call in calls]
+        return precompile.fill_cache(programs, settings)
     if backend == "auto":  # which would take `xla` for what the kernels lack, and pass
         backend = default_backend()
     place = "the simulator" if FLAGS.interpret else jax.local_devices()[0].device_kind
     print(f"Backend {backend} on {place}", flush=True)
     started, counts = time.monotonic(), collections.Counter[str]()
     with dirty_outputs():
-        for case, verdict in run_cases(cases, backend, FLAGS.interpret):
+        for trial, verdict in _run_trials(cases, backend, settings):
             counts[outcome(verdict)] += 1
             reasons = verdict.faults or filter(None, [verdict.skipped])
-            print(_line(case, verdict), *reasons, sep="\n        ", flush=True)
-    summary = f"{counts['ok']} of {len(cases)} cases passed in {time.monotonic() - started:.0f} s"
+            print(_line(trial, verdict), *reasons, sep="\n        ", flush=True)
+    seconds = time.monotonic() - started
+    summary = f"{counts['ok']} of {counts.total()} cases passed in {seconds:.0f} s"
     print(f"{summary}; {counts['skipped']} skipped" if counts["skipped"] else summary)
     return 1 if counts["FAILED"] else 0
+
+
+def _run_trials(
+    cases: Sequence[Case], backend: str, settings: Sequence[bool | None]
+) -> Iterator[tuple[Trial, Verdict]]:
+    for pairs in settings:
+        wanted = [case for case in cases if not Trial(case.name, pairs).is_redundant()]
+        with cta_pairs.forced(pairs):
+            for case, verdict in run_cases(wanted, backend, FLAGS.interpret):
+                yield Trial(case.name, pairs), verdict
 
 
 def _tier() -> Tier:
@@ -78,8 +94,8 @@ def outcome(verdict: Verdict) -> str:
     return "FAILED" if verdict.faults else "skipped" if verdict.skipped else "ok"
 
 
-def _line(case: Case, verdict: Verdict) -> str:
-    line = f"{outcome(verdict):8}{case.name:36}"
+def _line(trial: Trial, verdict: Verdict) -> str:
+    line = f"{outcome(verdict):8}{trial.name:36}"
     if not verdict.shares:
         return line.rstrip()
     worst = max(verdict.shares, key=verdict.shares.__getitem__)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.choice import local_architecture
 from jax_fa4._backends.registry import ARCHITECTURES
 from jax_fa4._cli import UsageError
@@ -20,12 +21,17 @@ FLAG_HELP = (
 )
 
 
-def fill_cache(programs: Iterable[tuple[Callable[..., Any], tuple[Any, ...]]]) -> int:
+def fill_cache(
+    programs: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]],
+    pair_settings: Sequence[bool | None],
+) -> int:
     """Lowers each `(function, arguments)` for one GPU, which compiles its kernels."""
     if not (os.environ.get("JAX_FA4_ARCH") or local_architecture()):
         raise UsageError(f"set JAX_FA4_ARCH to one of {', '.join(ARCHITECTURES)}")
-    for function, arguments in programs:
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    for pairs in pair_settings:
+        with cta_pairs.forced(pairs):
+            for function, arguments in programs:
+                jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     status, directory = 0, cache.cache_directory()
     for kernel in cache.loaded_kernels():
         if (path := cache.entry_path(directory, kernel.symbol, kernel.cuda_major)).is_file():

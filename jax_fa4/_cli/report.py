@@ -19,9 +19,10 @@ from absl import flags
 
 from jax_fa4._backends.choice import requested_backend
 from jax_fa4._backends.registry import NAMES
-from jax_fa4._cli import UsageError
+from jax_fa4._cli import UsageError, both_ways, results_file
+from jax_fa4._cli.both_ways import Trial
 from jax_fa4._cli.check import chosen_cases
-from jax_fa4._cli.watchdog import Watchdog
+from jax_fa4._cli.watchdog import REDUNDANT, Watchdog
 from jax_fa4._conformance import Tier
 
 FLAGS = flags.FlagValues()
@@ -34,6 +35,7 @@ flags.DEFINE_enum("backend", "auto", NAMES, "For the checks, as in `check`.", fl
 flags.DEFINE_bool("interpret", False, "As in `check`.", flag_values=FLAGS)
 flags.DEFINE_enum_class("tier", None, Tier, "As in `check`; `rare` by default.", flag_values=FLAGS)
 flags.DEFINE_list("cases", None, "As in `check`.", flag_values=FLAGS)
+flags.DEFINE_bool("both_ways", None, "As in `check`.", flag_values=FLAGS)
 flags.DEFINE_bool("bench", True, "Run the benchmark, unless a kernel hung.", flag_values=FLAGS)
 flags.DEFINE_string("bench_flags", "", "Flags for `bench`, in one string.", flag_values=FLAGS)
 
@@ -48,6 +50,8 @@ def run() -> int:
         raise UsageError(error) from error
     default_tier = Tier.GPU if FLAGS.cases else Tier.RARE
     cases = chosen_cases(FLAGS.cases, default_tier if FLAGS.tier is None else FLAGS.tier)
+    settings = both_ways.settings(FLAGS.both_ways, backend)
+    trials = [Trial(case.name, pairs) for pairs in settings for case in cases]
     given = (flag.serialize() for flag in map(FLAGS.__getitem__, FLAGS) if flag.present)
     report: dict[str, Any] = {
         "command": shlex.join(["python", "-m", "jax_fa4", "report", *given]),
@@ -55,11 +59,11 @@ def run() -> int:
         "finished": False,
         "machine": {},
         "checks": [],
-        "not_checked": [case.name for case in cases],
+        "not_checked": [trial.name for trial in trials],
         "bench": None,
     }
     _write(report)
-    counts = _check(backend, report)
+    counts = _check(trials, backend, report)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()), flush=True)
     failed = counts["FAILED"] + counts["HUNG"] > 0
     if FLAGS.bench and not counts["HUNG"]:
@@ -71,17 +75,21 @@ def run() -> int:
     return int(failed)
 
 
-def _check(backend: str, report: dict[str, Any]) -> collections.Counter[str]:
+def _check(
+    trials: Sequence[Trial], backend: str, report: dict[str, Any]
+) -> collections.Counter[str]:
     watchdog = Watchdog(backend, FLAGS.interpret, FLAGS.kernel_timeout)
     counts = collections.Counter[str]()
-    with contextlib.closing(watchdog.run(report["not_checked"])) as results:
+    with contextlib.closing(watchdog.run(trials)) as results:
         for result in results:
             report["machine"] = watchdog.machine
             if backend == "auto" and watchdog.machine.get("backend") == "xla":
                 _write(report)
                 raise UsageError(_NO_GPU)
-            counts[result.outcome] += 1
             report["not_checked"].remove(result.case)
+            if result.outcome == REDUNDANT:
+                continue
+            counts[result.outcome] += 1
             report["checks"].append(dataclasses.asdict(result))
             _write(report)
             print(f"{result.outcome:8}{result.case}", *result.reasons, sep="\n        ", flush=True)
@@ -101,9 +109,4 @@ def _bench(bench_flags: Sequence[str]) -> dict[str, Any]:
 
 def _write(report: dict[str, Any]) -> None:
     """After every step, as a hang may take the machine with it."""
-    partial = Path(f"{FLAGS.output}.partial")
-    try:
-        partial.write_text(json.dumps(report, indent=1) + "\n")
-        partial.replace(FLAGS.output)
-    except OSError as error:
-        raise UsageError(f"cannot write --output={FLAGS.output}: {error.strerror}") from error
+    results_file.rewrite("output", FLAGS.output, report)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -17,12 +18,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TextIO
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.choice import default_backend
+from jax_fa4._cli.both_ways import Trial
 from jax_fa4._cli.check import outcome
 from jax_fa4._cli.info import describe_machine
 from jax_fa4._conformance import CASES, run_case
 from jax_fa4._runtime import dirty_outputs
 
+REDUNDANT = "redundant"
 _POLL_SECONDS = 0.02
 _CASE_SECONDS = 1800  # for all else that a case does, which is mostly compiling
 _EXIT_SECONDS = 30
@@ -31,7 +35,7 @@ _EXIT_SECONDS = 30
 @dataclasses.dataclass(frozen=True)
 class Result:
     case: str
-    outcome: str  # "ok", "skipped" or "FAILED", as in `check`; or "HUNG"
+    outcome: str  # "ok", "skipped" or "FAILED", as in `check`; "HUNG"; or REDUNDANT
     reasons: Sequence[str] = ()
     shares: dict[str, float] = dataclasses.field(default_factory=dict)  # of each tolerance
     kernels: Sequence[str] = ()  # that it launched
@@ -43,14 +47,14 @@ class Watchdog:
         self._options = backend, interpret
         self._kernel_seconds = kernel_seconds
 
-    def run(self, cases: Sequence[str]) -> Generator[Result, None, None]:
-        """Yields a result for each case, in order."""
-        left = list(cases)
+    def run(self, trials: Sequence[Trial]) -> Generator[Result, None, None]:
+        """Yields a result for each trial, in order."""
+        left = list(trials)
         while left:
             with _started(left, *self._options) as (process, pipe, log):
                 is_usable = True
                 while left and is_usable:
-                    result, is_usable = self._await(left.pop(0), process, pipe, _Launches(log))
+                    result, is_usable = self._await(left.pop(0).name, process, pipe, _Launches(log))
                     yield result
 
     def _await(
@@ -109,12 +113,14 @@ class _Launches:
 
 @contextlib.contextmanager
 def _started(
-    cases: Sequence[str], backend: str, interpret: bool
+    trials: Sequence[Trial], backend: str, interpret: bool
 ) -> Iterator[tuple[Any, Connection, TextIO]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     with tempfile.TemporaryDirectory() as folder, Path(folder, "launches").open("w+") as log:
-        process = context.Process(target=_serve, args=(cases, backend, interpret, log.name, theirs))
+        process = context.Process(
+            target=_serve, args=(trials, backend, interpret, log.name, theirs)
+        )
         process.start()
         theirs.close()
         try:
@@ -124,7 +130,9 @@ def _started(
             process.join(_EXIT_SECONDS)  # a driver can hold a killed process for good
 
 
-def _serve(cases: Sequence[str], backend: str, interpret: bool, log: str, pipe: Connection) -> None:
+def _serve(
+    trials: Sequence[Trial], backend: str, interpret: bool, log: str, pipe: Connection
+) -> None:
     """The other process. It waits for its turn before each case, so that the log has one case's."""
     os.environ["JAX_FA4_LAUNCH_LOG"] = log
     # A command buffer would replay its kernels without the handler, and so without the log.
@@ -132,14 +140,21 @@ def _serve(cases: Sequence[str], backend: str, interpret: bool, log: str, pipe: 
     if backend == "auto":  # which would take `xla` for what the kernels lack, and pass
         backend = default_backend()
     pipe.send(("machine", {**describe_machine(), "backend": backend}))
-    for name in cases:
-        pipe.recv()
-        try:
-            with dirty_outputs():
-                verdict = run_case(CASES[name], backend, interpret)
-        except Exception as error:
-            pipe.send(("error", ("FAILED", f"{type(error).__name__}: {error}")))
-        else:
-            reasons = verdict.faults or list(filter(None, [verdict.skipped]))
-            shares = {result: float(share) for result, share in verdict.shares.items()}
-            pipe.send(("verdict", (outcome(verdict), reasons, shares)))
+    for pairs, group in itertools.groupby(trials, lambda trial: trial.pairs):
+        with cta_pairs.forced(pairs):
+            for trial in group:
+                pipe.recv()
+                pipe.send(_attempt(trial, backend, interpret))
+
+
+def _attempt(trial: Trial, backend: str, interpret: bool) -> tuple[str, tuple[Any, ...]]:
+    try:
+        if trial.is_redundant():
+            return "verdict", (REDUNDANT, [])
+        with dirty_outputs():
+            verdict = run_case(CASES[trial.case], backend, interpret)
+    except Exception as error:
+        return "error", ("FAILED", f"{type(error).__name__}: {error}")
+    reasons = verdict.faults or list(filter(None, [verdict.skipped]))
+    shares = {result: float(share) for result, share in verdict.shares.items()}
+    return "verdict", (outcome(verdict), reasons, shares)

@@ -22,9 +22,8 @@ from jax_fa4._kernels.common.softmax import LOG2_E
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-_THREADS = 128
 _ROW_LANES = 8  # each reads 8 columns at a time
-_ROWS_AT_ONCE = _THREADS // _ROW_LANES
+_LARGE_TILE = 128 * 192  # elements, which the registers of 128 threads cannot hold twice
 
 
 class Arrays(NamedTuple):
@@ -55,7 +54,7 @@ def launch(
     arrays = Arrays(counters=(counter, dq_semaphores, dkv_semaphores), **others)
     tiles, heads = arrays.statistics.shape[:2]
     backward_preprocess(arrays, tile_rows, value_width, has_mods).launch(
-        grid=(tiles * heads, 1, 1), block=(_THREADS, 1, 1), stream=stream
+        grid=(tiles * heads, 1, 1), block=(_threads(tile_rows, value_width), 1, 1), stream=stream
     )
 
 
@@ -70,7 +69,9 @@ def backward_preprocess(
     index, head = cta // heads, cta % heads
     tile = read_query_tile(arrays.query_table, index, head)
 
-    rows = _rows_of(thread, tile_rows)
+    threads = _threads(tile_rows, value_width)
+    rows_at_once = threads // _ROW_LANES
+    rows = _rows_of(thread, tile_rows, rows_at_once)
     loaded = _load_rows(arrays, tile, head, rows, value_width)
     dtype = arrays.out.element_type
     deltas = [_row_dot(out, dout, dtype) for out, dout in loaded]
@@ -79,7 +80,7 @@ def backward_preprocess(
     # Eight lanes work on the same rows, and each has all their sums. The nth writes the nth row.
     row_lane = thread % _ROW_LANES
     if row_lane < len(rows):
-        row, delta = thread // _ROW_LANES + row_lane * _ROWS_AT_ONCE, _pick(deltas, row_lane)
+        row, delta = thread // _ROW_LANES + row_lane * rows_at_once, _pick(deltas, row_lane)
         lse_log2 = Float32(math.inf)
         has_keys = arrays.intervals[index, row, 1] > 0  # the end of the row's keys
         if const_expr(has_mods):  # they may have masked all of those
@@ -100,7 +101,7 @@ def backward_preprocess(
             arrays.dout_squares[index, head, row] = _pick(squares, row_lane)
 
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
-    for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, _ROWS_AT_ONCE):
+    for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, rows_at_once):
         for column in range(8 * row_lane, arrays.dq.shape[2], 8 * _ROW_LANES):
             ptx.store(
                 "global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4
@@ -109,13 +110,17 @@ def backward_preprocess(
     for counters in arrays.counters:
         size = cute.size(counters)
         per_cta = (size + ctas - 1) // ctas
-        for word in range(cta * per_cta + thread, min(cta * per_cta + per_cta, size), _THREADS):
+        for word in range(cta * per_cta + thread, min(cta * per_cta + per_cta, size), threads):
             ptx.store("global", ptx.address_of(counters) + 4 * Int64(word), [0])
 
 
-def _rows_of(thread: Value, tile_rows: int) -> list[Value]:
-    assert tile_rows % _ROWS_AT_ONCE == 0 and tile_rows <= _THREADS
-    return [first + thread // _ROW_LANES for first in range(0, tile_rows, _ROWS_AT_ONCE)]
+def _threads(tile_rows: int, value_width: int) -> int:
+    return 256 if tile_rows * value_width >= _LARGE_TILE else 128
+
+
+def _rows_of(thread: Value, tile_rows: int, rows_at_once: int) -> list[Value]:
+    assert tile_rows % rows_at_once == 0 and tile_rows <= rows_at_once * _ROW_LANES
+    return [first + thread // _ROW_LANES for first in range(0, tile_rows, rows_at_once)]
 
 
 def _load_rows(

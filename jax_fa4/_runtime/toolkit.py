@@ -13,6 +13,7 @@ import jax
 DSL_VERSION = "4.9"  # the minor version that pyproject.toml pins
 CUDA_MAJORS = (13, 12)
 INSTALL_HINT = "install jax-fa4[cuda13] or jax-fa4[cuda12]"
+_COMPUTE_CAPABILITY_ATTRIBUTES = 75, 76  # the driver's numbers for its major and minor
 
 
 @functools.cache
@@ -24,6 +25,18 @@ def driver_version() -> tuple[int, int] | None:
     except OSError:
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def driver_architecture() -> str | None:
+    """That of the first visible NVIDIA GPU, for a process that must leave the GPU to others."""
+    if driver_version() is None:
+        return None
+    driver, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    failed = driver.cuInit(0) or any(
+        driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, 0)
+        for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY_ATTRIBUTES, strict=True)
+    )
+    return None if failed else f"sm_{major.value}{minor.value}a"
 
 
 def gpu_architecture() -> str | None:

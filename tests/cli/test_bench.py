@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._cli import UsageError
 from jax_fa4._cli.bench import (
     arrays,
@@ -68,6 +69,25 @@ def test_work_counts_visible_scores():
     assert scores("sinks-and-window") == 2 * sum(min(n + 1, 2048 + 4) for n in range(12288))
     assert LISTED["d128-1k"].flops("step") == 3.5 * LISTED["d128-1k"].flops("forward")
     assert LISTED["decode-b64-8k"].cache_bytes() == 2 * LISTED["decode-b64-8k-fp8"].cache_bytes()
+
+
+def test_both_ways_adds_a_step_without_pairs_and_one_with_them_at_head_dim_128():
+    listed = workloads.load(workloads.DEFAULT_FILE, both_ways=True)
+    added = [workload for workload in listed if workload.name not in LISTED]
+    assert {(w.dim, w.passes, w.group) for w in added} == {(128, ("step",), "cta-pairs")}
+    settings = {w.name: w.cta_pairs for w in added if w.baseline.name == "d128-1k"}
+    assert settings == {"d128-1k-one-cta": False, "d128-1k-pairs": True}
+
+
+def test_a_variation_of_pairs_compiles_under_its_setting(monkeypatch):
+    listed = workloads.load(workloads.DEFAULT_FILE, both_ways=True)
+    chosen, seen = workloads.select(listed, ["d128-1k-one-cta", "d128-1k-pairs"]), []
+    monkeypatch.setattr(
+        contenders, "forms", lambda *_: {"": lambda: seen.append(cta_pairs.setting())}
+    )
+    monkeypatch.setattr(worker, "Oracle", mock.Mock())
+    worker._Family([Cell(w, "step", contenders.OURS) for w in chosen], mock.Mock())
+    assert seen == [None, False, True] and cta_pairs.setting() is None
 
 
 def test_a_variation_brings_its_baselines():

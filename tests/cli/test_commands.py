@@ -6,9 +6,11 @@ from pathlib import Path
 import jax
 import pytest
 
+from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._cli import main
 from jax_fa4._conformance import CASES
 from jax_fa4._runtime import cache, toolkit
+from jax_fa4._simulator import session
 from tests.runtime.axpy_call import finish, start_python
 
 
@@ -34,12 +36,28 @@ def test_check_passes_right_results_and_fails_wrong_ones(capsys, monkeypatch):
     assert "FAILED  wrong" in output and "1 of 2 cases passed" in output
 
 
-@pytest.mark.verify
-def test_check_reports_gradients_that_a_backend_lacks_as_skipped(capsys):
-    assert main(["check", "--backend=sm100", "--interpret", "--cases=dense-d256-window"]) == 0
+def test_check_reports_gradients_that_a_backend_lacks_as_skipped(capsys, monkeypatch):
+    monkeypatch.setattr(type(BACKENDS["sm100"]), "widest_backward", 32)
+    assert main(["check", "--backend=sm100", "--interpret", "--cases=dense-d64"]) == 0
     output = capsys.readouterr().out
-    assert "skipped dense-d256-window" in output and "the sm100 backward takes up to 128" in output
+    assert "skipped dense-d64" in output and "the sm100 backward takes up to 32" in output
     assert "0 of 1 cases passed" in output and "1 skipped" in output
+
+
+@pytest.mark.verify
+def test_on_a_blackwell_gpu_check_runs_both_ways_where_they_differ(capsys, monkeypatch):
+    monkeypatch.setattr(toolkit, "driver_architecture", lambda: "sm_100a")
+    cases = "--cases=dense-d64,packed-d128-causal-lse"
+    with session() as report:
+        assert main(["check", "--backend=sm100", "--interpret", cases]) == 0
+    assert [launch.cluster[0] for launch in report.launches] == [1] * 8 + [2]
+    output = capsys.readouterr().out
+    assert "ok      packed-d128-causal-lse in pairs" in output and "3 of 3 cases passed" in output
+
+
+@pytest.mark.gpu
+def test_the_driver_and_jax_agree_on_the_architecture():
+    assert toolkit.driver_architecture() == toolkit.gpu_architecture()
 
 
 @pytest.mark.parametrize(
@@ -61,6 +79,7 @@ def test_compile_only_fills_the_cache_and_names_the_entries(command):
         (["info", "now"], "unexpected argument 'now'"),
         (["check", "--cases=nothing"], "no case matches 'nothing'"),
         (["check", "--backend=xla", "--interpret"], "names none"),
+        (["check", "--backend=sm90", "--both_ways"], "sm90 has no CTA pairs"),
         (["bench", "--workloads=d128"], "no workload matches 'd128'"),
         (["bench", "--peers=torch"], "--peers has 'torch'"),
         (["bench", "--workloads=decode", "--passes=step"], "none of the chosen workloads"),

@@ -43,6 +43,18 @@ def test_the_file_has_the_machine_the_checks_and_the_benchmark(tmp_path):
     )
 
 
+@pytest.mark.sweep
+def test_both_ways_repeats_only_the_cases_that_pairs_change(tmp_path):
+    cases = "--cases=dense-d64,packed-d128-causal-lse"
+    status, found = report(tmp_path, *SIMULATED, cases, "--both_ways", "--nobench")
+    assert status == 0 and not found["not_checked"]
+    assert {x["case"]: "pair_backward" in x["kernels"][-1] for x in found["checks"]} == {
+        "dense-d64": False,
+        "packed-d128-causal-lse": False,
+        "packed-d128-causal-lse in pairs": True,
+    }
+
+
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
     assert_complete(*report(tmp_path, "--cases=dense-d64", tiny_bench(tmp_path)), default_backend())

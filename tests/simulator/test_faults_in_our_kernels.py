@@ -45,6 +45,19 @@ BACKWARD_FAULTS = {
         "without .read",
     ),
 }
+PAIR_FAULTS = {
+    "no remote arrive": (
+        r"mbarrier\.arrive\.shared::cluster[^;]*;",
+        "fence.acq_rel.cta;",
+        "deadlock",
+    ),
+    "no last cluster barrier": (
+        r"(?s)tcgen05\.alloc.*",
+        lambda match: re.sub(r"barrier\.cluster\.\w+\.aligned;", "", match[0]),
+        "tensor memory|exit",
+    ),
+    "dropped release": BACKWARD_FAULTS["dropped release"],
+}
 SPLIT_KV_FAULTS = {
     "all splits in one place": (
         r"mov\.u32\s+(%\w+), %ctaid\.y;",
@@ -96,6 +109,17 @@ def test_a_fault_in_the_dq_semaphores_is_reported(backend, fault, monkeypatch):
     q = np.random.default_rng(0).normal(size=(1, 300, 1, 64)).astype(jnp.bfloat16)
     step = jax.grad(lambda q: jax_fa4.attention(q, q, q, backend=backend, interpret=True).sum())
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"race on .*{finding}"):
+        jax.device_get(jax.jit(step)(q))
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("fault", PAIR_FAULTS)
+def test_a_fault_in_the_pair_backward_is_reported(fault, monkeypatch):
+    pattern, replacement, finding = PAIR_FAULTS[fault]
+    plant(monkeypatch, "sm100.pair_backward", pattern, replacement)
+    q = np.random.default_rng(0).normal(size=(1, 520, 1, 128)).astype(jnp.bfloat16)
+    step = jax.grad(lambda q: jax_fa4.attention(q, q, q, backend="sm100", interpret=True).sum())
+    with _simulator.session(sm_count=6), pytest.raises(jax.errors.JaxRuntimeError, match=finding):
         jax.device_get(jax.jit(step)(q))
 
 

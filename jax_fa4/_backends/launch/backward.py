@@ -36,11 +36,16 @@ class Tiling(NamedTuple):
     dkv_blocks: tuple[int, int]  # of one tile and head: blocks with a semaphore each, their floats
     scalars: dict[str, int]  # that only this architecture's kernel takes
     has_fragments: bool = False  # whether the scores are wgmma fragments
+    kernel: str = "backward"
+    ctas: int = 1  # that share a work tile. Each has its own dQ semaphores
 
 
 def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
     heads_per_work_tile = _heads_per_work_tile(batch, tiling.keys, tuning)
-    plan = plan_backward(batch, tuning, tiling.queries, tiling.keys, heads_per_work_tile)
+    # A pair draws no tickets, so its block lists need the fixed order of a deterministic run.
+    is_in_order = batch.deterministic or (tiling.ctas > 1 and batch.lists_blocks)
+    planned = dataclasses.replace(batch, deterministic=is_in_order)
+    plan = plan_backward(planned, tuning, tiling.queries, tiling.keys, heads_per_work_tile)
     # A block with one contributor goes straight to its result, and needs no accumulator.
     dq_accum = dkv_accum = _UNUSED
     if (batch.keys.size or batch.k.shape[0]) > tiling.keys:
@@ -49,7 +54,7 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
         dkv_accum = (len(plan.keys), batch.k.shape[1], *tiling.dkv_blocks)
 
     k, v, kv_factors = _widened(batch)
-    prepared = _preprocess(batch, plan.queries, dkv_accum[:3], target)
+    prepared = _preprocess(batch, plan.queries, dkv_accum[:3], tiling, target)
     statistics, ds_scales = prepared.pop("statistics"), None
     if "dout_squares" in prepared:
         sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
@@ -99,7 +104,7 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
 
 
 def _preprocess(
-    batch: Batch, plan: QueryPlan, dkv_semaphores: tuple[int, ...], target: Target
+    batch: Batch, plan: QueryPlan, dkv_semaphores: tuple[int, ...], tiling: Tiling, target: Target
 ) -> Operands:
     """A call of its own, so that XLA can free `out` and `lse` before the gradients exist."""
     (tiles, tile_rows, _), heads = plan.intervals.shape, batch.q.shape[1]
@@ -123,7 +128,9 @@ def _preprocess(
             "dout_squares": squares if batch.q.dtype == jnp.float16 else None,
             "dq": jax.ShapeDtypeStruct(batch.q.shape, batch.q.dtype),
             "counter": jax.ShapeDtypeStruct((1,), jnp.int32),
-            "dq_semaphores": jax.ShapeDtypeStruct((counters * tiles, heads), jnp.int32),
+            "dq_semaphores": jax.ShapeDtypeStruct(
+                (counters * tiles, heads * tiling.ctas), jnp.int32
+            ),
             "dkv_semaphores": jax.ShapeDtypeStruct(dkv_semaphores, jnp.int32),
         },
     )

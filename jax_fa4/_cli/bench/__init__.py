@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import json
 import os
 import shlex
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 
 from absl import flags
 
-from jax_fa4._cli import UsageError, precompile
+from jax_fa4._cli import UsageError, both_ways, precompile, results_file
 from jax_fa4._cli.bench import arrays, contenders, costs, report, schedule, worker, workloads
 from jax_fa4._cli.bench.worker import Cell
 from jax_fa4._runtime import toolkit
@@ -25,7 +24,7 @@ flags.DEFINE_list(
     "workloads",
     "*",
     "Names, shell patterns or groups: dense, packed, segments, window, deterministic, long, "
-    "decode, prefill, features, block-mask. A variation brings its baseline along.",
+    "decode, prefill, features, block-mask, cta-pairs. A variation brings its baseline along.",
     flag_values=FLAGS,
 )
 flags.DEFINE_list(
@@ -60,19 +59,22 @@ flags.DEFINE_integer(
     flag_values=FLAGS,
 )
 flags.DEFINE_float("timeout", 30, "Seconds after which a call has hung.", 1, flag_values=FLAGS)
+flags.DEFINE_bool("both_ways", None, both_ways.FLAG_HELP, flag_values=FLAGS)
 flags.DEFINE_bool("compile_only", False, precompile.FLAG_HELP, flag_values=FLAGS)
 
 
 def run() -> int:
-    cells = list(_chosen_cells())
+    pair_settings = both_ways.settings(FLAGS.both_ways)
+    cells = list(_chosen_cells(has_both_ways=len(pair_settings) > 1))
     if not cells:
         raise UsageError("none of the chosen workloads has one of the chosen passes")
     if FLAGS.compile_only:
-        return precompile.fill_cache(
+        programs = [
             (contenders.our_program(c.workload, c.timed_pass), (shapes,))
             for c in cells
             if c.contender == contenders.OURS and (shapes := arrays.input_shapes(c.workload))
-        )
+        ]
+        return precompile.fill_cache(programs, pair_settings)
     if toolkit.driver_version() is None and FLAGS.file is None:
         raise UsageError("these workloads need a GPU; give smaller ones with --file")
     started = time.monotonic()
@@ -96,7 +98,7 @@ def run() -> int:
     return 0 if all("ms" in figures for figures in ours) and not failed else 1
 
 
-def _chosen_cells() -> Iterator[Cell]:
+def _chosen_cells(has_both_ways: bool) -> Iterator[Cell]:
     peers = FLAGS.peers
     if peers is None:
         peers = list(filter(contenders.is_installed, workloads.PEERS))
@@ -106,7 +108,7 @@ def _chosen_cells() -> Iterator[Cell]:
     ):
         if unknown := [value for value in given if value not in known]:
             raise UsageError(f"--{flag} has {unknown[0]!r}; it takes {', '.join(known)}")
-    listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE))
+    listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE), has_both_ways)
     for workload in workloads.select(listed, FLAGS.workloads):
         names = [contenders.OURS, *(peer for peer in workload.peers if peer in peers)]
         for timed_pass in workload.passes:
@@ -127,9 +129,4 @@ def _write_json(measured: schedule.Run, once: Mapping[str, float | str]) -> None
         "rows": report.make_rows(measured.figures),
         "costs_s": once,
     }
-    partial = Path(f"{FLAGS.json}.partial")
-    try:
-        partial.write_text(json.dumps(document, indent=1) + "\n")
-        partial.replace(FLAGS.json)
-    except OSError as error:
-        raise UsageError(f"cannot write --json={FLAGS.json}: {error.strerror}") from error
+    results_file.rewrite("json", FLAGS.json, document)

@@ -26,6 +26,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._cli.bench import arrays, contenders
 from jax_fa4._cli.bench.oracle import Oracle
 from jax_fa4._cli.bench.runners import Runner
@@ -96,7 +97,8 @@ class _Family:
     def _compile(self, cell: Cell, shapes: arrays.Inputs) -> None:
         started = time.monotonic()
         forms = contenders.forms(cell.contender, cell.workload, cell.timed_pass, shapes)
-        self._forms[cell] = self._each_form(cell, forms, lambda make: make(), "refused")
+        with cta_pairs.forced(cell.workload.cta_pairs):
+            self._forms[cell] = self._each_form(cell, forms, lambda make: make(), "refused")
         self._report(cell, compile_s=time.monotonic() - started)
 
     def check(self) -> None:

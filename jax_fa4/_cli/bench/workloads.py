@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jax_fa4._backends import cta_pairs
 from jax_fa4._cli import UsageError
 from jax_fa4._cli.bench import features
 from jax_fa4._cli.bench.features import Features
@@ -45,6 +46,7 @@ class Workload:
     passes: tuple[str, ...] = PASSES
     peers: tuple[str, ...] = _PLAIN_PEERS
     features: Features | None = None
+    cta_pairs: bool | None = None  # forces the setting
     baseline: Workload | None = None  # what this is a variation of, and is timed beside
 
     @property
@@ -105,14 +107,16 @@ class Workload:
         return 2 * keys * self.kv_heads * self.dim * (1 if self.fp8 else 2)
 
 
-def load(path: Path) -> list[Workload]:
-    """The file's workloads, each followed by its variations."""
+def load(path: Path, both_ways: bool = False) -> list[Workload]:
+    """The file's workloads, each followed by its variations, and last those for `both_ways`."""
     try:
         groups = json.loads(path.read_bytes())
         listed = [_parse(group, **entry) for group, entries in groups.items() for entry in entries]
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read workloads from {path}: {error}") from error
     workloads = [each for workload in listed for each in (workload, *_variations(workload))]
+    if both_ways:
+        workloads += [each for workload in listed for each in _pair_variations(workload)]
     names = [workload.name for workload in workloads]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise UsageError(f"{path} has more than one workload named {min(repeated)}")
@@ -212,6 +216,12 @@ def _variations(base: Workload) -> Iterator[Workload]:
         yield dataclasses.replace(
             base, name="chunk-256-on-32k-fp8", group="prefill", passes=("forward",), **chunk
         )
+
+
+def _pair_variations(base: Workload) -> Iterator[Workload]:
+    if "step" in base.passes and cta_pairs.is_a_choice(base.dim, base.dim):
+        for suffix, pairs in ("one-cta", False), ("pairs", True):
+            yield _vary(base, suffix, "cta-pairs", cta_pairs=pairs, passes=("step",))
 
 
 def _decode_variations(base: Workload) -> Iterator[Workload]:

@@ -66,10 +66,16 @@ class Scheduler:
 
     @classmethod
     def allocate(
-        cls, memory: SharedMemory, kind: type[QueryTile] | type[KeyTile], receiving_warps: int
+        cls,
+        memory: SharedMemory,
+        kind: type[QueryTile] | type[KeyTile],
+        receiving_warps: int,
+        requests: int = 1,
     ) -> Scheduler:
         records = memory.reserve(_STAGES * _RECORD_BYTES)
-        return cls(kind, records, memory.pipeline(_STAGES, 1, receiving_warps), memory.barrier(1))
+        return cls(
+            kind, records, memory.pipeline(_STAGES, 1, receiving_warps), memory.barrier(requests)
+        )
 
     def request(self) -> None:
         """Asks for the next work tile. One warp calls this, once for each work tile that exists."""
@@ -83,23 +89,35 @@ class Scheduler:
         """The scheduling warp's role. `counter[0]` starts at 0."""
         producer = self.pipeline.producer()
         parity = Int32(0)
-        exists = self.claim(producer, table, counter, heads)
+        exists = self.hand_out(producer, table, self.next_number(counter, parity), heads)
         while exists:
-            self.requested.wait(parity)
+            self.await_request(parity)
             parity ^= 1
-            exists = self.claim(producer, table, counter, heads)
+            exists = self.hand_out(producer, table, self.next_number(counter, parity), heads)
+
+    def await_request(self, parity: Value) -> None:
+        self.requested.wait(parity)
 
     @cute.jit
+    def next_number(self, counter: cute.Tensor, parity: Value = 0) -> Int32:
+        """The next work tile's number, in every lane. A pair needs `parity` to flip each time."""
+        number = Int32(0)
+        if ptx.lane() == 0:
+            number = ptx.take_next(ptx.address_of(counter))
+        return cute.arch.shuffle_sync(number, 0)
+
     def claim(
         self, producer: PipelineState, table: cute.Tensor, counter: cute.Tensor, heads: Int32
     ) -> Boolean:
-        """Claims the next work tile and passes it to the roles. Returns whether it exists."""
-        lane = ptx.lane()
-        number = Int32(0)
-        if lane == 0:
-            number = ptx.take_next(ptx.address_of(counter))
-        number = cute.arch.shuffle_sync(number, 0)
+        """One step of `serve`, for a warp that has other work too."""
+        return self.hand_out(producer, table, self.next_number(counter), heads)
 
+    @cute.jit
+    def hand_out(
+        self, producer: PipelineState, table: cute.Tensor, number: Int32, heads: Int32
+    ) -> Boolean:
+        """Passes that work tile to the roles. Returns whether it exists."""
+        lane = ptx.lane()
         index, head, word = Int32(-1), Int32(0), Int32(0)
         if number // heads < table.shape[0]:
             schedule = Schedule(

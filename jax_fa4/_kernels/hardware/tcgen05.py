@@ -4,11 +4,15 @@ A whole, converged warp calls these functions, and one lane, always the same, is
 
 The ISA orders two MMAs only if they have the same accumulator and shape. Between any others that
 touch the same tensor memory, there must be a `commit` and a wait for its barrier.
+
+With `ctas=2`, a CTA pair runs the MMA, and the tiles that are passed are one CTA's. Each has its
+own rows of A and half of B's columns, at the same addresses, and receives its rows of the result.
+64 rows arrive folded: the even CTA's columns in lanes 0 to 63, and the odd one's in the others.
 """
 
 from __future__ import annotations
 
-from cutlass import BFloat16, Boolean, Float16, Int32, Numeric
+from cutlass import BFloat16, Boolean, Float16, Int16, Int32, Numeric
 
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.barriers import Barrier
@@ -26,25 +30,31 @@ _DESCRIPTOR_HIGH = SWIZZLE_BYTES >> 4 | 1 << 14 | 2 << 29
 
 
 def multiply(
-    result: TmemTile, a: SharedTile | TmemTile, b: SharedTile, accumulate: Value = False
+    result: TmemTile,
+    a: SharedTile | TmemTile,
+    b: SharedTile,
+    accumulate: Value = False,
+    ctas: int = 1,
 ) -> None:
     """Issues `result = a @ b`, or `+=`. A tile in shared memory may be given as `tile.T`."""
     depth, width = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
     k_blocks = range(depth // MMA_K)
-    assert width == result.columns
+    rows = LANES if isinstance(a, TmemTile) else a.columns if a.transposed else a.rows
+    assert rows in (LANES, LANES // ctas) and ctas * width * rows == result.columns * LANES
     if isinstance(a, TmemTile):
         assert 2 * a.columns == depth
         a_start, a_setups = a.address, [f"add.s32 a, $1, {i * MMA_K // 2};" for i in k_blocks]
         a_type, a_operand, a_mn_major = "b32", "[a]", False
     else:
-        assert (a.rows, a.columns) == ((depth, LANES) if a.transposed else (LANES, depth))
+        assert depth == (a.rows if a.transposed else a.columns)
         a_type, a_operand, a_mn_major = "b64", "a", a.transposed
         a_start = _descriptor_low(a, a_mn_major)
         a_setups = [_describe("a", "$1", a, a_mn_major, i) for i in k_blocks]
     b_mn_major = not b.transposed
     instructions = [
         f"{a_setups[i]} {_describe('b', '$2', b, b_mn_major, i)}\n"
-        f"@leader tcgen05.mma.cta_group::1.kind::f16 [$0], {a_operand}, b, $3, {1 if i else '$4'};"
+        f"@leader tcgen05.mma.cta_group::{ctas}.kind::f16"
+        f" [$0], {a_operand}, b, $3, {1 if i else '$4'};"
         for i in k_blocks
     ]
     ptx.asm(
@@ -55,7 +65,7 @@ def multiply(
         result.address,
         a_start,
         _descriptor_low(b, b_mn_major),
-        _instruction_descriptor(b.dtype, width, a_mn_major, b_mn_major),
+        _instruction_descriptor(b.dtype, ctas * rows, ctas * width, a_mn_major, b_mn_major),
         Boolean(accumulate),
     )
 
@@ -67,12 +77,24 @@ def commit(*barriers: Barrier) -> None:
         ptx.elected(text, barrier.address)
 
 
+def commit_to_pair(*barriers: Barrier, ctas: int = 0b11) -> None:
+    """As `commit`, for a pair's MMAs. It signals each CTA that has its bit in `ctas`.
+
+    The ISA wants a wait in every phase of a barrier, so leave out a CTA in which nobody waits.
+    """
+    for barrier in barriers:
+        text = (
+            "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster"
+        )
+        ptx.elected(f"{text}.b64 [$0], $1;", barrier.address, Int16(ctas))
+
+
 def _instruction_descriptor(
-    dtype: type[Numeric], width: int, a_mn_major: bool, b_mn_major: bool
+    dtype: type[Numeric], rows: int, width: int, a_mn_major: bool, b_mn_major: bool
 ) -> int:
     """An operand is MN-major if its K axis runs down the columns of the tile as it is stored."""
     formats = _FLOAT32_ACCUMULATOR | _FORMATS[dtype] << 7 | _FORMATS[dtype] << 10
-    return formats | a_mn_major << 15 | b_mn_major << 16 | width // 8 << 17 | LANES // 16 << 24
+    return formats | a_mn_major << 15 | b_mn_major << 16 | width // 8 << 17 | rows // 16 << 24
 
 
 def _descriptor_low(tile: SharedTile, mn_major: bool) -> Int32:

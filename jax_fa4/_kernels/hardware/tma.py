@@ -22,13 +22,15 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Int64, Uint8
 from cutlass.cute.nvgpu import cpasync
 
-from jax_fa4._kernels.hardware import dsl_internals, ptx
+from jax_fa4._kernels.hardware import cta_pair, dsl_internals, ptx
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES, SharedTile
 
 _WINDOW_ROWS = 2**30
 _WRAPPING_BYTES = 2**64 // _WINDOW_ROWS
+_LOAD = "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+_LOAD_OPERANDS = "[$0], [$1, {$2, $3, $4, $5, $6}], [$7];"
 
 
 def describe(array: cute.Tensor, box_rows: int) -> cute.CopyAtom:
@@ -60,12 +62,16 @@ class Rows:
 
     def load(self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier) -> None:
         """Copies up to `count` rows and zeroes the rest: `tile.size` bytes for `full` to expect."""
-        text = (
-            "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-            " [$0], [$1, {$2, $3, $4, $5, $6}], [$7];"
-        )
         for box in self._boxes(tile, row, count, head, 0):
-            ptx.elected(text, *box, full.address)
+            ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+
+    def load_for_pair(
+        self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value, full: Barrier
+    ) -> None:
+        """As `load`, from `column` on. The bytes count towards the even CTA's `full`."""
+        even = cta_pair.in_cta(full.address, cta_pair.EVEN)
+        for box in self._boxes(tile, row, count, head, column):
+            ptx.elected(f"{_LOAD}.cta_group::2 {_LOAD_OPERANDS}", *box, even)
 
     def store(
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value = 0

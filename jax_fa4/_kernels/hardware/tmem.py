@@ -66,15 +66,15 @@ def lay_out(*widths: int, start: Value = 0) -> list[TmemTile]:
     return [TmemTile(start + sum(widths[:i]), width) for i, width in enumerate(widths)]
 
 
-def allocate(address_word: Value, columns: int = COLUMNS) -> None:
+def allocate(address_word: Value, columns: int = COLUMNS, ctas: int = 1) -> None:
     """Takes tensor memory, by default all. One warp calls this, before a barrier of the whole CTA.
 
-    The allocation's address is written to `address_word` in shared memory, for `start_of`.
+    The allocation's address is written to `address_word` in shared memory, for `start_of`. With two
+    `ctas`, a warp of each CTA of a pair calls this, and later `free`.
     """
-    ptx.asm(
-        "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;", address_word, columns
-    )
-    ptx.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+    group = f"cta_group::{ctas}.sync.aligned"
+    ptx.asm(f"tcgen05.alloc.{group}.shared::cta.b32 [$0], $1;", address_word, columns)
+    ptx.asm(f"tcgen05.relinquish_alloc_permit.{group};")
     release()
 
 
@@ -89,10 +89,10 @@ def start_of(address_word: Value) -> Value:
     return cute.arch.make_warp_uniform(ptx.load("shared", address_word, Int32)[0])
 
 
-def free(start: Value = 0, columns: int = COLUMNS) -> None:
+def free(start: Value = 0, columns: int = COLUMNS, ctas: int = 1) -> None:
     """The warp that allocated calls this, after a barrier with every warp that used the memory."""
     acquire()
-    ptx.asm("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, $1;", start, columns)
+    ptx.asm(f"tcgen05.dealloc.cta_group::{ctas}.sync.aligned.b32 $0, $1;", start, columns)
 
 
 def acquire() -> None:

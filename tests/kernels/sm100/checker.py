@@ -22,12 +22,14 @@ _ELEMENT_TYPES = {0: "u8", 6: "f16", 10: "bf16"}
 _ROW_FLOATS = 256  # of the arrays that stand in for the source or target of a copy of plain bytes
 _ROWS = 1 << 14
 _COLUMN_GROUP = 16
+_LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group"
 _WINDOW, _SHORT_WINDOW = 2**30, 256
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One CTA that runs every work tile."""
+    """One CTA, or one pair, that runs every work tile."""
 
     ptx: str
     record: object  # from the simulator
@@ -74,14 +76,20 @@ def _rewritten(ptx, parameters):
         return f"%stand_in{len(sizes) - 1}, {{%zero, %row}}"
 
     def load(match):
-        operation = (
-            "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        )
-        return f"{operation} [{match[1]}], [{stand_in(match[2])}],"
+        return f"{_LOAD} [{match[1]}], [{stand_in(match[2])}],"
 
     def store(match):
-        operation = "cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group"
-        return f"{operation} [{stand_in(match[2])}], [{match[1]}]; add.s32 %row, %row, 64;"
+        return f"{_STORE} [{stand_in(match[2])}], [{match[1]}]; add.s32 %row, %row, 64;"
+
+    def swap(match):
+        destination, source, size, barrier = match.groups()
+        sizes.extend(2 * [int(size)])
+        read, written = (f"%stand_in{len(sizes) - i}, {{%zero, %row}}" for i in (1, 2))
+        return (
+            f"@leader {_STORE} [{read}], [{source}]; add.s32 %row, %row, 64;"
+            " cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+            f" @leader {_LOAD} [{destination}], [{written}], [{barrier}];"
+        )
 
     register = r"(%r\d+)"
     for pattern, replacement in {
@@ -96,12 +104,16 @@ def _rewritten(ptx, parameters):
         rf"(ld\.shared\.b32 {register},[^;]*;[^;]*)shfl\.sync\.idx\.b32\s+{register}, \2, 0,.*;": (
             r"\1mov.b32 \3, \2;"
         ),
+        # A branch that is never taken, and only keeps the assembler from moving code.
+        r"\{ \.reg \.pred p; AGAIN: .*\}": "",
         # Data decides whether the forward rescales. Here it always does.
         r"vote\.sync\.any\.pred\s+(%p\d+),.*;": r"setp.eq.s32 \1, %zero, 0;",
         # It refuses huge axes. The shorter window moves every row of an array on by as much.
         r"(@leader \S*)\.5d(.*\{%r\d+), (%r\d+)(, %r\d+, %r\d+), %r\d+\}": (
             rf"sub.s32 %start, \3, {_WINDOW - _SHORT_WINDOW}; \1.4d\2, %start\4}}"
         ),
+        # A copy to the partner becomes one that reads its source, then one that fills its target.
+        r"@leader cp\.async\.bulk\.shared\S* \[(%r\d+)\], \[(%r\d+)\], (\d+), \[(%r\d+)\];": swap,
         # It takes only tensor copies. These keep their shared memory, barrier and group.
         rf"cp\.async\.bulk\.shared\S* \[{register}\], \[%rd\d+\], {register},": load,
         rf"cp(?:\.reduce)?\.async\.bulk\.global\S* \[%rd\d+\], \[{register}\], {register};": store,
@@ -161,6 +173,7 @@ def _description(launch, stand_ins):
         "launch": {
             "grid_dim": launch.record.blocks,
             "block_dim": launch.record.threads,
+            "cluster_dim": launch.record.cluster,
             "dynamic_shared_bytes": launch.record.dynamic_shared_bytes,
         },
         "declarations": declarations,

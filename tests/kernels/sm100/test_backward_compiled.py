@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fa4
+from jax_fa4._backends import cta_pairs
 from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory
 from jax_fa4._kernels.sm100.backward import config as config
 from jax_fa4._kernels.sm100.backward.storage import Storage
+from jax_fa4._kernels.sm100.pair_backward.config import PairConfig
 from jax_fa4._runtime.disassembly import compiled_kernels, resources
 
 KINDS = {
@@ -55,3 +57,26 @@ def test_the_backward_has_the_registers_that_its_roles_ask_for_and_never_spills(
     control, elementwise = config.CONTROL_REGISTERS, config.ELEMENTWISE_REGISTERS
     assert control <= usage["REG"] <= elementwise
     assert control + 2 * elementwise <= 3 * usage["REG"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dims", [(128, 128), (192, 128), (192, 192), (256, 256)], ids=str)
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+def test_nor_does_it_in_pairs(arch, dims, kind, monkeypatch):
+    dtype, kv_dtype, softcap = KINDS[kind]
+
+    def loss(q, k, v):
+        return jax_fa4.attention(q, k, v, softcap=softcap, backend="sm100").sum()
+
+    monkeypatch.setenv("JAX_FA4_ARCH", arch)
+    types = (dims[0], dtype), (dims[0], kv_dtype), (dims[1], kv_dtype)
+    arrays = [jax.ShapeDtypeStruct((2, 300, 2, dim), x) for dim, x in types]
+    with cta_pairs.forced(True):
+        kernels = compiled_kernels(jax.grad(loss), *arrays)
+    usages = [usage for kernel in kernels for usage in resources(kernel).values()]
+    assert f".target {arch}" in kernels[-1].ptx and "cta_group::2" in kernels[-1].ptx
+    assert [usage["STACK"] for usage in usages] == [0, 0, 0]
+    control, drain, elementwise = PairConfig.choose(*dims).registers
+    assert control <= usages[-1]["REG"] <= min(drain, elementwise)
+    assert control + drain + 2 * elementwise <= 4 * usages[-1]["REG"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fa4
+from jax_fa4._backends import cta_pairs
 from tests.kernels.sm100 import checker
 
 pytestmark = pytest.mark.verify
@@ -25,25 +27,42 @@ PROBLEMS = {
     "dense": ((1, 256, 1, 128), (1, 256, 1, 128), {}),
     # Ragged tiles and two work tiles in both passes, and a backward work tile of padding alone.
     "padded THD": ((184, 1, 64), (248, 1, 64), PADDED_THD),
+    # A forward work tile whose last block reads Q from tensor memory.
+    "short": ((1, 128, 1, 64), (1, 512, 1, 64), {}),
+    "wide": ((1, 128, 1, 256), (1, 256, 1, 256), {}),
     "one block": ((1, 128, 1, 64), (1, 128, 1, 64), {}),
 }
 
 
 @functools.cache
-def launches(name):
+def launches(name, pairs=None):
     *shapes, layout = PROBLEMS[name]
 
     def loss(q, kv):
         keywords = {"causal": True, "backend": "sm100", "interpret": True}
         return jax_fa4.attention(q, kv, kv, **layout, **keywords).sum()
 
-    return checker.record(jax.grad(loss), *(jnp.ones(shape, jnp.bfloat16) for shape in shapes))
+    with cta_pairs.forced(pairs):
+        return checker.record(jax.grad(loss), *(jnp.ones(x, jnp.bfloat16) for x in shapes))
 
 
-@pytest.mark.parametrize("kernel", ["sm100.forward", "sm100.backward"])
-@pytest.mark.parametrize("name", [pytest.param("dense", marks=pytest.mark.sweep), "padded THD"])
+PAIR = "sm100.pair_backward"
+SLOW = [
+    *itertools.product(["dense"], ["sm100.forward", "sm100.backward", PAIR]),
+    *itertools.product(["short", "wide"], ["sm100.forward"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("padded THD", "sm100.forward"),
+        ("padded THD", "sm100.backward"),
+        *(pytest.param(*launch, marks=pytest.mark.sweep) for launch in SLOW),
+    ],
+)
 def test_no_schedule_races_or_hangs(name, kernel, tmp_path):
-    report = checker.check(launches(name)[kernel], tmp_path)
+    report = checker.check(launches(name, kernel == PAIR or None)[kernel], tmp_path)
     assert report["result"] == "race_free", report["diagnostics"][:3]
     assert report["checks"]["memory"] == report["checks"]["synchronization"] == "passed"
     assert not report["warnings"]
@@ -74,3 +93,13 @@ def test_a_planted_fault_is_found(kernel, plant, verdict, tmp_path):
     launch = launches("one block")[kernel]
     report = checker.check(dataclasses.replace(launch, ptx=plant(launch.ptx)), tmp_path)
     assert report["result"] == verdict, report["diagnostics"][:3]
+
+
+@pytest.mark.sweep
+def test_a_pair_whose_ctas_signal_only_themselves_is_found(tmp_path):
+    launch = launches("dense", True)[PAIR]
+    ptx, count = re.subn(
+        r"mapa\.shared::cluster\.u32 (\S+), (\S+), \S+;", r"mov.b32 \1, \2;", launch.ptx
+    )
+    report = checker.check(dataclasses.replace(launch, ptx=ptx), tmp_path)
+    assert count and report["checks"]["synchronization"] == "failed", report["diagnostics"][:3]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jax_fa4._core.tiles import tile_width
 
 TILE = 128  # keys in a work tile, and queries in a block
+WIDEST = 128  # head dim. Tensor memory has no room for wider dK and dV: see `pair_backward`
 # Per thread, in four warpgroups that start with 128 each. The drain warpgroup keeps its 128.
 CONTROL_REGISTERS, ELEMENTWISE_REGISTERS = 48, 168
 
@@ -17,6 +18,11 @@ class BackwardConfig:
     query_stages: int
     dout_stages: int
     staging_stages: int  # of the buffer through which dQ, dK and dV leave, 16 KB each
+
+    @property
+    def moves_k(self) -> bool:
+        """Whether tensor memory has room for K, which spares shared memory a read in each block."""
+        return self.width < WIDEST
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> BackwardConfig:

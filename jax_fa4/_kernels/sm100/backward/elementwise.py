@@ -5,8 +5,9 @@ A thread holds one key's row, and its warpgroup takes half of a block's queries.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import abc
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -19,16 +20,19 @@ from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import Corner, Factors
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
-from jax_fa4._kernels.hardware.pipeline import PipelineState
-from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
+from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.sm100.backward import masks
 from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.storage import (
     HALF,
+    HALVES,
     IS_PARTIAL,
     NEEDS_MASK,
     Accumulators,
     BlockMetadata,
+    CommonStorage,
     Storage,
 )
 from jax_fa4._kernels.sm100.packed_math import PackedMath
@@ -55,43 +59,64 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ElementwiseWarpgroup:
-    storage: Storage
+class Elementwise(abc.ABC):
+    """The arithmetic. A subclass says which queries a thread holds, and where P and dS go."""
+
+    QUERIES: ClassVar[int]  # that a thread holds
+
+    storage: CommonStorage
     arguments: Arguments
     accumulators: Accumulators  # this warp's lanes
     half: Value
     key: Value  # in the tile
-    q_consumer: PipelineState
+    first_query: Value  # in the block
+    metadata_pipeline: Pipeline
+    metadata_consumer: PipelineState
+
+    @abc.abstractmethod
+    def send(
+        self, p: Fragment, ds_factors: Fragment, block: Block, scales: Scales, parity: Value
+    ) -> Fragment:
+        """Hands P to the MMAs, then takes dP and hands them dS. Returns `dP - delta`."""
 
     @cute.jit
     def run(self) -> None:
         work_tiles, parity = self.storage.scheduler.work_tiles(), Int32(0)
         work = work_tiles.next()
         while work.exists:
-            scales = self.scales(work)
-            for _ in cutlass.range(self.arguments.blocks(TILE).count(work), unroll=1):
+            scales, blocks = self.scales(work), self.arguments.blocks(self.storage.keys).count(work)
+            self.begin_work_tile(blocks)
+            for _ in cutlass.range(blocks, unroll=1):
                 self.process_block(scales, parity)
                 parity ^= 1
             work = work_tiles.next()
+
+    def begin_work_tile(self, blocks: Value) -> None:  # noqa: B027
+        pass
+
+    @property
+    def row(self) -> Value:
+        """The key's place among 128, which is as far as a mask or a buffer reaches."""
+        return self.key if self.storage.keys == TILE else self.key & TILE - 1
 
     def scales(self, work: WorkTile) -> Scales:
         ds = self.arguments.rescaling(work).ds
         if self.arguments.kv_factors is None:
             return Scales(ds)
-        head = self.arguments.blocks(TILE).kv_head(work)
+        head = self.arguments.blocks(self.storage.keys).kv_head(work)
         address = ptx.address_of(self.arguments.kv_factors, work.tile.row + self.key, head)
         text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
         return Scales(ds, *ptx.asm(text, address, self.key < work.tile.rows, updated=[1.0, 1.0]))
 
     @cute.jit
     def process_block(self, scales: Scales, parity: Value) -> None:
-        stage = self.q_consumer.wait()
-        metadata = self.storage.metadata(stage)
+        stage = self.metadata_consumer.wait()
+        metadata = self.storage.metadata[stage]
         (flags,), mods = ptx.load("shared", metadata.flags, Int32), self.arguments.hook.mods
         corner = (
             Corner.receive(metadata.corner) if const_expr(self.arguments.hook.has_mods) else None
         )
-        shown, kept = [Int32(-1)] * (HALF // WORD_BITS), []
+        shown, kept = [Int32(-1)] * (self.QUERIES // WORD_BITS), []
         if const_expr(mods.visible is not None):
             if flags & IS_PARTIAL != 0:
                 shown = self.place(corner).words(mods.visible)
@@ -100,7 +125,7 @@ class ElementwiseWarpgroup:
         block = Block(metadata, corner, shown, kept)
         # Both branches wait for S. With the wait ahead of them, the assembler would replace the
         # branch by predicates, and every block would pay for the masking.
-        p, zeros = [Int32(0)] * (HALF // 2), [Float32(0.0)] * HALF
+        p, zeros = [Int32(0)] * (self.QUERIES // 2), [Float32(0.0)] * self.QUERIES
         factors = Factors(zeros, [zeros] * len(mods.partials))
         if flags != 0:
             if flags & NEEDS_MASK != 0:
@@ -108,13 +133,12 @@ class ElementwiseWarpgroup:
             p, factors = self.compute_p(block._replace(shown=shown), scales, parity, is_masked=True)
         else:
             p, factors = self.compute_p(block, scales, parity, is_masked=False)
-        dp = self.swap_p_for_dp(p, parity)
-        self.add_to_learned(self.send_ds(dp, factors.ds, block, scales), factors, block)
-        self.storage.q_pipeline.empty(stage).arrive()
+        self.add_to_learned(self.send(p, factors.ds, block, scales, parity), factors, block)
+        self.metadata_pipeline.empty(stage).arrive()
 
     def within_intervals(self, shown: Fragment, metadata: BlockMetadata) -> Fragment:
         return [
-            word & masks.visible(self.key, metadata.bounds, self.half * HALF + i * WORD_BITS)
+            word & masks.visible(self.row, metadata.bounds, self.first_query + i * WORD_BITS)
             for i, word in enumerate(shown)
         ]
 
@@ -127,7 +151,7 @@ class ElementwiseWarpgroup:
             hook = hook.times(scales.key)  # of either sign, as the mask comes after the scale
         place, words = self.place(block.corner), []
         factors = Factors([], [[] for _ in hook.mods.partials])
-        for first in range(0, HALF, _QUERIES_AT_ONCE):
+        for first in range(0, self.QUERIES, _QUERIES_AT_ONCE):
             part, at = (
                 qk[first : first + _QUERIES_AT_ONCE],
                 place and place.part(first, _QUERIES_AT_ONCE),
@@ -137,7 +161,7 @@ class ElementwiseWarpgroup:
             p = [ptx.exp2(x) for x in f32x2.multiply_add(scores, hook.outer, offsets)]
             p = where_bits(block.shown, p, 0.0, first) if is_masked else p
             kept = where_bits(block.kept, p, 0.0, first) if block.kept else p
-            words += ptx.pack(kept, self.storage.q.dtype)
+            words += ptx.pack(kept, self.storage.staging.dtype)
             more = hook.pull_back(PackedMath(), p, part, scores, at)
             for whole, rest in zip(
                 [factors.ds, *factors.learned], [more.ds, *more.learned], strict=True
@@ -149,7 +173,9 @@ class ElementwiseWarpgroup:
         """That of this thread's scores, or None without mods."""
         if corner is None:
             return None
-        positions = indices(corner.position + self.half * HALF, range(HALF), low_bits(HALF))
+        positions = indices(
+            corner.position + self.first_query, range(self.QUERIES), low_bits(self.QUERIES)
+        )
         keys = indices(corner.key + self.key)
         return self.arguments.hook.place(corner.slot, indices(corner.head), positions, keys)
 
@@ -161,10 +187,43 @@ class ElementwiseWarpgroup:
     def receive_s(self, parity: Value) -> Fragment:
         self.storage.s_pipeline.full(0).wait(parity)
         tmem.acquire()
-        qk = self.accumulators.s.column_slice(self.half * HALF, HALF).load()
+        qk = self.accumulators.s.column_slice(self.half * self.QUERIES, self.QUERIES).load()
         tmem.finish_loads()
         self.storage.s_pipeline.empty(0).arrive()
         return qk
+
+    def compute_ds(
+        self, dp: Fragment, first: int, ds_factors: Fragment, block: Block, scales: Scales
+    ) -> tuple[Fragment, Fragment]:
+        """dS in 16 bits and `dP - delta`, for the thread's queries from `first` on."""
+        deltas = self.by_query(block.metadata.deltas, first, len(dp))
+        if block.kept:
+            dp = where_bits(block.kept, dp, 0.0, first)
+            dp = f32x2.multiply(dp, self.arguments.hook.after_dropout(1.0))
+        centred = f32x2.subtract(_times(dp, scales.value), deltas)
+        ds = f32x2.multiply(centred, ds_factors[first : first + len(dp)])
+        ds = _times(_times(ds, scales.key), scales.ds)
+        return ptx.pack(ds, self.storage.staging.dtype), centred
+
+    def by_query(self, vector: Value, first: int, count: int) -> Fragment:
+        """The floats of `count` of this thread's queries."""
+        mine = vector + 4 * self.first_query
+        vectors = range(first, first + count, 4)
+        return [x for query in vectors for x in ptx.load("shared", mine + 4 * query, Float32, 4)]
+
+
+@dataclass(frozen=True)
+class ElementwiseWarpgroup(Elementwise):
+    """With 128 keys in the CTA, P and dS replace dP in tensor memory."""
+
+    QUERIES = HALF
+
+    shared_ds: SharedTile  # a panel, for this warpgroup's queries
+
+    def send(
+        self, p: Fragment, ds_factors: Fragment, block: Block, scales: Scales, parity: Value
+    ) -> Fragment:
+        return self.send_ds(self.swap_p_for_dp(p, parity), ds_factors, block, scales)
 
     def swap_p_for_dp(self, p: Fragment, parity: Value) -> Fragment:
         """Stores P over the first half of this thread's dP, and returns that half.
@@ -189,22 +248,14 @@ class ElementwiseWarpgroup:
         The previous dQ MMA has finished reading that buffer: it was issued before this block's dP.
         Returns `dP - delta`.
         """
-        region, shared = self.accumulators.ds(self.half), self.storage.ds.panel_slice(self.half, 1)
+        region = self.accumulators.ds(self.half)
         words: Fragment = []
         whole: Fragment = []
         # The assembler moves no load above a store, so each half stores after all its arithmetic.
         for first, dp in (0, first_dp), (len(first_dp), region.load()):
-            deltas = self.by_query(block.metadata.deltas, first, len(dp))
-            if block.kept:
-                dp = where_bits(block.kept, dp, 0.0, first)
-                dp = f32x2.multiply(dp, self.arguments.hook.after_dropout(1.0))
-            centred = f32x2.subtract(_times(dp, scales.value), deltas)
-            whole += centred
-            ds = f32x2.multiply(centred, ds_factors[first : first + len(dp)])
-            words += ptx.pack(_times(_times(ds, scales.key), scales.ds), shared.dtype)
-            for chunk in range(first // 8, len(words) // 4):
-                address = shared.chunk_address(self.key, chunk)
-                ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])
+            ds, centred = self.compute_ds(dp, first, ds_factors, block, scales)
+            words, whole = words + ds, whole + centred
+            self.share_ds(ds, first)
         tmem.finish_loads()
         region.store(words)
         ptx.fence_shared_for_async()
@@ -212,11 +263,37 @@ class ElementwiseWarpgroup:
         self.storage.ds_ready.arrive()
         return whole
 
-    def by_query(self, vector: Value, first: int, count: int) -> Fragment:
-        """The floats of `count` of this warpgroup's queries."""
-        mine = vector + 4 * HALF * self.half
-        vectors = range(first, first + count, 4)
-        return [x for query in vectors for x in ptx.load("shared", mine + 4 * query, Float32, 4)]
+    def share_ds(self, ds: Fragment, first: int) -> None:
+        """Stores that of the thread's queries from `first` on."""
+        for word in range(0, len(ds), 4):
+            address = self.shared_ds.chunk_address(self.row, first // 8 + word // 4)
+            ptx.store("shared", address, ds[word : word + 4])
+
+
+@dataclass(frozen=True)
+class KMovingWarpgroup(ElementwiseWarpgroup):
+    """Also copies half of K's columns to tensor memory, for the MMAs after the first P."""
+
+    storage: Storage
+    work_parity: Variable = field(default_factory=lambda: Variable(Int32))
+
+    @cute.jit
+    def begin_work_tile(self, blocks: Value) -> None:
+        stage = self.work_parity.get()
+        if blocks > 1:
+            self.move_k(stage)
+        self.work_parity.set(ptx.where(blocks > 0, stage ^ 1, stage))
+
+    def move_k(self, stage: Value) -> None:
+        k, columns = self.storage.kv[stage], self.accumulators.moved_k.columns // HALVES
+        self.storage.kv_pipeline.full(stage).wait(stage)
+        chunks = (self.half * (columns // 4) + i for i in range(columns // 4))
+        addresses = (k.chunk_address(self.key, chunk) for chunk in chunks)
+        words = [word for address in addresses for word in ptx.load("shared", address, Int32, 4)]
+        tmem.acquire()
+        self.accumulators.moved_k.column_slice(self.half * columns, columns).store(words)
+        ptx.fence_shared_for_async()
+        tmem.finish_stores()
 
 
 def _times(row: Fragment, factor: Value | None) -> Fragment:

@@ -20,18 +20,41 @@ from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.hardware import f32x2, ptx, tma, tmem
+from jax_fa4._kernels.hardware import cta_pair, f32x2, ptx, tma, tmem
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
-from jax_fa4._kernels.sm100.backward.storage import Accumulators, Storage
+from jax_fa4._kernels.sm100.backward.storage import Accumulators, CommonStorage
 
-DV, DK = range(2)  # the stages of `dkv_pipeline`, and the blocks of `dkv_accum`
+# The first two are the stages of `dkv_pipeline`, and the blocks of `dkv_accum`.
+DV, DK, DQ = range(3)
 _PART_COLUMNS = 32
 _PARTS_IN_REGISTERS = 3
 _VECTOR_STRIDE = 16 * TILE  # a part interleaves the threads, four floats from each at a time
 _PART_BYTES = 4 * _PART_COLUMNS * TILE
+
+
+class CtaShare:
+    """The rows that a CTA has of a block of each gradient: all, or in a pair half of them.
+
+    An accumulator of 64 rows is folded: lanes 64 to 127 have the same rows, and other columns.
+    """
+
+    def __init__(self, keys: int, key_width: int, value_width: int, ctas: int = 1) -> None:
+        self.ctas = ctas
+        self.rows = {DV: keys // ctas, DK: keys // ctas, DQ: TILE // ctas}
+        self.widths = {DV: value_width, DK: key_width, DQ: key_width}
+
+    @property
+    def rank(self) -> Value:
+        return cta_pair.rank() if self.ctas > 1 else 0
+
+    def folds(self, gradient: int) -> int:
+        return tmem.LANES // self.rows[gradient]
+
+    def key_of(self, lane: Value) -> Value:
+        return self.rank * self.rows[DK] + lane % self.rows[DK] if self.ctas > 1 else lane
 
 
 class Contribution(NamedTuple):
@@ -42,14 +65,21 @@ class Contribution(NamedTuple):
     semaphore: Int64
 
     @classmethod
-    def to_dq(cls, arguments: Arguments, block: QueryBlock) -> Contribution:
-        arrays = arguments.dq_accum, arguments.dq_semaphores
-        return cls(block.contributor, *(ptx.address_of(x, block.index, block.head) for x in arrays))
+    def to_dq(cls, arguments: Arguments, share: CtaShare, block: QueryBlock) -> Contribution:
+        return cls(
+            block.contributor,
+            ptx.address_of(arguments.dq_accum, block.index, block.head, share.rank),
+            ptx.address_of(
+                arguments.dq_semaphores, block.index, block.head * share.ctas + share.rank
+            ),
+        )
 
     @classmethod
-    def to_dkv(cls, arguments: Arguments, work: WorkTile, which: Value) -> Contribution:
+    def to_dkv(
+        cls, arguments: Arguments, share: CtaShare, work: WorkTile, which: Value
+    ) -> Contribution:
         blocks, arrays = arguments.blocks(TILE), (arguments.dkv_accum, arguments.dkv_semaphores)
-        place = work.index, blocks.kv_head(work), which
+        place = work.index, blocks.kv_head(work), 2 * share.rank + which
         return cls(blocks.dkv_contributor(work), *(ptx.address_of(x, *place) for x in arrays))
 
 
@@ -59,6 +89,10 @@ class Source(NamedTuple):
     tile: TmemTile
     pipeline: Pipeline
     consumer: PipelineState
+
+    @property
+    def columns(self) -> int:
+        return self.tile.columns
 
     def wait(self) -> Value:
         stage = self.consumer.wait()
@@ -75,6 +109,9 @@ class Source(NamedTuple):
 
 class NoSource:
     """Stands for the accumulator of a work tile that has no blocks."""
+
+    def __init__(self, columns: int) -> None:
+        self.columns = columns
 
     def wait(self) -> Value:
         return 0
@@ -93,8 +130,9 @@ AnySource = Source | NoSource
 class DrainWarpgroup:
     """Moves gradients from tensor memory to the staging buffer. A thread holds one row."""
 
-    storage: Storage
+    storage: CommonStorage
     arguments: Arguments
+    share: CtaShare
     accumulators: Accumulators  # this warp's lanes
     row: Value
     dq_consumer: PipelineState
@@ -103,39 +141,50 @@ class DrainWarpgroup:
 
     @classmethod
     def start(
-        cls, storage: Storage, arguments: Arguments, accumulators: Accumulators, row: Value
+        cls,
+        storage: CommonStorage,
+        arguments: Arguments,
+        share: CtaShare,
+        accumulators: Accumulators,
+        row: Value,
     ) -> DrainWarpgroup:
         states = storage.dq_pipeline.consumer(), storage.staging_pipeline.producer()
-        return cls(storage, arguments, accumulators, row, *states, arguments.scale)
+        return cls(storage, arguments, share, accumulators, row, *states, arguments.scale)
 
     @cute.jit
     def run(self) -> None:
         arguments, pipeline = self.arguments, self.storage.dkv_pipeline
         work_tiles, dkv_consumer = self.storage.scheduler.work_tiles(), pipeline.consumer()
-        tickets = (
-            self.storage.tickets.reader() if const_expr(self.storage.tickets is not None) else None
-        )
+        tickets = self.storage.ticket_reader()
         work = work_tiles.next()
         while work.exists:
             rescaling = arguments.rescaling(work)
             dk_scale = rescaling.dq_and_dk(arguments.scale)
-            arguments.blocks(TILE).walk(work, replace(self, scale=dk_scale), tickets)
-            for which in cutlass.range(2, unroll=1):
-                if work.tile.query_tiles == 0:
-                    self.stage_nothing(work, which, dk_scale)
-                else:
-                    source = Source(self.accumulators.dv[which], pipeline, dkv_consumer)
-                    self.drain_dkv(source, work, which, dk_scale)
+            arguments.blocks(self.storage.keys).walk(work, replace(self, scale=dk_scale), tickets)
+            dv, dk = self.accumulators.dv, self.accumulators.dk
+            if const_expr(dv.columns == dk.columns):  # one copy of the code serves both
+                for which in cutlass.range(2, unroll=1):
+                    self.finish(Source(dv[which], pipeline, dkv_consumer), work, which, dk_scale)
+            else:
+                self.finish(Source(dv, pipeline, dkv_consumer), work, Int32(DV), dk_scale)
+                self.finish(Source(dk, pipeline, dkv_consumer), work, Int32(DK), dk_scale)
             work = work_tiles.next()
+
+    @cute.jit
+    def finish(self, source: Source, work: WorkTile, which: Value, dk_scale: Value) -> None:
+        if work.tile.query_tiles == 0:
+            self.stage_nothing(source.columns, work, which, dk_scale)
+        else:
+            self.drain_dkv(source, work, which, dk_scale)
 
     def drain_dkv(self, source: AnySource, work: WorkTile, which: Value, dk_scale: Value) -> None:
         scale = ptx.where(which == DK, dk_scale, self.arguments.dv_scale or 1.0)
-        contribution = Contribution.to_dkv(self.arguments, work, which)
-        self.drain(source, contribution, scale, self.row < work.tile.rows)
+        contribution = Contribution.to_dkv(self.arguments, self.share, work, which)
+        self.drain(source, contribution, scale, self.share.key_of(self.row) < work.tile.rows)
 
     def visit(self, block: QueryBlock) -> None:
         source = Source(self.accumulators.dq, self.storage.dq_pipeline, self.dq_consumer)
-        self.drain(source, Contribution.to_dq(self.arguments, block), self.scale, None)
+        self.drain(source, Contribution.to_dq(self.arguments, self.share, block), self.scale, None)
 
     @cute.jit
     def drain(
@@ -151,10 +200,12 @@ class DrainWarpgroup:
 
     def stage_contribution(self, source: AnySource) -> None:
         """Frees the accumulator as early as the registers allow, whatever the writer is doing."""
-        parts, stage = range(0, self.storage.config.width, _PART_COLUMNS), source.wait()
-        for first in parts[:-_PARTS_IN_REGISTERS]:
+        parts, stage = range(0, source.columns, _PART_COLUMNS), source.wait()
+        # Only dQ is in a hurry, and a pair needs the registers that more of dK or dV would take.
+        most = min(_PARTS_IN_REGISTERS, max(2, self.accumulators.dq.columns // _PART_COLUMNS))
+        for first in parts[:-most]:
             self.stage_floats(source.load(first))
-        held = [source.load(first) for first in parts[-_PARTS_IN_REGISTERS:]]
+        held = [source.load(first) for first in parts[-most:]]
         source.release(stage)
         for values in held:
             self.stage_floats(values)
@@ -163,8 +214,8 @@ class DrainWarpgroup:
         self, source: AnySource, contribution: Contribution, scale: Value, is_real: Value | None
     ) -> None:
         """Adds what the others have summed. A row that is not real gets zeros, whatever it held."""
-        width = self.storage.staging.columns
-        for first in range(0, self.storage.config.width, width):
+        for first in range(0, source.columns, self.storage.staging.columns):
+            width = min(self.storage.staging.columns, source.columns - first)
             earlier = self.read_accum(contribution, first, width)
             if first == 0:
                 stage = source.wait()
@@ -173,7 +224,7 @@ class DrainWarpgroup:
                 values = source.load(first + column)
                 values = f32x2.add(values, earlier[column : column + _PART_COLUMNS])
                 words += ptx.pack(f32x2.multiply(values, scale), self.storage.staging.dtype)
-            if first + width == self.storage.config.width:
+            if first + width == source.columns:
                 source.release(stage)
             self.stage_panel(
                 words if is_real is None else [ptx.where(is_real, x, 0) for x in words]
@@ -189,12 +240,12 @@ class DrainWarpgroup:
             values = semaphore.load_vectors("global.cg", mine, _VECTOR_STRIDE, columns)
         return values
 
-    def stage_nothing(self, work: WorkTile, which: Value, dk_scale: Value) -> None:
+    def stage_nothing(self, columns: int, work: WorkTile, which: Value, dk_scale: Value) -> None:
         """For keys that no query sees. Under a mask that varies by head, other heads may."""
         if self.arguments.hook.mods.mask_varies_by_head:
-            self.drain_dkv(NoSource(), work, which, dk_scale)
+            self.drain_dkv(NoSource(columns), work, which, dk_scale)
             return
-        for _ in range(self.storage.kv.panels):
+        for _ in range(0, columns, self.storage.staging.columns):
             self.stage_panel([Int32(0)] * (self.storage.staging.columns // 2))
 
     def stage_floats(self, values: Fragment) -> None:
@@ -205,9 +256,13 @@ class DrainWarpgroup:
         self.storage.staging_pipeline.full(stage).arrive()
 
     def stage_panel(self, words: Fragment) -> None:
-        stage = self.staging_producer.wait()
+        """Folded, a stage is two panels of 64 rows, but the last 32 columns of both make one."""
+        stage, first = self.staging_producer.wait(), 0
+        row = self.row + ptx.opaque_zero(self.staging_producer.position.get())
+        if 2 * len(words) < self.storage.staging.columns:
+            row, first = row % (TILE // 2), row // (TILE // 2) * (len(words) // 4)
         for chunk in range(len(words) // 4):
-            address = self.storage.staging[stage].chunk_address(self.row, chunk)
+            address = self.storage.staging[stage].chunk_address(row, first + chunk)
             ptx.store("shared", address, words[4 * chunk : 4 * chunk + 4])
         ptx.fence_shared_for_async()
         self.storage.staging_pipeline.full(stage).arrive()
@@ -217,61 +272,70 @@ class DrainWarpgroup:
 class GradientWriter:
     """The warp that copies the staging buffer to global memory."""
 
-    storage: Storage
+    storage: CommonStorage
     arguments: Arguments
+    share: CtaShare
     staging_consumer: PipelineState
 
     @cute.jit
     def run(self) -> None:
         work_tiles = self.storage.scheduler.work_tiles()
-        tickets = (
-            self.storage.tickets.reader() if const_expr(self.storage.tickets is not None) else None
-        )
+        tickets = self.storage.ticket_reader()
         work = work_tiles.next()
         while work.exists:
-            self.arguments.blocks(TILE).walk(work, self, tickets)
+            self.arguments.blocks(self.storage.keys).walk(work, self, tickets)
             self.write_dkv(work, DV, self.arguments.dv)
             self.write_dkv(work, DK, self.arguments.dk)
-            if const_expr(tickets is not None):
-                self.storage.tickets.finish_work_tile(self.arguments.blocks(TILE).shares_dkv)
+            self.allow_tickets()
             work = work_tiles.next()
         tma.finish_writes()
+
+    def allow_tickets(self) -> None:
+        if self.storage.tickets is not None:
+            self.storage.tickets.finish_work_tile(self.arguments.blocks(TILE).shares_dkv)
 
     @cute.jit
     def visit(self, block: QueryBlock) -> None:
         if block.contributor.is_last:
             self.write_gradient(
-                self.arguments.dq, block.queries.row, block.queries.rows, block.head
+                self.arguments.dq, DQ, block.queries.row, block.queries.rows, block.head
             )
         else:
-            self.contribute(Contribution.to_dq(self.arguments, block))
+            self.contribute(Contribution.to_dq(self.arguments, self.share, block), DQ)
 
     @cute.jit
     def write_dkv(self, work: WorkTile, which: cutlass.Constexpr, array: cute.CopyAtom) -> None:
         """If no head sees the keys, all contributors stage zeros, and the last writes them."""
-        contribution = Contribution.to_dkv(self.arguments, work, which)
-        head = self.arguments.blocks(TILE).kv_head(work)
+        contribution = Contribution.to_dkv(self.arguments, self.share, work, which)
+        head = self.arguments.blocks(self.storage.keys).kv_head(work)
         is_finished = contribution.contributor.is_last
         if const_expr(not self.arguments.hook.mods.mask_varies_by_head):
             is_finished |= work.tile.query_tiles == 0
         if is_finished:
             rows = ptx.where(contribution.contributor.is_last, work.tile.slot_rows, 0)
-            self.write_gradient(array, work.tile.row, rows, head)
+            self.write_gradient(array, which, work.tile.row, rows, head)
         else:
-            self.contribute(contribution)
+            self.contribute(contribution, which)
 
-    def write_gradient(self, array: cute.CopyAtom, row: Value, rows: Value, head: Value) -> None:
-        staging = self.storage.staging
-        for column in range(0, self.storage.config.width, staging.columns):
+    def write_gradient(
+        self, array: cute.CopyAtom, which: int, row: Value, rows: Value, head: Value
+    ) -> None:
+        staging, share, height = self.storage.staging, self.share, self.share.rows[which]
+        width, step = share.widths[which], share.folds(which) * staging.columns
+        row, rows = row + share.rank * height, rows - share.rank * height
+        for first in range(0, width, step):
             stage = self.staging_consumer.wait()
-            tma.Rows.of(array).store(staging[stage], row, rows, head, column)
+            for index, column in enumerate(range(first, min(first + step, width), staging.columns)):
+                panel = staging[stage].row_slice(index * height, height)
+                tma.Rows.of(array).store(panel, row, rows, head, column)
             self.release(stage)
 
     @cute.jit
-    def contribute(self, contribution: Contribution) -> None:
+    def contribute(self, contribution: Contribution, which: cutlass.Constexpr) -> None:
         self.staging_consumer.peek()  # a full stage means that the semaphore is acquired
         semaphore.order_copies()
-        for part in cutlass.range_constexpr(self.storage.config.width // _PART_COLUMNS):
+        columns = self.share.widths[which] // self.share.folds(which)
+        for part in cutlass.range_constexpr(columns // _PART_COLUMNS):
             stage = self.staging_consumer.wait()
             source = self.storage.staging[stage].address
             copy = contribution.accum + part * _PART_BYTES, source, _PART_BYTES

@@ -35,13 +35,15 @@ S and dQ alternate in one region of tensor memory, and P and dS replace dP in an
 
 The ISA does not order MMAs with different accumulators, so one that overwrites an operand of
 another has to wait for it. Here that is only dP after dK, and dQ runs during the wait.
+
+At head dim 64, tensor memory also has room for K. A work tile's second and later S read it there.
 """
 
 from __future__ import annotations
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, const_expr
 
 from jax_fa4._kernels.common import backward_arguments
 from jax_fa4._kernels.common.backward_arguments import Arguments
@@ -55,10 +57,10 @@ from jax_fa4._kernels.sm100.backward.config import (
     TILE,
     BackwardConfig,
 )
-from jax_fa4._kernels.sm100.backward.elementwise import ElementwiseWarpgroup
-from jax_fa4._kernels.sm100.backward.epilogue import DrainWarpgroup, GradientWriter
+from jax_fa4._kernels.sm100.backward.elementwise import ElementwiseWarpgroup, KMovingWarpgroup
+from jax_fa4._kernels.sm100.backward.epilogue import CtaShare, DrainWarpgroup, GradientWriter
 from jax_fa4._kernels.sm100.backward.mma import MmaWarp
-from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, WARPS, Accumulators, Storage
+from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, HALF, WARPS, Accumulators, Storage
 
 _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
 _DRAIN_WARPGROUP, _ELEMENTWISE_WARPGROUP = 1, 2
@@ -87,6 +89,7 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
         tmem.allocate(storage.tmem_holder)
     memory.initialise_barriers()
     accumulators = Accumulators.at(tmem.start_of(storage.tmem_holder), config.width)
+    share = CtaShare(TILE, config.width, config.width)
 
     warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
     if warpgroup == 0:
@@ -99,15 +102,16 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
         elif warp == _MMA_WARP:
             MmaWarp.start(storage, accumulators).run(arguments)
         else:
-            GradientWriter(storage, arguments, storage.staging_pipeline.consumer()).run()
+            GradientWriter(storage, arguments, share, storage.staging_pipeline.consumer()).run()
     elif warpgroup == _DRAIN_WARPGROUP:
-        DrainWarpgroup.start(storage, arguments, accumulators.of_warp(warp), row).run()
+        DrainWarpgroup.start(storage, arguments, share, accumulators.of_warp(warp), row).run()
     else:
         cute.arch.setmaxregister_increase(ELEMENTWISE_REGISTERS)
-        half, q_consumer = warpgroup - _ELEMENTWISE_WARPGROUP, storage.q_pipeline.consumer()
-        ElementwiseWarpgroup(
-            storage, arguments, accumulators.of_warp(warp), half, row, q_consumer
-        ).run()
+        half, metadata = warpgroup - _ELEMENTWISE_WARPGROUP, storage.q_pipeline
+        place = accumulators.of_warp(warp), half, row, half * HALF
+        buffers = metadata, metadata.consumer(), storage.ds.panel_slice(half, 1)
+        role = KMovingWarpgroup if const_expr(config.moves_k) else ElementwiseWarpgroup
+        role(storage, arguments, *place, *buffers).run()
 
     cute.arch.sync_threads()
     if warp == _MMA_WARP:

@@ -48,12 +48,11 @@ class MmaWarp:
         """Returns `parity` as it is after this work tile's blocks."""
         storage, k_stage = self.storage, work_parity
         storage.kv_pipeline.full(k_stage).wait(work_parity)
-        q_stage = self.issue_qk(k_stage, parity)
+        q_stage = self.issue_qk(k_stage, parity, is_k_moved=False)
         storage.kv_pipeline.full(k_stage ^ 1).wait(work_parity)
         for block in cutlass.range(blocks, unroll=1):
-            # The assembler would hoist the loop-invariant addresses, and then spill them. So they
-            # all get this added, which is 0, though the assembler cannot tell.
-            zero = ptx.asm("shr.s32 $0, $1, 31;", block, results=[Int32])[0]
+            # The assembler would hoist the loop-invariant addresses, and then spill them.
+            zero = ptx.opaque_zero(block)
             this = replace(self, accumulators=self.accumulators.shifted(zero))
             q_stage = this.issue_block(
                 work_parity + zero, parity, q_stage, block == 0, block == blocks - 1
@@ -76,19 +75,20 @@ class MmaWarp:
         self.issue_dv(dout_stage, parity, ~is_first)
         next_q_stage = q_stage
         if ~is_last:
-            next_q_stage = self.issue_qk(k_stage, parity)
+            next_q_stage = self.issue_qk(k_stage, parity, storage.config.moves_k)
         storage.dkv_pipeline.empty(DK).wait(work_parity ^ 1)
         self.issue_dk(q_stage, parity, ~is_first)
         self.issue_dq(k_stage, parity)
         return next_q_stage
 
-    def issue_qk(self, k_stage: Value, parity: Value) -> Value:
+    def issue_qk(self, k_stage: Value, parity: Value, is_k_moved: bool) -> Value:
         """Issues S with the next Q, once the previous S and dQ are read. Returns Q's stage."""
         storage, stage = self.storage, self.q_consumer.wait()
         self.s_producer.wait()
         storage.dq_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        tcgen05.multiply(self.accumulators.s, storage.kv[k_stage], storage.q[stage].T)
+        k = self.accumulators.moved_k if is_k_moved else storage.kv[k_stage]
+        tcgen05.multiply(self.accumulators.s, k, storage.q[stage].T)
         tcgen05.commit(storage.s_pipeline.full(0))
         return stage
 

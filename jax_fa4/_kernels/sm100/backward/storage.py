@@ -10,7 +10,7 @@ from cutlass import Numeric
 from jax_fa4._core.tiles import KeyTile
 from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.scheduler import Scheduler
-from jax_fa4._kernels.common.tickets import Tickets
+from jax_fa4._kernels.common.tickets import Reader, Tickets
 from jax_fa4._kernels.hardware import tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline
@@ -40,6 +40,31 @@ class BlockMetadata(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MetadataStages:
+    statistics: Value
+    bounds: Value
+    corners: Value
+    flags: Value
+
+    @classmethod
+    def allocate(
+        cls, memory: SharedMemory, stages: int, has_corners: bool = True
+    ) -> MetadataStages:
+        sizes = STATISTICS_BYTES, _BOUNDS_BYTES, score_hook.CORNER_BYTES * has_corners, 4
+        return cls(*(memory.reserve(stages * size) for size in sizes))
+
+    def __getitem__(self, stage: Value) -> BlockMetadata:
+        statistics = self.statistics + stage * STATISTICS_BYTES
+        return BlockMetadata(
+            lse_log2=statistics,
+            deltas=statistics + STATISTICS_BYTES // 2,
+            bounds=self.bounds + stage * _BOUNDS_BYTES,
+            flags=self.flags + stage * 4,
+            corner=self.corners + stage * score_hook.CORNER_BYTES,
+        )
+
+
+@dataclass(frozen=True)
 class Accumulators:
     """Tensor memory. dV and dK stay for a work tile. S shares with dQ, and dP with P and dS."""
 
@@ -53,14 +78,22 @@ class Accumulators:
         return cls(*tmem.lay_out(TILE, TILE, width, width, start=start))
 
     def of_warp(self, warp: Value) -> Accumulators:
-        return Accumulators.at(self.s.of_warp(warp).address, self.dk.columns)
+        return self.moved_to(self.s.of_warp(warp).address)
 
     def shifted(self, columns: Value) -> Accumulators:
-        return Accumulators.at(self.s.address + columns, self.dk.columns)
+        return self.moved_to(self.s.address + columns)
+
+    def moved_to(self, start: Value) -> Accumulators:
+        widths = (tile.columns for tile in (self.s, self.dp, self.dv, self.dk))
+        return type(self)(*tmem.lay_out(*widths, start=start))
 
     @property
     def dq(self) -> TmemTile:
         return self.s.column_slice(0, self.dk.columns)
+
+    @property
+    def moved_k(self) -> TmemTile:
+        return self.dk[1].column_slice(0, self.dk.columns // 2)
 
     def p(self, half: Value) -> TmemTile:
         """A thread puts P and dS where it found dP, so it overwrites nothing of another's."""
@@ -71,21 +104,13 @@ class Accumulators:
 
 
 @dataclass(frozen=True)
-class Storage:
-    config: BackwardConfig
-    kv: SharedTile
-    q: SharedTile
-    dout: SharedTile
-    ds: SharedTile
+class CommonStorage:
+    """What the elementwise, drain and writer roles need, here and in `pair_backward`."""
+
+    keys: int  # in a work tile
     staging: SharedTile
-    statistics: Value
-    bounds: Value
-    corners: Value
-    flags: Value
+    metadata: MetadataStages
     tmem_holder: Value  # receives tensor memory's address
-    kv_pipeline: Pipeline
-    q_pipeline: Pipeline
-    dout_pipeline: Pipeline
     s_pipeline: Pipeline
     dp_pipeline: Pipeline
     p_ready: Barrier
@@ -94,7 +119,25 @@ class Storage:
     dkv_pipeline: Pipeline
     staging_pipeline: Pipeline
     scheduler: Scheduler
-    tickets: Any  # `Tickets` under a block list, or None
+    tickets: Tickets | None  # without them, ranks follow the key tiles
+
+    def ticket_drawer(self) -> Any:
+        return None if self.tickets is None else self.tickets.drawer()
+
+    def ticket_reader(self) -> Reader | None:
+        return None if self.tickets is None else self.tickets.reader()
+
+
+@dataclass(frozen=True)
+class Storage(CommonStorage):
+    config: BackwardConfig
+    kv: SharedTile
+    q: SharedTile
+    dout: SharedTile
+    ds: SharedTile
+    kv_pipeline: Pipeline
+    q_pipeline: Pipeline
+    dout_pipeline: Pipeline
 
     @classmethod
     def allocate(
@@ -104,16 +147,14 @@ class Storage:
         # One for each Q in flight, and for the dQ being written. At width 128 no more would fit.
         ticket_stages = config.query_stages + 1
         return cls(
-            config,
+            config=config,
+            keys=TILE,
             kv=memory.tile(TILE, config.width, dtype, 2),
             q=memory.tile(TILE, config.width, dtype, config.query_stages),
             dout=memory.tile(TILE, config.width, dtype, config.dout_stages),
             ds=memory.tile(TILE, TILE, dtype),
             staging=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.staging_stages),
-            statistics=memory.reserve(config.query_stages * STATISTICS_BYTES),
-            bounds=memory.reserve(config.query_stages * _BOUNDS_BYTES),
-            corners=memory.reserve(config.query_stages * score_hook.CORNER_BYTES),
-            flags=memory.reserve(config.query_stages * 4),
+            metadata=MetadataStages.allocate(memory, config.query_stages),
             tmem_holder=memory.reserve(4, alignment=4),
             kv_pipeline=memory.pipeline(2, 1, 1),
             q_pipeline=memory.pipeline(config.query_stages, 1, 1 + elementwise),
@@ -127,14 +168,4 @@ class Storage:
             staging_pipeline=memory.pipeline(config.staging_stages, WARPS, 1),
             scheduler=Scheduler.allocate(memory, KeyTile, ALL_WARPS - 1),
             tickets=Tickets.allocate(memory, WARPS + 1, ticket_stages) if lists_blocks else None,
-        )
-
-    def metadata(self, stage: Value) -> BlockMetadata:
-        statistics = self.statistics + stage * STATISTICS_BYTES
-        return BlockMetadata(
-            lse_log2=statistics,
-            deltas=statistics + STATISTICS_BYTES // 2,
-            bounds=self.bounds + stage * _BOUNDS_BYTES,
-            flags=self.flags + stage * 4,
-            corner=self.corners + stage * score_hook.CORNER_BYTES,
         )
