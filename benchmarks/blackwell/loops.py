@@ -11,6 +11,7 @@ import networkx as nx
 _LINE = re.compile(r"\s*(?:(\.L_\w+):|/\*\w+\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;)")
 _WORK = ("UTCHMMA", "UTMALDG", "UBLKCP", "UBLKRED", "MUFU.EX2")
 _SIGNALS = ("SYNCS.ARRIVE", "BAR.", "UTCBAR")
+_DESCRIPTOR = re.compile(r"\b0x[0-9a-f]{4,5}490\b")  # 16-bit operands, float32 accumulator
 _MASKING = ("SEL", "FSEL", "LOP3")
 
 
@@ -18,6 +19,8 @@ class Instruction(NamedTuple):
     opcode: str  # with its modifiers, as in "MUFU.EX2"
     operands: str
     predicated: bool
+    descriptor: int = 0  # of an MMA: its shape and types
+    is_rolled: bool = False  # whether it is in a loop of MMAs alone, which a trip passes once
 
 
 Trip = list[Instruction]
@@ -49,15 +52,32 @@ def _parse(sass: str) -> tuple[Trip, nx.DiGraph]:
             labels[label] = len(instructions)
         else:
             instructions.append(Instruction(opcode, operands, predicate is not None))
-    graph = nx.DiGraph()
-    for index, (opcode, operands, predicated) in enumerate(instructions):
+    instructions, graph = list(_with_descriptors(instructions)), nx.DiGraph()
+    for index, (opcode, operands, predicated, *_) in enumerate(instructions):
         jumps = opcode.startswith(("BRA", "BRX"))
-        if jumps:
-            graph.add_edges_from((index, labels[x]) for x in re.findall(r"\.L_\w+", operands))
+        # `BRA.U.ANY` repeats a copy for each lane that asks for one, and only one lane does.
+        for label in re.findall(r"\.L_\w+", operands) if jumps and opcode != "BRA.U.ANY" else ():
+            body = instructions[labels[label] : index]
+            if count(body, "UTCHMMA") and not count(body, "SYNCS", "BRA"):
+                instructions[labels[label] : index] = [x._replace(is_rolled=True) for x in body]
+            else:
+                graph.add_edge(index, labels[label])
         conditional = predicated or (opcode.startswith("BRA") and "," in operands)
         if conditional or not (jumps or opcode.startswith(("EXIT", "RET"))):
             graph.add_edge(index, index + 1)
     return instructions, graph
+
+
+def _with_descriptors(instructions: Trip) -> Iterator[Instruction]:
+    """Follows the MMAs' descriptors from the constants that they start as, in the code's order."""
+    held: dict[str, int] = {}
+    for instruction in instructions:
+        if register := re.search(r"idesc\[(\w+)\]", instruction.operands):
+            instruction = instruction._replace(descriptor=held.get(register[1], 0))
+        elif instruction.opcode.startswith(("UMOV", "MOV", "IMAD.MOV", "IMAD.U32", "R2UR")):
+            target, *_, source = instruction.operands.replace(".reuse", "").split(", ")
+            held[target] = int(source, 16) if _DESCRIPTOR.match(source) else held.get(source, 0)
+        yield instruction
 
 
 def _trips(

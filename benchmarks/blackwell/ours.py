@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ from benchmarks.blackwell import peer
 from jax_fa4._runtime.disassembly import compiled_kernels, sass
 
 
-def our_sass(direction: str, causal: bool, function: str = "") -> str:
-    """`function` is one of `peer.FUNCTIONS`, if any."""
+def our_sass(
+    direction: str, causal: bool, function: str = "", dims: tuple[int, int] = (128, 128)
+) -> str:
+    """`function` is "alibi" or "block-mask", if any."""
     _, tokens, heads, _ = peer.SHAPE
 
     def loss(qkv: Sequence[jax.Array], slopes: jax.Array) -> jax.Array:
@@ -33,9 +36,9 @@ def our_sass(direction: str, causal: bool, function: str = "") -> str:
     def forward(qkv: Sequence[jax.Array], slopes: jax.Array) -> Any:
         return jax.vjp(lambda qkv: loss(qkv, slopes), qkv)
 
-    qkv = [jax.ShapeDtypeStruct(peer.SHAPE, jnp.bfloat16)] * 3
+    qkv = [jax.ShapeDtypeStruct((*peer.SHAPE[:3], x), jnp.bfloat16) for x in (dims[0], *dims)]
     # The forward is that of a step, and stores lse as the peer's does.
     program = jax.grad(loss) if direction == "backward" else forward
     kernels = compiled_kernels(program, qkv, jax.ShapeDtypeStruct((heads,), jnp.float32))
-    (kernel,) = (x for x in kernels if x.symbol.startswith(f"sm100_{direction}"))
+    (kernel,) = (x for x in kernels if re.match(f"sm100_(pair_)?{direction}", x.symbol))
     return sass(kernel)

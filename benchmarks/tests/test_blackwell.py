@@ -1,6 +1,7 @@
 """The cycle bounds of the Blackwell kernels, and the reading of loops that they rest on."""
 
 import functools
+import math
 import re
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fa4
-from benchmarks.blackwell.bounds import cycles_by_unit, work_by_role
+from benchmarks.blackwell import whole_calls
+from benchmarks.blackwell.__main__ import LIMIT, SHORT_LIMIT
+from benchmarks.blackwell.bounds import SCORES, cycles_by_unit, work_by_role
 from benchmarks.blackwell.loops import count, steady_trips
 from benchmarks.blackwell.ours import our_sass
 from jax_fa4._runtime.disassembly import compiled_kernels, sass
@@ -16,18 +19,28 @@ from jax_fa4._runtime.disassembly import compiled_kernels, sass
 X = jax.ShapeDtypeStruct((2, 300, 2, 128), jnp.bfloat16)
 attend = functools.partial(jax_fa4.attention, backend="sm100")
 
-# From `python -m benchmarks.blackwell`: flash-attn-4 4.0.0b43, the lower of full and causal.
+# From `python -m benchmarks.blackwell`: flash-attn-4 4.0.0b43. First its one-CTA kernels at head
+# dim 128 (`FA_DISABLE_2CTA=1`), the lower of full and causal.
 PEER_CYCLES = {
     "forward": [2048, 1808, 2064, 1220, 1080],
     "backward": [2560, 1024, 4096, 1201, 1029],
 }
-PEER_CYCLES_WITH_MODS = {
-    ("forward", "alibi", False): [2048, 1808, 2064, 2385, 2245],
-    ("forward", "block-mask", False): [2048, 1808, 2064, 1234, 1096],
-    ("forward", "block-mask", True): [2048, 1808, 2064, 3980, 3842],
-    ("backward", "alibi", False): [2560, 1024, 4096, 2088, 1915],
-    ("backward", "block-mask", False): [2560, 1024, 4096, 1454, 1275],
-    ("backward", "block-mask", True): [2560, 1024, 4096, 3094, 2915],
+# Then its default kernels: the cycles of the tensor cores, and the largest bound.
+PEER_DEFAULTS = {
+    ("forward", (64, 64), "", False): (1024, 1808),
+    ("forward", (128, 128), "", False): (2048, 2048),
+    ("forward", (192, 128), "", False): (2560, 2560),
+    ("forward", (256, 256), "", False): (4096, 4096),
+    ("forward", (128, 128), "alibi", False): (2048, 2385),
+    ("forward", (128, 128), "block-mask", False): (2048, 2064),
+    ("forward", (128, 128), "block-mask", True): (2048, 3980),
+    ("backward", (64, 64), "", False): (1408, 2336),
+    ("backward", (128, 128), "", False): (2560, 3328),
+    ("backward", (192, 128), "", False): (3328, 4096),
+    ("backward", (256, 256), "", False): (5120, 9600),
+    ("backward", (128, 128), "alibi", False): (2560, 3328),
+    ("backward", (128, 128), "block-mask", False): (2560, 4096),
+    ("backward", (128, 128), "block-mask", True): (2560, 4096),
 }
 
 
@@ -42,14 +55,45 @@ def test_no_unit_needs_5_percent_more_cycles_than_in_flash_attn_4(direction):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("direction", "function", "masked"), PEER_CYCLES_WITH_MODS)
-def test_nor_with_a_score_function_or_a_block_mask(direction, function, masked):
-    code = our_sass(direction, function == "alibi", function)
-    cycles = cycles_by_unit(work_by_role(code, direction, masked))
-    peer = PEER_CYCLES_WITH_MODS[direction, function, masked]
-    assert cycles["tensor cores"] == peer[0]
-    for (unit, ours), theirs in zip(cycles.items(), peer, strict=True):
-        assert ours <= 1.05 * theirs, unit
+@pytest.mark.parametrize(("direction", "dims", "function", "masked"), PEER_DEFAULTS, ids=str)
+def test_the_largest_bound_is_within_3_percent_of_its_default_kernels(
+    direction, dims, function, masked
+):
+    code = our_sass(direction, function == "alibi", function, dims)
+    cycles = cycles_by_unit(work_by_role(code, direction, masked, dims))
+    tensor_cores, largest = PEER_DEFAULTS[direction, dims, function, masked]
+    assert 0.9 * tensor_cores < cycles["tensor cores"] <= tensor_cores  # or a loop was misread
+    assert max(cycles.values()) <= LIMIT * largest
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("direction", PEER_CYCLES)
+def test_the_simulator_counts_what_the_machine_code_shows(direction, dims):
+    """More of the axis that a work tile goes along adds iterations, and nothing else."""
+    forward = direction == "forward"
+    sizes = [(256, n) if forward else (n, 8192) for n in ((1280, 2560) if forward else (256, 512))]
+    less, more = (whole_calls.simulated_cycles(direction, *size, dims) for size in sizes)
+    iterations = (math.prod(sizes[1]) - math.prod(sizes[0])) / SCORES[direction]
+    cycles = cycles_by_unit(
+        work_by_role(our_sass(direction, False, dims=dims), direction, dims=dims)
+    )
+    for unit in whole_calls.UNITS:
+        assert (more[unit] - less[unit]) / iterations == pytest.approx(cycles[unit], rel=0.02), unit
+
+
+@pytest.mark.parametrize(
+    "dims",
+    [
+        (128, 128),
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in [(64, 64), (192, 128), (256, 256)]),
+    ],
+    ids=str,
+)
+def test_128_queries_cost_at_most_six_tenths_of_256(dims):
+    short, long = (whole_calls.simulated_cycles("forward", n, 1024, dims) for n in (128, 256))
+    assert 2 * short["tensor cores"] == long["tensor cores"]
+    assert max(short.values()) <= SHORT_LIMIT * max(long.values())
 
 
 def test_a_steady_trip_does_the_work_but_neither_masks_nor_spins():
