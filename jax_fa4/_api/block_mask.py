@@ -14,7 +14,7 @@ import numpy as np
 from jax_fa4._api.arguments import to_operand
 from jax_fa4._core.expression import BlockKind, Expression, const, load, rewrite, select, substitute
 from jax_fa4._core.jax_flags import entry_point
-from jax_fa4._core.mods import BATCH, HEAD, KEY, OWN_HEAD, POSITION, QUERY, SLOT, Mods
+from jax_fa4._core.mods import BATCH, HEAD, KEY, OWN_HEAD, POSITION, QUERY, SLOT, WHOLE_KEY, Mods
 from jax_fa4._mods import functions
 from jax_fa4._plan.bounds import Bounds
 from jax_fa4._plan.evaluate import Evaluation
@@ -73,9 +73,9 @@ class BlockMask:
             captured.append(array)
         pairs = zip((BATCH, HEAD), self._kinds.shape, strict=False)
         shared = (0 if size == 1 else index for index, size in pairs)
-        blocks = QUERY >> _BLOCK_BITS, KEY >> _BLOCK_BITS
+        blocks = QUERY >> _BLOCK_BITS, WHOLE_KEY >> _BLOCK_BITS
         kind = load(captured.append(self._kinds), "int32", *shared, *blocks)
-        was_sorted = (QUERY >= 0) & (self.shape[2] > QUERY) & (self.shape[3] > KEY)
+        was_sorted = (QUERY >= 0) & (self.shape[2] > QUERY) & (self.shape[3] > WHOLE_KEY)
         kind = select(was_sorted, kind, BlockKind.PARTIAL.value)
         return Expression("sorted", "bool", (kind, self._visible))
 
@@ -127,7 +127,7 @@ def _sort(visible: Expression, shape: tuple[Any, ...], arrays: dict[str, jax.Arr
         n if x.leaves <= visible.leaves else 1
         for x, n in zip((BATCH, HEAD), shape[:2], strict=True)
     )
-    own = {BATCH: SLOT, HEAD: OWN_HEAD, QUERY: POSITION}
+    own = {BATCH: SLOT, HEAD: OWN_HEAD, QUERY: POSITION, WHOLE_KEY: KEY}
     local = rewrite(visible, lambda x: with_elements(own.get(x, x), lambda _: const(0, "int32")))
     arrays = {name: replicated(x)[None] for name, x in arrays.items()}
     queries, keys = (_tiles(batch, length) for length in shape[2:])

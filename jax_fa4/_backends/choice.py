@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -18,6 +19,9 @@ from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
 from jax_fa4._runtime import toolkit
 from jax_fa4._simulator.extension import check_processor
+
+# NCCL's transfers are kernels too, and would wait for a persistent kernel that holds every SM.
+_SMS_FOR_A_RING = 4
 
 
 def requested_backend(backend: Any, interpret: bool, keyword: str = "backend") -> str:
@@ -46,6 +50,20 @@ def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None
 
 def choose_target(direction: Pass, problem: Problem, operands: Shapes, platform: str) -> Target:
     """What to lower this pass for on `platform`. `backend_for` its `arch` runs it."""
+    target = _target(direction, problem, operands, platform)
+    return dataclasses.replace(target, reserved_sms=_reserved_sms(problem))
+
+
+def _reserved_sms(problem: Problem) -> int:
+    text = os.environ.get("JAX_FA4_RESERVED_SMS")
+    if not text:
+        return _SMS_FOR_A_RING if problem.overlaps_transfers else 0
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise ValueError(f"JAX_FA4_RESERVED_SMS is {text!r}; it must be a count of SMs, 0 or more")
+    return int(text)
+
+
+def _target(direction: Pass, problem: Problem, operands: Shapes, platform: str) -> Target:
     if problem.backend in KERNEL_NAMES:
         return _named_target(problem, platform)
     if problem.backend != "auto" or platform != "cuda":

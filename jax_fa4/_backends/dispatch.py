@@ -13,7 +13,7 @@ from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._core.operands import Operands, result_types, row_of
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
-from jax_fa4._plan.flatten import flatten, query_slots
+from jax_fa4._plan.flatten import flatten, query_slots, row_shard
 
 
 @default_promotion()
@@ -39,6 +39,8 @@ def _without_scores(direction: Pass, problem: Problem, operands: Operands) -> Op
     if "sinks" in operands and results["lse"].size:
         shape = results["lse"].shape[:-1]
         rows = jnp.arange(math.prod(shape), dtype=jnp.int32)
+        if problem.unsharded_rows is not None:
+            rows = row_shard(problem, operands).rows(math.prod(shape[:-1]))
         is_real = query_slots(problem, operands).is_real(rows).reshape(*shape, 1)
         results["lse"] = jnp.where(is_real, operands["sinks"][..., None, :], results["lse"])
     return results

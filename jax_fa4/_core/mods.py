@@ -17,7 +17,8 @@ SCORE = leaf("score", "float32")
 # the start of the slot. These are the only indices that a backend provides.
 SLOT, OWN_HEAD, POSITION, KEY = map(leaf, ("slot", "own_head", "position", "key"))
 # Where it lies in the user's whole call, and its rows in the flat q and k. `localize` derives them.
-BATCH, HEAD, QUERY, ROW, KEY_ROW = map(leaf, ("batch", "head", "query", "row", "key_row"))
+BATCH, HEAD, QUERY, WHOLE_KEY = map(leaf, ("batch", "head", "query", "whole_key"))
+ROW, KEY_ROW = map(leaf, ("row", "key_row"))
 
 ORIGINS = "origins"  # the array that it derives them from, which has a row for each slot
 LARGEST_INDEX = 2**28  # no slot has more queries or keys, and no origin is further from 0

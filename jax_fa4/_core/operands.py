@@ -27,7 +27,7 @@ Operands = dict[str, jax.Array]
 # Operands, or anything with their shapes and dtypes.
 Shapes = Mapping[str, Any]
 # What an axis runs along. A mapped axis has its number, and one that is never divided has None.
-LogicalAxis = int | Literal["row", "key", "head", "kv_head"] | None
+LogicalAxis = int | Literal["row", "key", "page", "head", "kv_head"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +105,7 @@ TABLE = _Table(
         "batch_index": _metadata(is_argument=False),
         "first_head": _metadata(is_argument=False),
         "first_row": _metadata(is_argument=False),
+        "first_key": _metadata(is_argument=False),
         "bias": _for_mods("narrow", "head", "row"),
         "mask": _for_mods("bool", "head", "row"),
         "kept": _for_mods("bool", "head", "row"),  # by dropout, where the caller has drawn that
@@ -161,11 +162,9 @@ def logical_axes_of(name: str, shapes: Shapes) -> tuple[LogicalAxis, ...]:
     """What each axis of `shapes[name]` runs along. That is an operand or a result."""
     logical_axes = row_of(name).logical_axes
     if "key" in logical_axes:
-        blocks = (None,) * (shapes["k"].ndim - shapes["q"].ndim)  # a cache's sequences, or pages
-        is_paged = "page_table" in shapes  # a page's rows are no stretch of any sequence's keys
-        logical_axes = (
-            *blocks,
-            *(None if is_paged and logical == "key" else logical for logical in logical_axes),
-        )
+        if "page_table" in shapes:  # a page's rows are no stretch of any sequence's keys
+            logical_axes = ("page", None, *logical_axes[1:])
+        else:  # after a cache's sequences
+            logical_axes = (None,) * (shapes["k"].ndim - shapes["q"].ndim) + logical_axes
     logical_axes = (*range(shapes["q"].ndim - 3), *logical_axes)
     return logical_axes + (None,) * (shapes[name].ndim - len(logical_axes))

@@ -25,11 +25,18 @@ class Problem:
     queries_are_last: bool = False  # whether `mods` count a query from its sequence's first key
     deterministic: bool = False
     balance_shards: bool = False
+    context_parallel: str = "auto"
+    context_axes: tuple[str, ...] = ()  # Manual mesh axes along which the caller has split tokens
+    # Whether every query's diagonal is known to be the key in its own row. Only windows ask.
+    is_aligned: bool = False
     backend: str = "auto"
     interpret: bool = False
     backend_keyword: str = "backend"  # the caller's name for `backend`, for messages
     # Where q holds one device's shard of the rows, from the operand "first_row" on: all the rows.
     unsharded_rows: int | None = None
+    unsharded_keys: int | None = None  # likewise from "first_key" on; of a pool, the pages
+    shard_stride: int = 1  # from one token of such a shard to its next
+    overlaps_transfers: bool = False  # whether a collective runs beside the kernels
 
     @property
     def learned(self) -> tuple[str, ...]:

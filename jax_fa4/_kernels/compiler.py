@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 DSL_VERSION = ".".join(cutlass.__version__.split(".")[:2])
 CUDA_MAJOR: int = cutlass.CUDA_VERSION.major
 
+_FEWEST_SMS = 2  # that a kernel keeps, however many are reserved: one pair of CTAs
 _DTYPES = {
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
@@ -77,6 +78,9 @@ def _entry_point(variant: Variant) -> Callable[..., None]:
             for name, kind in variant.arrays
         }
         scalars = {name: next(next_word) for name, _ in variant.scalars}
+        if (reserved := scalars.pop("reserved_sms", None)) is not None:
+            least = cutlass.min(sm_count, cutlass.Int32(_FEWEST_SMS))
+            sm_count = cutlass.Int32(cutlass.max(sm_count - reserved, least))
         launch(stream, sm_count, **dict(variant.options), **arrays, **scalars)
 
     return cute.jit(preprocess=False)(entry)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fa4._core.expression import Expression, load
-from jax_fa4._core.mods import BATCH, HEAD, KEY, QUERY
+from jax_fa4._core.mods import BATCH, HEAD, QUERY, WHOLE_KEY
 from jax_fa4._core.problem import is_symbolic
 
 TABLES = ("dropout_heads", "dropout_queries", "dropout_keys")
@@ -31,7 +31,7 @@ def kept_share(rate: float) -> float:
 
 
 def kept(rate: float) -> Expression:
-    indices = (BATCH, HEAD), (QUERY,), (KEY,)
+    indices = (BATCH, HEAD), (QUERY,), (WHOLE_KEY,)
     words = (load(name, "uint32", *at) for name, at in zip(TABLES, indices, strict=True))
     return Expression("product", "uint32", tuple(words)) >= threshold(rate)
 

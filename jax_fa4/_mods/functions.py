@@ -21,12 +21,12 @@ from jax_fa4._core.expression import (
     load,
     rewrite,
 )
-from jax_fa4._core.mods import BATCH, HEAD, KEY, QUERY, SCORE, Mods, Opaque, Partial
+from jax_fa4._core.mods import BATCH, HEAD, QUERY, SCORE, WHOLE_KEY, Mods, Opaque, Partial
 from jax_fa4._core.operands import CAPTURED
 from jax_fa4._mods import primitives
 from jax_fa4._mods.translate import UntranslatableError, array_elements, scalar, translate
 
-_INDICES = (BATCH, HEAD, QUERY, KEY)
+_INDICES = (BATCH, HEAD, QUERY, WHOLE_KEY)
 _SCORE_TANGENT = leaf("tangent", "float32")
 _TANGENT_OF = "tangent of "  # and an array's name
 _NOTHING = leaf("no tangent", "float32")  # unlike a 0, it also cancels an infinite factor

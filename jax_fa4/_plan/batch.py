@@ -38,6 +38,10 @@ class Slots:
             return rows // self.size
         return count_up_to(self.offsets[1:-1], rows)
 
+    def start_of(self, rows: jax.Array) -> jax.Array:
+        """The first row of the slot that holds each of `rows`."""
+        return self.offsets[self.slot_of(rows)]
+
     def is_real(self, rows: jax.Array) -> jax.Array:
         slot = self.slot_of(rows)
         return rows - self.offsets[slot] < self.used[slot]
@@ -81,6 +85,8 @@ class Batch:
     mod_arrays: Operands = dataclasses.field(default_factory=dict)
     # int32 [N]: the index that the user's functions know each slot's first query by, if not 0.
     first_queries: jax.Array | None = None
+    # The same for its first key. With pages it is like the table: what to add to each page's keys.
+    first_keys: jax.Array | None = None
     deterministic: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property

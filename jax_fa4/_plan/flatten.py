@@ -18,8 +18,8 @@ from jax_fa4._core.operands import TABLE, Operands, mapped_shape, pool_shape
 from jax_fa4._core.problem import Problem, is_symbolic
 from jax_fa4._plan.batch import Batch, Slots
 from jax_fa4._plan.localize import with_mods
-from jax_fa4._plan.row_shard import narrow_to_shard
 from jax_fa4._plan.scans import run_bounds, running_max
+from jax_fa4._plan.token_shard import Shard, narrow_keys, narrow_pages, narrow_queries
 
 _LENGTHS = {"cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"}
 
@@ -32,7 +32,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
     """
     paged, queries = "page_table" in operands, query_slots(problem, operands)
     segments = _segment_ranges(operands, queries) if "segment_ids" in operands else None
-    keys = _key_slots(operands)
+    keys = _key_slots(problem, operands)
     own = (x for x in operands if not (TABLE[x].is_metadata or TABLE[x].is_read_by_mods))
     batch = Batch(
         operands={x: _flat(x, operands) for x in own},
@@ -43,17 +43,33 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         key_start=segments and segments[0],
         key_end=segments and segments[1],
         documents=None if operands.keys() & _LENGTHS else segments,
-        page_table=_page_table(operands) if paged else None,
+        page_table=_page_table(problem, operands) if paged else None,
         page_size=operands["k"].shape[-3] if paged else None,
         softcap=problem.softcap,
         first_queries=keys.used - queries.used if problem.queries_are_last else None,
         deterministic=problem.deterministic,
     )
     if problem.unsharded_rows is not None:
-        elements, first_row = math.prod(mapped_shape(operands)), operands["first_row"].reshape(())
-        batch = narrow_to_shard(batch, elements, problem.unsharded_rows, first_row)
+        batch = narrow_queries(batch, row_shard(problem, operands))
     batch = _within_key_ranges(batch, operands)
-    return batch if problem.mods is None else with_mods(batch, problem.mods, operands)
+    if problem.unsharded_keys is not None:
+        batch = (narrow_pages if paged else narrow_keys)(batch, key_shard(problem, operands))
+    if problem.mods is None:
+        return batch
+    return with_mods(batch, problem.mods, operands, problem.shard_stride)
+
+
+def row_shard(problem: Problem, operands: Operands) -> Shard:
+    assert problem.unsharded_rows is not None
+    first, count = operands["first_row"].reshape(()), operands["q"].shape[-3]
+    return Shard(first, count, problem.unsharded_rows, problem.shard_stride)
+
+
+def key_shard(problem: Problem, operands: Operands) -> Shard:
+    assert problem.unsharded_keys is not None
+    first = operands["first_key"].reshape(())
+    count = operands["k"].shape[-4 if "page_table" in operands else -3]
+    return Shard(first, count, problem.unsharded_keys, problem.shard_stride)
 
 
 def query_slots(problem: Problem, operands: Operands) -> Slots:
@@ -129,12 +145,14 @@ def _after_gap(array: jax.Array) -> jax.Array:
     return jnp.pad(array, [(0, 0), (1, 0)] + [(0, 0)] * (array.ndim - 2))
 
 
-def _key_slots(operands: Operands) -> Slots:
+def _key_slots(problem: Problem, operands: Operands) -> Slots:
     mapped, used, size = mapped_shape(operands), operands.get("seqused_k"), operands["k"].shape[-3]
-    if "cu_seqlens_k" in operands:
-        return _packed_slots(operands["cu_seqlens_k"], used, mapped, size)
     if "page_table" in operands:
         size *= operands["page_table"].shape[-1]
+    else:
+        size = problem.unsharded_keys or size
+    if "cu_seqlens_k" in operands:
+        return _packed_slots(operands["cu_seqlens_k"], used, mapped, size)
     if "cu_seqlens_q" not in operands:
         return _dense_slots(used, mapped, size)
 
@@ -150,8 +168,9 @@ def _key_slots(operands: Operands) -> Slots:
     return Slots(jnp.asarray(offsets.astype(np.int32)), used, None)
 
 
-def _page_table(operands: Operands) -> jax.Array:
-    table, pools, pages = operands["page_table"], pool_shape(operands), operands["k"].shape[-4]
+def _page_table(problem: Problem, operands: Operands) -> jax.Array:
+    table, pools = operands["page_table"], pool_shape(operands)
+    pages = problem.unsharded_keys or operands["k"].shape[-4]
     first_pages = _numpy_for(*pools, pages).arange(math.prod(pools), dtype=np.int32) * pages
     first_pages = first_pages.reshape(pools + (1,) * (table.ndim - len(pools)))
     table = _by_element(jnp.clip(table, 0, pages - 1) + first_pages, mapped_shape(operands))
@@ -176,6 +195,5 @@ def _segment_ranges(operands: Operands, queries: Slots) -> tuple[jax.Array, jax.
     start, end = start.ravel(), jnp.where(ids < 0, 0, end).ravel()
     if queries.size is not None:
         return start, end
-    rows = jnp.arange(ids.size, dtype=jnp.int32)
-    sequence_start = queries.offsets[queries.slot_of(rows)] % ids.shape[1]
+    sequence_start = queries.start_of(jnp.arange(ids.size, dtype=jnp.int32)) % ids.shape[1]
     return start - sequence_start, end - sequence_start

@@ -18,9 +18,12 @@ from jax_fa4._core.problem import is_symbolic
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.bounds import StaticBounds
 
+_PAGE_ORIGINS = "page_origins"
 
-def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
-    mapped, first_queries = mapped_shape(operands), batch.first_queries
+
+def with_mods(batch: Batch, mods: Mods, operands: Operands, stride: int = 1) -> Batch:
+    """`stride` is the step in the user's indices from one query or key of a slot to its next."""
+    mapped = mapped_shape(operands)
     columns: dict[str, jax.Array] = {}  # of ORIGINS
 
     def by_slot(name: str, values: jax.Array) -> Expression:
@@ -30,6 +33,14 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
     def by_element(values: jax.Array) -> jax.Array:
         values = jnp.broadcast_to(values, mapped).ravel()
         return jnp.repeat(values, batch.queries.count // values.size)
+
+    def in_sequence(name: str, index: Expression, first: jax.Array | None) -> Expression:
+        if first is None:
+            return index
+        if first.ndim == 2:
+            page = apply("div", index, const(batch.page_size or 1, "int32"))
+            return index + load(_PAGE_ORIGINS, "int32", SLOT, page)
+        return (index if stride == 1 else index * stride) + by_slot(name, first)
 
     def rule(x: Expression) -> Expression:
         if x is leaves.BATCH:
@@ -43,7 +54,9 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
             first = operands.get("first_head")
             return OWN_HEAD if first is None else OWN_HEAD + by_slot("head", first.ravel())
         if x is leaves.QUERY:
-            return POSITION if first_queries is None else POSITION + by_slot("query", first_queries)
+            return in_sequence("query", POSITION, batch.first_queries)
+        if x is leaves.WHOLE_KEY:
+            return in_sequence("key", KEY, batch.first_keys)
         if x is leaves.ROW:
             return POSITION + by_slot("row", batch.queries.offsets[:-1])
         if x is leaves.KEY_ROW:
@@ -62,6 +75,8 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands) -> Batch:
     if not is_symbolic(*sizes):
         mods = mods.map(functools.partial(simplified, queries=sizes[0], keys=sizes[1]))
     arrays = {x: _flat(x, operands, batch) for x in operands if TABLE[x].is_read_by_mods}
+    if batch.first_keys is not None and _PAGE_ORIGINS in mods.arrays:
+        arrays[_PAGE_ORIGINS] = batch.first_keys
     if columns:
         arrays[ORIGINS] = jnp.stack(list(columns.values()), axis=1)
     return dataclasses.replace(batch, mods=mods, mod_arrays=arrays)

@@ -177,6 +177,10 @@ def _plain_attention(call: _Call, saved: Operands, *primals: jax.Array) -> Resul
         raise NotImplementedError(
             "attention of packed queries on a cache has first derivatives only, in reverse mode"
         )
+    if problem.context_axes:
+        raise NotImplementedError(
+            "attention with context_axis has first derivatives only, in reverse mode"
+        )
     if problem.backend == "auto":
         operands["q"] = warn_when_lowered(operands["q"], _NO_KERNELS, problem.backend_keyword)
     for name, x in operands.items():

@@ -29,7 +29,7 @@ def _abstract_eval(
     direction: Pass, *avals: Any, problem: Problem, names: Sequence[str]
 ) -> list[jax.core.ShapedArray]:
     operands = dict(zip(names, avals, strict=True))
-    _check_size(operands)
+    _check_size(problem, operands)
     q = operands["q"]  # Results vary over the same manual mesh axes as q.
     sharding = q.sharding.update(spec=PartitionSpec())
     return [
@@ -38,15 +38,16 @@ def _abstract_eval(
     ]
 
 
-def _check_size(operands: Shapes) -> None:
+def _check_size(problem: Problem, operands: Shapes) -> None:
     mapped, q, k = mapped_shape(operands), operands["q"], operands["k"]
-    rows = {"q": math.prod((*mapped, q.shape[-3]))}
+    rows = {"q": math.prod((*mapped, problem.unsharded_rows or q.shape[-3]))}
     if "page_table" in operands:
         *sequences, pages = operands["page_table"].shape[len(mapped) :]
         slots = math.prod(mapped) * math.prod(count + 1 for count in sequences)
         rows |= {"k": math.prod(k.shape[:-2]), "page_table": slots * pages * k.shape[-3]}
     else:
-        rows["k"] = math.prod((*mapped, *k.shape[len(mapped) : -2]))
+        keys = problem.unsharded_keys or k.shape[-3]
+        rows["k"] = math.prod((*mapped, *k.shape[len(mapped) : -3], keys))
     for name, count in rows.items():
         if not is_symbolic(count) and count >= MAX_ROWS:
             raise ValueError(

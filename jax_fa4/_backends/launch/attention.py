@@ -33,7 +33,12 @@ def run_attention_kernel(
         target,
         options={**options, "mods": mods.mods, "layouts": mods.layouts},
         inputs={**batch.operands, **mods.arrays, **inputs},
-        scalars={**scalars, "scale": float(batch.scale), **softcap},
+        scalars={
+            **scalars,
+            "scale": float(batch.scale),
+            **softcap,
+            "reserved_sms": target.reserved_sms,
+        },
         **results,
     )
 
