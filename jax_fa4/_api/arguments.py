@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fa4._core.mods import BATCH, LOWEST_SCORE
-from jax_fa4._core.operands import FP8_DTYPES, TABLE, Operands
+from jax_fa4._core.operands import FP8_DTYPES, OVER_SCORES, TABLE, Operands
 from jax_fa4._core.problem import Problem, is_symbolic
 from jax_fa4._mods import dropout
 from jax_fa4._mods.arrays import as_bits, as_loadable
@@ -24,7 +24,6 @@ _PAIRS = {
     "positions": ("q_positions", "k_positions", "of shapes q.shape[:-2] and k.shape[:-2]"),
     "segment_ids": ("q_ids", "k_ids", "of shapes q.shape[:-2] and k.shape[:-2]"),
 }
-_OVER_SCORES = ("bias", "mask", "kept")
 _PAGE_MULTIPLE = 16
 _INT32 = np.iinfo(np.int32)
 _HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
@@ -35,8 +34,11 @@ def is_array_keyword(name: str) -> bool:
     return name in _PAIRS or (name in TABLE and TABLE[name].is_argument)
 
 
-def check_arrays(q: Any, k: Any, v: Any, **optional: Any) -> Arrays:
-    """The arrays that were given, by operand name, once their shapes and dtypes fit together."""
+def check_arrays(q: Any, k: Any, v: Any, shards: int = 1, **optional: Any) -> Arrays:
+    """The arrays that were given, by operand name, once their shapes and dtypes fit together.
+
+    `shards` counts the devices among which the caller's `shard_map` has split the tokens.
+    """
     arrays = {"q": _tensor("q", q), "k": _tensor("k", k), "v": _tensor("v", v)}
     readers = {"float32": _floats, "narrow": _floats, "bool": _bools}
     for name, value in _with_pairs_split(optional, arrays["q"].ndim - 2).items():
@@ -48,18 +50,18 @@ def check_arrays(q: Any, k: Any, v: Any, **optional: Any) -> Arrays:
     _check_masks(arrays)
     _check_scales(arrays)
     _expect_shape(arrays, "sinks", arrays["q"].shape[-2:-1], "one logit per query head")
-    return arrays | {name: _over_scores(name, arrays) for name in _OVER_SCORES if name in arrays}
+    return arrays | {x: _over_scores(x, arrays, shards) for x in OVER_SCORES if x in arrays}
 
 
-def score_shape(arrays: Arrays) -> tuple[int, ...]:
+def score_shape(arrays: Arrays, shards: int) -> tuple[int, ...]:
     """`(B, H, Sq, Sk)`, with the most queries and keys that a sequence can have."""
     q, pages = arrays["q"], arrays["page_table"].shape[-1] if "page_table" in arrays else 1
     sequences = _count_sequences(arrays)
     return (
         1 if sequences is None else sequences,
         q.shape[-2],
-        q.shape[-3],
-        pages * arrays["k"].shape[-3],
+        shards * q.shape[-3],
+        shards * pages * arrays["k"].shape[-3],
     )
 
 
@@ -80,7 +82,7 @@ def to_operands(problem: Problem, arrays: Arrays) -> Operands:
     """Gives every array the dtype and the axes of its row of the operand table."""
     arrays = to_jax(arrays)
     if "dropout_key" in arrays:
-        *shape, keys = score_shape(arrays)
+        *shape, keys = score_shape(arrays, problem.context_shards)
         if problem.queries_are_last:
             shape[2] = keys
         arrays |= dropout.tables(arrays.pop("dropout_key"), (*shape, keys))
@@ -187,13 +189,15 @@ def _bools(name: str, value: Any) -> Any:
     return array
 
 
-def _over_scores(name: str, arrays: Arrays) -> Any:
+def _over_scores(name: str, arrays: Arrays, shards: int) -> Any:
     """The array, with as many axes as the scores."""
     array, rank = arrays[name], arrays["q"].ndim
     if "cu_seqlens_q" in arrays or "page_table" in arrays:
         function = "score_mod" if name == "bias" else "mask_mod"
         raise ValueError(f"{name} cannot go with packed sequences or a paged cache: use {function}")
-    scores, shape = score_shape(arrays)[-rank:], (1,) * (rank - array.ndim) + array.shape
+    batch, heads, queries, keys = score_shape(arrays, shards)
+    scores = (batch, heads, queries // shards, keys)[-rank:]
+    shape = (1,) * (rank - array.ndim) + array.shape
     if len(shape) > rank or any(n not in (1, full) for n, full in zip(shape, scores, strict=True)):
         axes = ", ".join(("batch", "heads", "queries", "keys")[-rank:])
         raise ValueError(f"{name} has shape {array.shape}; it must broadcast to {scores}: [{axes}]")

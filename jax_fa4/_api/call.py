@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_fa4._api import context_parallel as context
 from jax_fa4._api import metadata, mods, options
 from jax_fa4._api.arguments import Arrays, check_arrays, is_array_keyword, to_jax, to_operands
 from jax_fa4._api.block_mask import BlockMask
@@ -51,6 +52,8 @@ class _Keywords(TypedDict, total=False):
     backend: str
     interpret: bool
     balance_shards: bool
+    context_parallel: str
+    context_axis: str | tuple[str, ...] | None
 
 
 _Tensor = jax.Array | np.ndarray
@@ -100,6 +103,8 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     positions: tuple[Indices, Indices] | None = None,
+    context_parallel: str = "auto",
+    context_axis: str | tuple[str, ...] | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Computes `softmax(scale * q @ k.T) @ v` for each head, in memory linear in tokens.
 
@@ -135,8 +140,8 @@ def attention(
       return_lse: also return the log-sum-exp of each row's scores.
       backend: "auto", "sm100", "sm90" or "xla". A named backend never falls back.
       interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
-      balance_shards: where q is sharded along its tokens, gives every shard the same share of
-        causal work. Results stay in the caller's order.
+      balance_shards: where tokens are sharded and the keys are gathered, gives every shard the
+        same share of causal work. Results stay in the caller's order.
       bias: floats that broadcast to `[B, H, Sq, Sk]`, added to the scores after the softcap. It and
         `mask` go with dense batches, or as `[H, Sq, Sk]` with one sequence.
       mask: bools that broadcast likewise, True where a query sees a key.
@@ -149,6 +154,11 @@ def attention(
       dropout_key: the JAX random key for that.
       positions: `(q_pos, k_pos)`, of shapes `q.shape[:-2]` and `k.shape[:-2]`, for reordered
         tokens. `causal` and `window_size` then compare these.
+      context_parallel: what devices exchange where tokens are sharded. "gather": all of K and V.
+        "all_to_all": tokens for heads, and back. "ring": one shard of K and V at a time. "auto":
+        the least, mixing these. Results are the same, and in the caller's order.
+      context_axis: inside `jax.shard_map`, the mesh axis or axes along which it has split the
+        tokens of q, k and v. Offsets, lengths and indices then describe the whole sequences.
 
     Returns:
       `out`, of shape `q.shape[:-1] + (Dv,)` and q's dtype; with `return_lse`, also `lse`, float32
@@ -188,6 +198,8 @@ def attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         positions=positions,
+        context_parallel=context_parallel,
+        context_axis=context_axis,
     )
     return_lse = options.static_flag("return_lse", return_lse)
     out, lse = _attend(problem, to_jax(arrays))
@@ -205,7 +217,8 @@ def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None
     around the function, and the report is then in its error value.
     """
     options.static_flag("return_lse", arguments.pop("return_lse", False))
-    metadata.check_all_values(describe_call(q, k, v, **arguments)[1])
+    problem, arrays = describe_call(q, k, v, **arguments)
+    metadata.check_all_values(arrays, problem.context_shards)
 
 
 def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
@@ -227,12 +240,14 @@ def describe_call(
         raise TypeError(f"attention has no argument {', '.join(sorted(unknown))}")
     optional = {name: keywords.pop(name) for name in list(keywords) if is_array_keyword(name)}
     for_mods = {name: keywords.pop(name) for name in mods.KEYWORDS if name in keywords}
-    arrays = check_arrays(q, k, v, **optional)
+    sharding = context.describe(**{x: keywords.pop(x) for x in context.KEYWORDS if x in keywords})
+    arrays = check_arrays(q, k, v, sharding["context_shards"], **optional)
     problem = options.describe_problem(arrays["q"].shape[-1], **keywords)
-    problem = dataclasses.replace(problem, backend_keyword=backend_keyword)
+    problem = dataclasses.replace(problem, backend_keyword=backend_keyword, **sharding)
+    problem = context.with_layout(problem, arrays, optional)
     problem, arrays = mods.with_mods(problem, arrays, **for_mods)
     choice.require_support(Pass.FORWARD, problem, arrays)
-    metadata.check_concrete_values(arrays)
+    metadata.check_concrete_values(arrays, problem.context_shards)
     return problem, arrays
 
 

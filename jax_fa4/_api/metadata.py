@@ -31,19 +31,19 @@ class _Rule(NamedTuple):
     limit: Any = 0  # broadcasts to `broken`
 
 
-def check_concrete_values(arrays: Arrays) -> None:
+def check_concrete_values(arrays: Arrays, shards: int) -> None:
     """Raises a `ValueError` for the first rule that the concrete arrays break."""
     known = {name: np.asarray(arrays[name]) for name in _INDEX_NAMES if _concrete(arrays.get(name))}
     values = {name: saturate_to_int32(array) for name, array in known.items()}
-    for rule in _layout_rules(np, arrays, values):
+    for rule in _layout_rules(np, arrays, values, shards):
         _raise_if_broken(rule, known[rule.name])
 
 
-def check_all_values(arrays: Arrays) -> None:
+def check_all_values(arrays: Arrays, shards: int) -> None:
     """Checks segment ids too, and traced arrays through `checkify`."""
-    check_concrete_values(arrays)
+    check_concrete_values(arrays, shards)
     values = {name: saturate_to_int32(arrays[name]) for name in _INDEX_NAMES if name in arrays}
-    if "segment_ids" in arrays:
+    if "segment_ids" in arrays and shards == 1:  # a shard's rows do not line up with the offsets
         values["segment_ids"] = arrays["segment_ids"]
     on_host = all(_concrete(array) for array in values.values())
     xp = np if on_host else jnp
@@ -51,7 +51,7 @@ def check_all_values(arrays: Arrays) -> None:
     values = {
         n: np.asarray(x) if on_host else replicated(jnp.asarray(x)) for n, x in values.items()
     }
-    for rule in (*_layout_rules(xp, arrays, values), *_segment_rules(xp, values)):
+    for rule in (*_layout_rules(xp, arrays, values, shards), *_segment_rules(xp, values)):
         (_raise_if_broken if on_host else _checkify)(rule, values[rule.name])
 
 
@@ -80,10 +80,10 @@ def _message(rule: _Rule) -> str:
     return f"{rule.name}[{index}] is {{value}}; it must {rule.demand}"
 
 
-def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays) -> Iterator[_Rule]:
-    """The rules that `values` suffice to decide; `arrays` gives the shapes."""
+def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays, shards: int) -> Iterator[_Rule]:
+    """The rules that `values` suffice to decide; `arrays` gives the shapes, of one of `shards`."""
     for side in "qk":
-        yield from _slot_rules(xp, arrays, values, side)
+        yield from _slot_rules(xp, arrays, values, side, shards)
     if "page_table" in values and "seqused_k" in values:
         table, page_size = values["page_table"], arrays["k"].shape[1]
         pages = _limit(xp, arrays["k"].shape[0])
@@ -96,9 +96,11 @@ def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays) -> Iterator[_R
         yield _Rule("cu_seqlens_k", values["cu_seqlens_k"] != wanted, demand, wanted)
 
 
-def _slot_rules(xp: ModuleType, arrays: Arrays, values: Arrays, side: str) -> Iterator[_Rule]:
+def _slot_rules(
+    xp: ModuleType, arrays: Arrays, values: Arrays, side: str, shards: int
+) -> Iterator[_Rule]:
     offsets_name, used_name = f"cu_seqlens_{side}", f"seqused_{side}"
-    capacity = rows = _limit(xp, arrays[side].shape[-3])
+    capacity = rows = _limit(xp, shards * arrays[side].shape[-3])
     if side == "k" and "page_table" in arrays:
         capacity = _limit(xp, rows * arrays["page_table"].shape[1])
     if offsets_name in values:

@@ -53,7 +53,8 @@ def with_mods(
 ) -> tuple[Problem, Arrays]:
     """The call with its `Mods`, if it has any, and with the arrays that only those read."""
     captured, arrays = functions.Captured(), dict(arrays)
-    masks = _function_masks(mask_mod, captured, arrays)  # first, as a block mask brings its names
+    # First, as a block mask brings its names.
+    masks = _function_masks(mask_mod, captured, arrays, problem.context_shards)
     mods = Mods() if score_mod is None else functions.trace_score(score_mod, captured)
     if "bias" in arrays:
         mods = array_mods.with_bias(mods, arrays["bias"].shape)
@@ -85,13 +86,13 @@ def with_mods(
 
 
 def _function_masks(
-    mask_mod: Any, captured: functions.Captured, arrays: Arrays
+    mask_mod: Any, captured: functions.Captured, arrays: Arrays, shards: int
 ) -> list[Expression]:
     if mask_mod is None:
         return []
     if not isinstance(mask_mod, BlockMask):
         return [functions.trace_mask(mask_mod, captured)]
-    shape = score_shape(arrays)
+    shape = score_shape(arrays, shards)
     # Packed slots and caches are longer than their sequences, so only dense sizes must fit.
     is_dense = "cu_seqlens_q" not in arrays and "page_table" not in arrays
     for axis, (made_for, size) in enumerate(zip(mask_mod.shape, shape, strict=True)):

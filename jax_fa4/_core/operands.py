@@ -21,6 +21,8 @@ import jax.numpy as jnp
 from jax_fa4._core.problem import Pass, Problem, is_symbolic
 
 FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+OVER_SCORES = ("bias", "mask", "kept")  # the operands whose last axis runs along the keys
+WORD_BITS = 32  # the keys in each uint32 of such a mask
 
 # A call's arrays by their names in the table. An absent argument has no entry.
 Operands = dict[str, jax.Array]

@@ -26,7 +26,9 @@ class Problem:
     deterministic: bool = False
     balance_shards: bool = False
     context_parallel: str = "auto"
-    context_axes: tuple[str, ...] = ()  # Manual mesh axes along which the caller has split tokens
+    # The Manual mesh axes along which the caller has split the tokens, and into how many shards.
+    context_axes: tuple[str, ...] = ()
+    context_shards: int = 1
     # Whether every query's diagonal is known to be the key in its own row. Only windows ask.
     is_aligned: bool = False
     backend: str = "auto"

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from jax_fa4._core.expression import Dtype, Expression, apply, const, load, substitute
 from jax_fa4._core.mods import KEY, KEY_ROW, OWN_HEAD, POSITION, ROW, SCORE, Mods, Partial
+from jax_fa4._core.operands import WORD_BITS
 from jax_fa4._core.problem import is_symbolic
 from jax_fa4._mods.primitives import held_as
 from jax_fa4._sharding.mesh_types import reshard
 
-_WORD_BITS = 32
 Shape = tuple[int, ...]
 
 
@@ -42,9 +42,9 @@ def as_bits(mask: jax.Array) -> jax.Array:
     *rows, keys = mask.shape
     sharding = jax.typeof(mask).sharding
     mask = reshard(mask, sharding.update(spec=jax.P(*sharding.spec[: len(rows)])))
-    padded = jnp.pad(mask, [(0, 0)] * len(rows) + [(0, -keys % _WORD_BITS)])
-    bits = padded.reshape(*rows, -(-keys // _WORD_BITS), _WORD_BITS)
-    places = jnp.uint32(1) << jnp.arange(_WORD_BITS, dtype=jnp.uint32)
+    padded = jnp.pad(mask, [(0, 0)] * len(rows) + [(0, -keys % WORD_BITS)])
+    bits = padded.reshape(*rows, -(-keys // WORD_BITS), WORD_BITS)
+    places = jnp.uint32(1) << jnp.arange(WORD_BITS, dtype=jnp.uint32)
     return jnp.where(bits, places, 0).sum(axis=-1, dtype=jnp.uint32)
 
 

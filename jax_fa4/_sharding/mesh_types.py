@@ -11,6 +11,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 MeshAxes = tuple[str, ...]
 
+# What mesh axes of these names usually shard, for when there is no better way to know.
+USUALLY_SHARDS = {
+    **dict.fromkeys(("batch", "data", "dp", "fsdp", "replica"), "mapped"),
+    **dict.fromkeys(("heads", "model", "mp", "tensor", "tp"), "head"),
+    **dict.fromkeys(("context", "cp", "seq", "sequence", "sp"), "row"),
+}
+
 
 def entry_axes(entry: str | MeshAxes | None) -> MeshAxes:
     """One entry of a `PartitionSpec`, always as a tuple."""

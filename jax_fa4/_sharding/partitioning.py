@@ -27,20 +27,21 @@ from jax_fa4._core.operands import (
     result_types,
 )
 from jax_fa4._core.problem import Pass, Problem
-from jax_fa4._sharding.mesh_types import MeshAxes, reshard, vary_like, without_mesh
-from jax_fa4._sharding.shards import Division, RunPass, divisible_sizes, mesh_axes_of, run_shard
-
-# What mesh axes of these names usually shard, for when there is no better way to know.
-_USUALLY_SHARDS = {
-    **dict.fromkeys(("batch", "data", "dp", "fsdp", "replica"), "mapped"),
-    **dict.fromkeys(("heads", "model", "mp", "tensor", "tp"), "head"),
-    **dict.fromkeys(("context", "cp", "seq", "sequence", "sp"), "row"),
-}
+from jax_fa4._sharding.division import Division, divisible_sizes, mesh_axes_of
+from jax_fa4._sharding.group import Group
+from jax_fa4._sharding.local_pass import RunPass
+from jax_fa4._sharding.mesh_types import USUALLY_SHARDS, MeshAxes, reshard, vary_like, without_mesh
+from jax_fa4._sharding.shards import run_manual_shard, run_shard
+from jax_fa4._sharding.strategy import require_divisible_heads
 
 
 def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands) -> Operands:
     """`run` is the pass on one device."""
     mesh = _mesh_of(operands)
+    if problem.context_axes:
+        run = functools.partial(run_manual_shard, Group(problem.context_axes, mesh.shape), run)
+    elif problem.context_parallel == "all_to_all" and not mesh.manual_axes:
+        _check_heads_early(mesh, operands["q"].shape[-2])
     if not mesh.manual_axes and not mesh.explicit_axes:
         return _over_auto_axes(run, direction, problem, operands)
     if has_symbolic_shapes(operands):  # JAX 0.10 crashes where a `shard_map` reads their values
@@ -54,16 +55,37 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
     types = {name: jax.typeof(array) for name, array in operands.items()}
     given = {name: mesh_axes_of(name, types) for name in "qkv"}
     if mesh.manual_axes:
-        given["q"] = _with_auto_axes_placed(mesh, given["q"], types)
+        given["q"] = _with_auto_axes_placed(mesh, given["q"], divisible_sizes(problem, types))
+        if "key" in given["k"]:  # guessed to lie as the queries do
+            given["k"]["key"] += tuple(x for x in given["q"]["row"] if x in mesh.auto_axes)
     division = Division.following(direction, problem, operands, given, mesh.shape)
+    # Results have q's type, wherever they were made. A gradient gets its operand's later.
+    typed = division
+    if direction is Pass.FORWARD:
+        typed = Division.around_queries(direction, problem, operands, given, mesh.shape)
+    shardings = _shardings(mesh, typed, result_types(direction, problem, operands))
     if mesh.manual_axes or not mesh.auto_axes:
-        return _over_known_axes(mesh, division, run, direction, problem, operands)
-    results = result_types(direction, problem, operands)
+        results = _over_known_axes(mesh, division, run, direction, problem, operands)
+        return {name: reshard(x, shardings[name]) for name, x in results.items()}
     # With both kinds, the partitioner sees all axes, and we only state the results' types.
     return jax.sharding.auto_axes(
         functools.partial(_over_auto_axes, run, direction, problem),
-        out_sharding=_shardings(mesh, division, results),
+        out_sharding=shardings,
     )(operands)
+
+
+def _check_heads_early(mesh: AbstractMesh, heads: int) -> None:
+    """Raises if no axis that could shard the tokens divides the heads.
+
+    Only XLA's partitioner knows which Auto axis does, and it would bury the error in its own.
+    """
+    sizes = [
+        size
+        for axis, size in mesh.shape.items()
+        if size > 1 and USUALLY_SHARDS.get(axis, "row") == "row"
+    ]
+    if sizes and not mesh.explicit_axes and all(heads % size for size in sizes):
+        require_divisible_heads(heads, sizes[0])
 
 
 def _mesh_of(operands: Operands) -> AbstractMesh:
@@ -103,16 +125,16 @@ def _over_known_axes(
 
 
 def _with_auto_axes_placed(
-    mesh: AbstractMesh, axes: dict[LogicalAxis, MeshAxes], operands: Shapes
+    mesh: AbstractMesh, axes: dict[LogicalAxis, MeshAxes], sizes: dict[LogicalAxis, int]
 ) -> dict[LogicalAxis, MeshAxes]:
     """Gives each Auto axis the first logical axis, from its likeliest on, that it divides.
 
     Inside a `shard_map` over only some axes, XLA's partitioner cannot call back to say how the
     others shard q. A wrong guess costs an exchange of shards, but is correct and repeats no work.
     """
-    sizes, axes = divisible_sizes(operands), dict(axes)
+    axes = dict(axes)
     for axis in mesh.auto_axes:
-        usual = _USUALLY_SHARDS.get(axis, "head" if axis == mesh.axis_names[-1] else "mapped")
+        usual = USUALLY_SHARDS.get(axis, "head" if axis == mesh.axis_names[-1] else "mapped")
         for logical in sorted(sizes, key=lambda logical: logical != usual):
             if sizes[logical] % math.prod(mesh.shape[x] for x in (*axes[logical], axis)) == 0:
                 axes[logical] += (axis,)
