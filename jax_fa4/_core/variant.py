@@ -27,8 +27,8 @@ class Variant:
     """One compiled form of a kernel.
 
     Its entry point takes the stream, the SM count, a pointer for each array that is not None, and
-    then 32-bit words: those arrays' extents, followed by the scalars. The scalar "reserved_sms" does
-    not reach the kernel's launcher, but lowers the SM count that it sees.
+    then 32-bit words: those arrays' extents, followed by the scalars. The scalar "reserved_sms"
+    does not reach the kernel's launcher, but lowers the SM count that it sees.
     """
 
     kernel: str | Path  # a module below `jax_fa4._kernels`, or the file of a test's own kernel

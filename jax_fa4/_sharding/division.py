@@ -126,8 +126,8 @@ def _with_tokens_sharded_alike(
     rows, keys = (division.shapes[name].shape[-3] for name in "qk")
     if rows % division.count(axes) or keys % division.count(axes):
         raise ValueError(
-            f'context_parallel="{problem.context_parallel}" cannot divide {rows} queries and {keys} '
-            f"keys evenly along the mesh axes {list(axes)}: pad them to a multiple of "
+            f'context_parallel="{problem.context_parallel}" cannot divide {rows} queries and '
+            f"{keys} keys evenly along the mesh axes {list(axes)}: pad them to a multiple of "
             f'{division.count(axes)}, or use "auto"'
         )
     return dataclasses.replace(division, axes={**division.axes, "row": axes, "key": axes})

@@ -1,4 +1,4 @@
-"""One all-to-all that trades a device's tokens for its share of the heads, and the one that undoes it.
+"""The all-to-all that trades a device's tokens for a share of the heads, and its reverse.
 
 Device `i * head_parts + j` gets part `j` of the heads, and the tokens that leave the remainder `i`
 by `stripes`. With one stripe that is Ulysses. Stripes give a ring equal work under any mask that is

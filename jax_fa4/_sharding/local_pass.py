@@ -122,7 +122,7 @@ class LocalPass:
         return self.run_pass(self.direction, self.problem, self.operands)
 
     def run_on_keys(self, shard: Shard) -> Operands:
-        """Where its keys or pages are that shard, but a bias and masks have a column for every key."""
+        """Where its keys or pages are that shard, but a bias and masks have all the columns."""
         local = self.with_problem(unsharded_keys=shard.total)._with_origin("first_key", shard.first)
         results = local.with_operands(columns.take(self.operands, shard)).run()
         return results | columns.put_back(results, self.operands, shard)

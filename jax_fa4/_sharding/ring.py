@@ -60,7 +60,7 @@ class Ring:
         return merged.add(self._attend(local, keys, last)).results(out.dtype)
 
     def _backward(self, local: LocalPass) -> Operands:
-        """The keys' gradients follow the keys, one step behind, and the last step is their way home."""
+        """The keys' gradients follow the keys a step behind, and one more transfer ends at home."""
         State = tuple[Operands, Operands]
 
         def one_step(step: jax.Array, state: State) -> State:

@@ -42,7 +42,9 @@ MESHES = {
 
 def run(call, mesh, place="xla", balance=False, **specs):
     """Holds the results to float64, and returns them with the compiled HLO."""
-    call = call.but(options={**call.options, "balance_shards": balance})
+    call = call.but(
+        options={**call.options, "balance_shards": balance, "context_parallel": "gather"}
+    )
     specs = dict.fromkeys(["q", "dout", "dlse"], P("b", "t", "h")) | specs
     specs = dict.fromkeys("kv", P("b", "t", "h" if mesh.shape["h"] <= 2 else None)) | specs
     with jax.set_mesh(mesh):

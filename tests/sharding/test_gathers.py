@@ -11,12 +11,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fa4
-from tests.sharding.test_meshes import E4M3, collectives, make_mesh
+from tests.sharding.helpers import collectives, make_mesh
 
 ROWS, POOL, BY_BATCH = (8, 16, 8, 16), (32, 16, 8, 16), P("data")
 GATHERED = {  # the shape and sharding of k and v, beside a q that is sharded by batch
     "pool by pages": (POOL, BY_BATCH, BY_BATCH, "gathers k in every call.*its own pool"),
-    "pool by heads": (POOL, *[P(None, None, "data")] * 2, "gathers k.*only by KV heads"),
+    "pool by heads": (POOL, *[P(None, None, "data")] * 2, "gathers k.*by KV heads like q's"),
     "values by pages": (POOL, P(), BY_BATCH, "gathers v in every call"),
 }
 
@@ -61,7 +61,7 @@ def test_keys_gathered_for_sharded_rows_warn_unless_they_were_sharded_by_tokens(
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_an_append_leaves_a_pool_that_is_sharded_by_pages_in_place(kind):
     by_first_axis = NamedSharding(make_mesh(kind, data=8), BY_BATCH)
-    cache = jax_fa4.PagedKVCache.create(8, 64, 8, 16, page_size=16, dtype=E4M3)
+    cache = jax_fa4.PagedKVCache.create(8, 64, 8, 16, page_size=16, dtype=jnp.float8_e4m3fn)
     cache, token = jax.device_put((cache, np.ones((8, 1, 8, 16), np.float32)), by_first_axis)
     compiled = jax.jit(jax_fa4.PagedKVCache.append).lower(cache, token, token).compile()
     assert max(collectives(compiled.as_text(), "all-gather")) == token.size

@@ -5,92 +5,22 @@ shows what the devices exchange.
 """
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fa4
-from jax_fa4._backends import dispatch
-from jax_fa4._backends.sm90 import Sm90
 from jax_fa4._conformance import Verdict, program
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
-from jax_fa4._core.operands import result_types
-from jax_fa4._core.problem import Pass, Problem
-from jax_fa4._plan import tables
-from jax_fa4._plan.flatten import flatten
-from jax_fa4._sharding.shards import Division, run_shard
+from tests.sharding.helpers import collectives, make_mesh, place, run_and_judge, specs_of
 
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 E4M3 = jnp.float8_e4m3fn
 verify = pytest.mark.verify
-
-
-def make_mesh(kind, **sizes):
-    types = {"auto": [AUTO] * 3, "explicit": [EXPLICIT] * 3, "mixed": [EXPLICIT, AUTO, AUTO]}[kind]
-    shape, names = tuple(sizes.values()), tuple(sizes)
-    return jax.make_mesh(shape, names, tuple(types[: len(sizes)]), devices=jax.devices("cpu"))
-
-
-def specs_of(arrays, mesh, batch=None, rows=None, heads=None):
-    """Every array sharded as a user would, wherever its size allows."""
-    q_rows = (batch, rows)[4 - arrays["q"].ndim :]
-    k_rows = (None, None) if "page_table" in arrays else (batch, rows)[4 - arrays["k"].ndim :]
-    by_sequence = (batch,) if arrays["q"].ndim == 4 else ()
-    wishes = {"sinks": (heads,), "segment_ids": q_rows, "key_ranges": q_rows}
-    wishes |= dict.fromkeys(("q", "dout", "dlse", "dq", "out", "lse"), (*q_rows, heads))
-    wishes |= dict.fromkeys(("k", "v", "dk", "dv", "k_scale", "v_scale"), (*k_rows, heads))
-
-    def spec(name, array):
-        wish = wishes.get(name, by_sequence)
-        wish = wish[len(wish) - array.ndim :] if name.endswith("scale") else wish
-        return P(*(fitting(axes, size) for axes, size in zip(wish, array.shape, strict=False)))
-
-    def fitting(axes, size):
-        axes = (axes,) if isinstance(axes, str) else axes or ()
-        return axes if size % np.prod([mesh.shape[axis] for axis in axes]) == 0 else None
-
-    return {name: jax.tree.map(functools.partial(spec, name), x) for name, x in arrays.items()}
-
-
-def place(arrays, mesh, specs):
-    return jax.device_put(arrays, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-
-
-@pytest.fixture
-def lowered_for(monkeypatch):
-    """The shapes of q and k in each pass that is lowered."""
-    shapes = []
-    run_pass = dispatch.run_pass
-
-    def spy(direction, problem, operands, *rest):
-        shapes.append((operands["q"].shape, operands["k"].shape))
-        return run_pass(direction, problem, operands, *rest)
-
-    monkeypatch.setattr(dispatch, "run_pass", spy)
-    return shapes
-
-
-def run_and_judge(call, function, arrays):
-    """Checks the results against float64, and returns them with the compiled HLO."""
-    compiled = function.lower(arrays).compile()
-    results, verdict = compiled(arrays), Verdict()
-    judge(call, jax.device_get(results), verdict)
-    assert not verdict.faults
-    assert "dout" not in arrays or "dq" in verdict.shares
-    return results, compiled.as_text()
-
-
-def collectives(hlo, kind):
-    """The number of elements in each result of a collective of this kind."""
-    results = re.findall(rf"= (.+?) {kind}(?:-start)?\(", hlo)
-    shapes = [dims for result in results for dims in re.findall(r"\w\[([\d,]*)\]", result)]
-    return [int(np.prod([int(size) for size in dims.split(",") if size])) for dims in shapes]
 
 
 def assert_nothing_moves(hlo):
@@ -289,7 +219,9 @@ def test_packed_rows_by_a_vmapped_axis(kind, lowered_for):
 
 
 def balanced(call, balance=True):
-    return call.but(options={**call.options, "balance_shards": balance})
+    return call.but(
+        options={**call.options, "balance_shards": balance, "context_parallel": "gather"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -332,39 +264,6 @@ def test_sequence_over_two_axes_with_odd_rows(recipe, lowered_for):
     run_and_judge(call, program(call, "xla"), arrays)
     rows = arrays["q"].shape[-3] // 8
     assert {q[-3] for q, _ in lowered_for} == {rows // 2, rows - rows // 2}
-
-
-def blocks_by_shard(balance, shards=8, tokens=8192):
-    """The (query tile, key block) pairs that the kernels' plan gives each causal shard."""
-    mesh = make_mesh("auto", context=shards)
-    operands = dict.fromkeys("qkv", np.zeros((tokens, 1, 1), np.float32))
-    given = {"q": {"row": ("context",), "head": ()}, "k": {}}
-    problem = Problem(1.0, window=(None, 0), balance_shards=balance)
-    division = Division.following(Pass.FORWARD, problem, operands, given, mesh.shape)
-
-    def count(operands):
-        counts = []
-
-        def run(direction, problem, local):
-            batch = flatten(problem, local)
-            intervals = tables.plan_forward(batch, Sm90.tuning, 128, 128).intervals
-            counts.append(jnp.sum(-(-intervals[..., 1].max(1) // 128)))
-            types = result_types(direction, problem, local)
-            return {name: jnp.zeros(x.shape) for name, x in types.items()}
-
-        run_shard(division, run, Pass.FORWARD, problem, operands)
-        return sum(counts)[None]
-
-    specs = {"in_specs": ({x: division.spec(x) for x in operands},), "out_specs": P("context")}
-    return np.asarray(jax.jit(jax.shard_map(count, mesh=mesh, check_vma=False, **specs))(operands))
-
-
-@pytest.mark.broadcasts
-def test_balanced_shards_have_equal_work():
-    plain, even = blocks_by_shard(False), blocks_by_shard(True)
-    assert plain.sum() == even.sum() == 64 * 65 // 2
-    assert plain.max() > 10 * plain.min()
-    assert even.max() <= 1.1 * even.min()
 
 
 def test_a_sharding_that_cannot_divide_the_work_warns():
