@@ -1,8 +1,12 @@
-"""Trains a small Flax language model with data and tensor parallelism, remat and packed documents.
+"""Trains a small Flax language model with data, context and tensor parallelism, on packed documents.
 
     python examples/train_sharded.py
 
-uses every local device. For several processes, start each with the first one's address:
+uses every local device. For long context, shard the tokens:
+
+    JAX_NUM_CPU_DEVICES=8 python examples/train_sharded.py --context-shards 4 --rows 1 --length 4096
+
+For several processes, start each with the first one's address:
 
     python examples/train_sharded.py --coordinator HOST:PORT --processes 2 --process-id 0
 
@@ -37,7 +41,8 @@ def sharded(*axes: str | None) -> dict[str, Any]:
 
 
 class Block(nnx.Module):
-    def __init__(self, shards: int, **settings: Any) -> None:
+    def __init__(self, shards: int, context_parallel: str = "auto", **settings: Any) -> None:
+        self.context_parallel = context_parallel
         self.attention_norm = nnx.RMSNorm(WIDTH, **settings)
         self.attention = jax_fa4.flax.Attention(
             num_heads=HEADS,
@@ -54,14 +59,21 @@ class Block(nnx.Module):
         self.down = nnx.Linear(2 * WIDTH, WIDTH, kernel_metadata=sharded("model", None), **settings)
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array) -> jax.Array:
-        x += self.attention(self.attention_norm(x), causal=True, segment_ids=segment_ids)
+        x += self.attention(
+            self.attention_norm(x),
+            causal=True,
+            segment_ids=segment_ids,
+            context_parallel=self.context_parallel,
+        )
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
 
 
 class Model(nnx.Module):
-    def __init__(self, layers: int, shards: int, **settings: Any) -> None:
+    def __init__(
+        self, layers: int, shards: int, context_parallel: str = "auto", **settings: Any
+    ) -> None:
         self.embed = nnx.Embed(VOCABULARY, WIDTH, **settings)
-        self.blocks = nnx.List([Block(shards, **settings) for _ in range(layers)])
+        self.blocks = nnx.List([Block(shards, context_parallel, **settings) for _ in range(layers)])
         self.norm = nnx.RMSNorm(WIDTH, **settings)
         self.head = nnx.Linear(WIDTH, VOCABULARY, **settings)
 
@@ -73,9 +85,11 @@ class Model(nnx.Module):
 
 
 def next_token_loss(model: Model, tokens: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    logits = model(tokens, segment_ids)[:, :-1]
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
-    has_next = (segment_ids[:, :-1] == segment_ids[:, 1:]) & (segment_ids[:, 1:] != PADDING)
+    # The labels are shifted and not the logits, which so stay evenly sharded.
+    labels = jnp.roll(tokens, -1, axis=1)
+    next_ids = jnp.roll(segment_ids, -1, axis=1).at[:, -1].set(PADDING)
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(tokens, segment_ids), labels)
+    has_next = (segment_ids == next_ids) & (next_ids != PADDING)
     return losses.mean(where=has_next)
 
 
@@ -106,12 +120,15 @@ def packed_rows(step: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarr
 def train(args: argparse.Namespace, mesh: jax.sharding.Mesh) -> None:
     @nnx.jit
     def initialize() -> tuple[Model, nnx.Optimizer]:
-        model = Model(args.layers, mesh.shape["model"], dtype=args.dtype, rngs=nnx.Rngs(0))
+        settings = {"dtype": args.dtype, "rngs": nnx.Rngs(0)}
+        strategy = getattr(args, "context_parallel", "auto")
+        model = Model(args.layers, mesh.shape["model"], strategy, **settings)
         return model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
 
     def distribute(rows: np.ndarray) -> jax.Array:
-        """Every process makes the same batch, and gives its own devices their rows."""
-        sharding = NamedSharding(mesh, PartitionSpec("data"))
+        """Every process makes the same batch, and gives its own devices their part."""
+        tokens = "context" if "context" in mesh.shape else None
+        sharding = NamedSharding(mesh, PartitionSpec("data", tokens))
         return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index])
 
     model, optimizer = initialize()
@@ -128,6 +145,10 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--model-shards", type=int, help="default: 2 if the devices come in pairs")
+    parser.add_argument("--context-shards", type=int, default=1, help="of the tokens; default: 1")
+    parser.add_argument(
+        "--context-parallel", choices=["auto", "gather", "all_to_all", "ring"], default="auto"
+    )
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     parser.add_argument("--processes", type=int)
     parser.add_argument("--process-id", type=int)
@@ -138,7 +159,10 @@ def main() -> None:
         jax.distributed.initialize(*cluster, cluster_detection_method="deactivate")
     elif cluster != (None, None, None):
         parser.error("--coordinator, --processes and --process-id go together")
-    devices = jax.device_count()
+    context = args.context_shards
+    if context < 1 or jax.device_count() % context or args.length % context:
+        parser.error(f"--context-shards must divide the {jax.device_count()} devices and --length")
+    devices = jax.device_count() // context
     shards = args.model_shards or 2 - devices % 2
     if shards < 1 or devices % shards or HEADS % shards:
         parser.error(f"--model-shards must divide the {devices} devices and the {HEADS} heads")
@@ -147,7 +171,8 @@ def main() -> None:
     if args.length < 16:
         parser.error("--length must be at least 16")
 
-    mesh = jax.make_mesh((devices // shards, shards), ("data", "model"), (AxisType.Auto,) * 2)
+    sizes = {"data": devices // shards, "context": context, "model": shards}
+    mesh = jax.make_mesh((*sizes.values(),), (*sizes,), (AxisType.Auto,) * 3)
     with jax.set_mesh(mesh):
         train(args, mesh)
 

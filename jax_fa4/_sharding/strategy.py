@@ -17,6 +17,9 @@ from jax_fa4._sharding import halo
 from jax_fa4._sharding.local_pass import axes_by_name, kv_head_copies
 
 NAMES = ("auto", "gather", "all_to_all", "ring")
+# Each round launches its own kernels. Beyond a few, that pays only if every launch fills a GPU.
+_FEW_ROUNDS = 8
+_ROWS_TO_FILL_A_GPU = 2**15  # of all heads together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +131,12 @@ def _candidates(costs: Costs) -> Iterator[Strategy]:
     if costs.halo_shards <= (devices - 1) / 2:
         yield Strategy("halo")
     heads, kv_heads = _heads(costs)
+    rows = math.prod(costs.operands["q"].shape[:-1])
+    most_rounds = max(_FEW_ROUNDS, rows // _ROWS_TO_FILL_A_GPU)
     for parts in _divisors(math.gcd(heads, devices)):
         ring = _plain_ring(costs) if parts == 1 else Strategy("ring", parts)
         for rounds in _divisors(heads // parts):
-            if kv_heads % rounds == 0 or rounds % kv_heads == 0:
+            if rounds <= most_rounds and (kv_heads % rounds == 0 or rounds % kv_heads == 0):
                 yield dataclasses.replace(ring, rounds=rounds)
 
 

@@ -174,6 +174,7 @@ def on_a_sharded_cache(call, kind, backend=("xla", False)):
     by_heads = specs_of(call.arrays, mesh, heads="tokens")
     cache = P("tokens") if "page_table" in call.arrays else P(None, "tokens")
     specs = by_heads | {name: cache for name in ("k", "v", "k_scale") if name in call.arrays}
+    specs |= {"bias": P()} if "bias" in specs else {}
     arrays = place(call.arrays, mesh, specs)
     results, hlo = run_and_judge(call, program(call, *backend), arrays)
     assert kind == "auto" or results["out"].sharding.is_equivalent_to(
