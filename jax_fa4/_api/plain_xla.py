@@ -34,6 +34,11 @@ def describe(
     # `attention` has no float64, but its checks of everything else apply.
     checked = [x.astype(jnp.float32) if x.dtype == jnp.float64 else x for x in (q, k, v)]
     problem, arrays = describe_call(*checked, **options)
+    if problem.context_axes:
+        raise ValueError(
+            "float64 and attention weights need whole sequences, but this jax.shard_map splits the "
+            f"tokens along {list(problem.context_axes)}: shard them on an Explicit or Auto axis"
+        )
     bias = None
     if is_wide and "bias" in arrays and options.get("score_mod") is None:
         # As an operand, it would round the scores to 32 bits.

@@ -19,6 +19,7 @@ from jax_fa4._core.operands import (
 )
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._sharding.mesh_types import MeshAxes, entry_axes
+from jax_fa4._sharding.strategy import require_divisible_tokens
 
 AxesByLogical = Mapping[LogicalAxis, MeshAxes]
 
@@ -124,12 +125,7 @@ def _with_tokens_sharded_alike(
     others = _flat({**division.axes, "row": (), "key": ()})
     axes = given["q"]["row"] or tuple(x for x in given["k"].get("key", ()) if x not in others)
     rows, keys = (division.shapes[name].shape[-3] for name in "qk")
-    if rows % division.count(axes) or keys % division.count(axes):
-        raise ValueError(
-            f'context_parallel="{problem.context_parallel}" cannot divide {rows} queries and '
-            f"{keys} keys evenly along the mesh axes {list(axes)}: pad them to a multiple of "
-            f'{division.count(axes)}, or use "auto"'
-        )
+    require_divisible_tokens(problem, rows, keys, division.count(axes))
     return dataclasses.replace(division, axes={**division.axes, "row": axes, "key": axes})
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import jax.numpy as jnp
-
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.problem import Pass
 from jax_fa4._plan.token_shard import Shard
@@ -13,9 +11,7 @@ from jax_fa4._sharding.merge import Merged
 
 
 def run(group: Group, local: LocalPass) -> Operands:
-    if "sinks" in local.operands:  # they count once
-        sinks = jnp.where(group.index == 0, local.operands["sinks"], -jnp.inf)
-        local = local.with_operands({"sinks": sinks})
+    local = local.with_sinks_if(group.index == 0)
     count = local.operands["k"].shape[-4] if "page_table" in local.operands else local.keys
     part = local.run_on_keys(Shard(group.index * count, count, group.size * count))
     if local.direction is Pass.FORWARD:

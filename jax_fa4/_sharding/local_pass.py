@@ -105,6 +105,12 @@ class LocalPass:
             self, operands={other: x for other, x in self.operands.items() if other != name}
         )
 
+    def with_sinks_if(self, counts: jax.Array) -> LocalPass:
+        """Of the passes over parts of the same queries' keys, only one may count the sinks."""
+        if "sinks" not in self.operands:
+            return self
+        return self.with_operands({"sinks": jnp.where(counts, self.operands["sinks"], -jnp.inf)})
+
     def with_problem(self, **changes: Any) -> LocalPass:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
 

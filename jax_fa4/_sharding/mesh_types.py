@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -50,13 +50,14 @@ def sharded_like(like: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
 
 
-def vary_like(arrays: dict[str, jax.Array], others: Iterable[jax.Array]) -> dict[str, jax.Array]:
+def vary_like(arrays: dict[str, jax.Array], others: Collection[jax.Array]) -> dict[str, jax.Array]:
     """Inside `shard_map`, casts `arrays` to vary over every axis that one of `others` does."""
+    return {name: varying_as(array, others) for name, array in arrays.items()}
+
+
+def varying_as(array: jax.Array, others: Collection[jax.Array]) -> jax.Array:
     union = frozenset().union(*map(_varying, others))
-    return {
-        name: jax.lax.pcast(array, tuple(sorted(union - _varying(array))), to="varying")
-        for name, array in arrays.items()
-    }
+    return jax.lax.pcast(array, tuple(sorted(union - _varying(array))), to="varying")
 
 
 def _varying(array: jax.Array) -> frozenset[str]:

@@ -32,7 +32,7 @@ from jax_fa4._sharding.group import Group
 from jax_fa4._sharding.local_pass import RunPass
 from jax_fa4._sharding.mesh_types import USUALLY_SHARDS, MeshAxes, reshard, vary_like, without_mesh
 from jax_fa4._sharding.shards import run_manual_shard, run_shard
-from jax_fa4._sharding.strategy import require_divisible_heads
+from jax_fa4._sharding.strategy import require_divisible_heads, require_divisible_tokens
 
 
 def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands) -> Operands:
@@ -40,8 +40,8 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
     mesh = _mesh_of(operands)
     if problem.context_axes:
         run = functools.partial(run_manual_shard, Group(problem.context_axes, mesh.shape), run)
-    elif problem.context_parallel == "all_to_all" and not mesh.manual_axes:
-        _check_heads_early(mesh, operands["q"].shape[-2])
+    elif problem.context_parallel in ("ring", "all_to_all") and not has_symbolic_shapes(operands):
+        _check_early(mesh, problem, operands)
     if not mesh.manual_axes and not mesh.explicit_axes:
         return _over_auto_axes(run, direction, problem, operands)
     if has_symbolic_shapes(operands):  # JAX 0.10 crashes where a `shard_map` reads their values
@@ -74,17 +74,17 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
     )(operands)
 
 
-def _check_heads_early(mesh: AbstractMesh, heads: int) -> None:
-    """Raises if no axis that could shard the tokens divides the heads.
+def _check_early(mesh: AbstractMesh, problem: Problem, operands: Operands) -> None:
+    """Raises if the named strategy fits none of the axes that could shard the queries.
 
     Only XLA's partitioner knows which Auto axis does, and it would bury the error in its own.
     """
-    sizes = [
-        size
-        for axis, size in mesh.shape.items()
-        if size > 1 and USUALLY_SHARDS.get(axis, "row") == "row"
-    ]
-    if sizes and not mesh.explicit_axes and all(heads % size for size in sizes):
+    (rows, heads), keys = operands["q"].shape[-3:-1], operands["k"].shape[-3]
+    axes = (axis for axis in mesh.auto_axes if USUALLY_SHARDS.get(axis, "row") == "row")
+    sizes = [size for axis in axes if (size := mesh.shape[axis]) > 1 and rows % size == 0]
+    if sizes and all(keys % size for size in sizes):
+        require_divisible_tokens(problem, rows, keys, sizes[0])
+    if sizes and all(heads % size for size in sizes) and problem.context_parallel == "all_to_all":
         require_divisible_heads(heads, sizes[0])
 
 

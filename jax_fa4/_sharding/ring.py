@@ -1,11 +1,15 @@
 """Queries stay, and the shards of the keys go round the devices.
 
 In each step, what a device sends was there before the step's kernel began, so the two can overlap.
+All steps are one loop body, the last one's spare transfer included. So a ring of any size is the
+same program, with the same buffers.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +21,9 @@ from jax_fa4._plan.token_shard import Shard
 from jax_fa4._sharding.group import Group
 from jax_fa4._sharding.local_pass import LocalPass, widened
 from jax_fa4._sharding.merge import Merged
-from jax_fa4._sharding.mesh_types import vary_like
+from jax_fa4._sharding.mesh_types import varying_as
+
+State = TypeVar("State")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,33 +50,33 @@ class Ring:
     def _pass_on(self, arrays: Operands) -> Operands:
         return self.group.send(arrays, lambda index: (index + self.spacing) % self.group.size)
 
-    def _attend(self, local: LocalPass, keys: Operands, step: jax.Array | int) -> Operands:
-        return local.with_operands(keys).run_on_keys(self._shard(local.keys, step))
+    def _go_round(
+        self, local: LocalPass, fold: Callable[[State, Operands], State], nothing: State
+    ) -> State:
+        """Folds each shard's results into the state."""
+
+        def one_step(step: jax.Array, carried: tuple[Operands, State]) -> tuple[Operands, State]:
+            keys, state = carried
+            here = local.with_operands(keys).with_sinks_if(step == 0)
+            return self._pass_on(keys), fold(state, here.run_on_keys(self._shard(local.keys, step)))
+
+        nothing = jax.tree.map(lambda x: varying_as(x, local.operands.values()), nothing)
+        start = local.along_keys(local.operands), nothing
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.size), one_step, start)[1]
 
     def _forward(self, local: LocalPass) -> Operands:
-        def one_step(step: jax.Array, state: tuple[Operands, Merged]) -> tuple[Operands, Merged]:
-            keys, merged = state
-            part = self._attend(local.without("sinks"), keys, step)  # they count once, at the end
-            return self._pass_on(keys), merged.add(part)
-
-        out, last = local.result_types["out"], self.size - 1
-        nothing = Merged(**vary_like(Merged.of_nothing(out)._asdict(), local.operands.values()))
-        state = local.along_keys(local.operands), nothing
-        keys, merged = lax.fori_loop(jnp.int32(0), jnp.int32(last), one_step, state)
-        return merged.add(self._attend(local, keys, last)).results(out.dtype)
+        out = local.result_types["out"]
+        return self._go_round(local, Merged.add, Merged.of_nothing(out)).results(out.dtype)
 
     def _backward(self, local: LocalPass) -> Operands:
         """The keys' gradients follow the keys a step behind, and one more transfer ends at home."""
-        State = tuple[Operands, Operands]
 
-        def one_step(step: jax.Array, state: State) -> State:
-            keys, sums = state
+        def add(sums: Operands, parts: Operands) -> Operands:
             sums = sums | self._pass_on(local.along_keys(sums))
-            parts = widened(self._attend(local, keys, step))
-            return self._pass_on(keys), {name: sums[name] + x for name, x in parts.items()}
+            return {name: sums[name] + x for name, x in widened(parts).items()}
 
-        keys = local.along_keys(local.operands)
-        state = self._pass_on(keys), widened(self._attend(local, keys, 0))
-        _, sums = lax.fori_loop(jnp.int32(1), jnp.int32(self.size), one_step, state)
-        results = {name: sums[name].astype(x.dtype) for name, x in local.result_types.items()}
+        types = local.result_types
+        nothing = {name: jnp.zeros(kind.shape, jnp.float32) for name, kind in types.items()}
+        sums = self._go_round(local, add, nothing)
+        results = {name: x.astype(types[name].dtype) for name, x in sums.items()}
         return results | self._pass_on(local.along_keys(results))

@@ -53,9 +53,7 @@ class Costs:
         copies, size = self._kv_copies(strategy), devices // strategy.head_parts
         rows = self._bytes(self.operands, of_keys=False) + self._bytes(self._results, of_keys=False)
         traded = (rows + copies * (keys + gradients)) * (devices - 1) / devices
-        in_ring = (size - 1) * (keys + wide_gradients)
-        if size > 1 and self.direction is Pass.BACKWARD:
-            in_ring += gradients + (keys if size > 2 else 0)
+        in_ring = 0 if size == 1 else size * (keys + wide_gradients) + gradients
         return strategy.trades_tokens * traded + copies * in_ring
 
     def memory(self, strategy: Strategy) -> float:
@@ -118,6 +116,14 @@ def require_divisible_heads(heads: int, devices: int) -> None:
         raise ValueError(
             f'context_parallel="all_to_all" cannot divide {heads} query heads among the {devices} '
             'devices that share their tokens: use "auto" or "ring", which take any number'
+        )
+
+
+def require_divisible_tokens(problem: Problem, rows: int, keys: int, devices: int) -> None:
+    if rows % devices or keys % devices:
+        raise ValueError(
+            f'context_parallel="{problem.context_parallel}" cannot divide {rows} queries and '
+            f'{keys} keys evenly among {devices} devices: pad them to a multiple, or use "auto"'
         )
 
 

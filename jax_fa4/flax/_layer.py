@@ -108,6 +108,7 @@ def _attend(
         q, k, v = (_function.merge_batch(x, batch) for x in (q, k, v))
         options = _with_merged_indices(options, batch)
     if cache is not None:
+        _refuse(options, ("context_axis",), "decode, which appends to whole sequences")
         _refuse(options, _NOT_IN_DECODE, "decode: give uneven prompts' lengths as seqused_q")
         _decode_cache.check(cache, key)
         cache, fits = _append(cache, batch, q, k, v, options.get("seqused_q"))
@@ -161,6 +162,8 @@ def _with_merged_indices(options: dict[str, Any], batch: tuple[int, ...]) -> dic
         return _function.merge_batch(x, batch)
 
     merged = {name: merge(name, options.get(name)) for name in ("seqused_q", "seqused_k")}
+    if options.get("seqused_k") is options.get("seqused_q"):  # a sharded window looks for that
+        merged["seqused_k"] = merged["seqused_q"]
     for name in ("key_ranges", "positions", "segment_ids"):
         value: Any = options.get(name)
         is_pair = isinstance(value, tuple | list) and len(value) == 2

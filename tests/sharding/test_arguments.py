@@ -11,6 +11,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fa4
 from jax_fa4._backends import dispatch
+from jax_fa4._conformance import program
+from jax_fa4._conformance.recipe import Recipe
+from jax_fa4._simulator.session import session
+from tests.mods.helpers import assert_right
 from tests.sharding.helpers import make_mesh
 
 BY_TOKENS = P(None, "context")
@@ -106,6 +110,19 @@ def test_a_ring_reserves_sms_unless_told_otherwise(strategy, variable, reserved,
     monkeypatch.setenv("JAX_FA4_RESERVED_SMS", variable)
     lower("explicit", context_parallel=strategy)
     assert {target.reserved_sms for target in targets} == {reserved}
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+def test_the_persistent_kernels_leave_the_reserved_sms(backend, monkeypatch):
+    monkeypatch.setenv("JAX_FA4_RESERVED_SMS", "2")
+    call = Recipe("dense", (160, 90), heads=(4, 1), causal=True, segments=True).call()
+    jax.clear_caches()
+    with session(sm_count=6) as report:
+        assert_right(call, program(call, backend, True)(call.arrays))
+    jax.clear_caches()
+    assert [x.blocks for x in report.launches].count((4, 1, 1)) >= 2
+    assert (6, 1, 1) not in [x.blocks for x in report.launches]
 
 
 @pytest.mark.parametrize("value", ["-1", "some", "1.5"])

@@ -59,10 +59,13 @@ def test_nothing_is_gathered(strategy, kind):
     assert max(collectives(hlo, "all-reduce")) == 2 * 8  # where the segments of other shards start
 
 
-@verify
-def test_a_ring_needs_no_more_memory_for_more_tokens_on_more_devices():
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=verify), pytest.param({"gradients": False}, marks=sweep)]
+)
+def test_a_ring_needs_no_more_memory_for_more_tokens_on_more_devices(options):
     small, large = (
-        temporary_bytes(n, 1024 * n, (8, 2), "explicit", context_parallel="ring") for n in (2, 8)
+        temporary_bytes(n, 1024 * n, (8, 2), "explicit", context_parallel="ring", **options)
+        for n in (2, 8)
     )
     assert 0.85 * small <= large <= 1.15 * small
 
@@ -99,25 +102,36 @@ def test_a_window_moves_only_the_keys_that_it_reaches(strategy, kind):
     assert [size for size in moved if size > 16] in ([128 * 2 * DIM] * n for n in (4, 6))
 
 
+def largest_message(compiled):
+    hlo = compiled.as_text()
+    return max(size for move in (*MOVES, "all-reduce") for size in collectives(hlo, move))
+
+
+QUERY, TOKEN = (np.ones((2, 1, heads, DIM), jnp.bfloat16) for heads in (8, 2))
+
+
 @pytest.mark.parametrize("kind", ["auto", pytest.param("explicit", marks=verify)])
-@pytest.mark.parametrize("paged", [False, True], ids=["tokens", "pages"])
-def test_a_decode_step_leaves_the_cache_in_place(paged, kind):
-    mesh, shape = make_mesh(kind, context=8), (2, 2048, 2, DIM)
-    cache = jax_fa4.PagedKVCache.create(*shape) if paged else jax_fa4.KVCache.create(*shape)
-    spec = P("context") if paged else P(None, "context")
-    shardings = jax.tree.map(lambda x: NamedSharding(mesh, spec if x.ndim == 4 else P()), cache)
-    q, token = (jnp.ones((2, 1, heads, DIM), jnp.bfloat16) for heads in (8, 2))
+def test_a_decode_step_leaves_a_pool_in_place(kind):
+    mesh, cache = make_mesh(kind, context=8), jax_fa4.PagedKVCache.create(2, 2048, 2, DIM)
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, P(*["context"][: x.ndim // 4])), cache)
 
     def step(cache, q, token):
         cache = cache.append(token, token)
         return cache, cache.attend(q)
 
     with jax.set_mesh(mesh):
-        compiled = jax.jit(step).lower(jax.device_put(cache, shardings), q, token).compile()
-    hlo = compiled.as_text()
-    assert max(size for move in (*MOVES, "all-reduce") for size in collectives(hlo, move)) == q.size
-    pairs = zip(*map(jax.tree.leaves, (compiled.output_shardings[0], shardings)), strict=True)
-    assert all(got.is_equivalent_to(wanted, 4) for got, wanted in pairs)
+        compiled = jax.jit(step).lower(jax.device_put(cache, shardings), QUERY, TOKEN).compile()
+    assert largest_message(compiled) == QUERY.size
+    assert compiled.output_shardings[0].k_pages.is_equivalent_to(shardings.k_pages, 4)
+
+
+@pytest.mark.parametrize("kind", ["explicit", pytest.param("auto", marks=verify)])
+def test_decode_leaves_a_dense_cache_in_place(kind):
+    by_tokens = NamedSharding(make_mesh(kind, context=8), P(None, "context"))
+    cache = jax.ShapeDtypeStruct((2, 2048, 2, DIM), jnp.bfloat16, sharding=by_tokens)
+    attend = jax.jit(functools.partial(jax_fa4.attention, causal=True))
+    compiled = attend.lower(QUERY, cache, cache, seqused_k=np.int32([9, 2000])).compile()
+    assert largest_message(compiled) == QUERY.size
 
 
 def loop_bodies(jaxpr):
