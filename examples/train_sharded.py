@@ -1,10 +1,10 @@
-"""Trains a small Flax language model with data, context and tensor parallelism, on packed documents.
+"""Trains a small Flax language model on packed documents: data, context and tensor parallel.
 
     python examples/train_sharded.py
 
 uses every local device. For long context, shard the tokens:
 
-    JAX_NUM_CPU_DEVICES=8 python examples/train_sharded.py --context-shards 4 --rows 1 --length 4096
+    JAX_NUM_CPU_DEVICES=8 python examples/train_sharded.py --context-shards 4 --rows 1 --length 8192
 
 For several processes, start each with the first one's address:
 

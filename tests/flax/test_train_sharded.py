@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from tests.sharding.helpers import free_address
 
 pytestmark = pytest.mark.broadcasts
 
@@ -34,13 +35,18 @@ def losses(process):
     return [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
 
 
-@pytest.mark.verify
-def test_two_processes_have_the_loss_of_one():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+@pytest.mark.parametrize(
+    "sharding",
+    [
+        pytest.param(("--context-shards=2",), marks=pytest.mark.verify),
+        pytest.param((), marks=pytest.mark.sweep),
+    ],
+    ids=["tokens and heads", "batch and heads"],
+)
+def test_two_processes_have_the_loss_of_one(sharding):
+    address = free_address()
     run = ("--steps=6", "--layers=1", "--dtype=float32")
-    pair = (*run, f"--coordinator={address}", "--processes=2")
+    pair = (*run, *sharding, f"--coordinator={address}", "--processes=2")
     with (
         started(2, *pair, "--process-id=0", JAX_COORDINATOR_BIND_ADDRESS=address) as first,
         started(2, *pair, "--process-id=1") as second,

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import socket
 
 import jax
 import numpy as np
@@ -64,6 +65,13 @@ def collectives(hlo, kind):
     results = re.findall(rf"= (.+?) {kind}(?:-start)?\(", hlo)
     shapes = [dims for result in results for dims in re.findall(r"\w\[([\d,]*)\]", result)]
     return [int(np.prod([int(size) for size in dims.split(",") if size])) for dims in shapes]
+
+
+def free_address():
+    """Where a test's own processes can meet."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def with_options(call, **options):

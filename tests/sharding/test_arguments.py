@@ -1,4 +1,4 @@
-"""`context_parallel`, `context_axis` and `JAX_FA4_RESERVED_SMS`: what they refuse, and their reach."""
+"""`context_parallel`, `context_axis` and `JAX_FA4_RESERVED_SMS`."""
 
 import functools
 
@@ -113,14 +113,13 @@ def test_a_ring_reserves_sms_unless_told_otherwise(strategy, variable, reserved,
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("backend", ["sm90", "sm100"])
+@pytest.mark.parametrize("backend", [pytest.param("sm90", marks=pytest.mark.sweep), "sm100"])
 def test_the_persistent_kernels_leave_the_reserved_sms(backend, monkeypatch):
     monkeypatch.setenv("JAX_FA4_RESERVED_SMS", "2")
-    call = Recipe("dense", (160, 90), heads=(4, 1), causal=True, segments=True).call()
-    jax.clear_caches()
+    # A scale of its own, or JAX could reuse a program that was lowered without the variable.
+    call = Recipe("dense", (160, 90), heads=(4, 1), causal=True, segments=True, scale=0.11).call()
     with session(sm_count=6) as report:
         assert_right(call, program(call, backend, True)(call.arrays))
-    jax.clear_caches()
     assert [x.blocks for x in report.launches].count((4, 1, 1)) >= 2
     assert (6, 1, 1) not in [x.blocks for x in report.launches]
 

@@ -85,16 +85,24 @@ def run(call, kind, sizes, backend=("xla", False), rows="tokens"):
     return hlo
 
 
+QUICK = ("ring", "packed", "auto", "8")
+SAMPLE = {
+    ("ring", "functions", "manual", "4"),
+    ("ring", "unmasked", "explicit", "batch"),
+    ("ring", "fp8", "auto", "2"),
+    ("all_to_all", "padded", "manual", "all three"),
+    ("all_to_all", "shared bias", "auto", "heads"),
+    ("auto", "packed functions", "explicit", "4"),
+    ("gather", "packed", "manual", "2"),
+}
+
+
 def combinations():
-    """Each strategy meets every call, kind of axis and mesh. The sweep has their whole product."""
-    numbered = (enumerate(x) for x in (NAMES, CALLS, KINDS, MESHES))
-    for (s, strategy), (c, call), (k, kind), (m, mesh) in itertools.product(*numbered):
-        if "data" in MESHES[mesh] and CALLS[call].layout == "packed":
-            continue
-        meshes = 3 if CALLS[call].layout == "packed" else len(MESHES)
-        is_sampled = k == (s + c) % len(KINDS) and m == (s + c) % meshes
-        marks = sweep if not is_sampled else () if (strategy, c) == ("ring", 0) else verify
-        yield pytest.param(strategy, call, kind, mesh, marks=marks)
+    for case in itertools.product(NAMES, CALLS, KINDS, MESHES):
+        if CALLS[case[1]].layout != "packed" or "data" not in MESHES[case[3]]:
+            yield pytest.param(
+                *case, marks=() if case == QUICK else verify if case in SAMPLE else sweep
+            )
 
 
 @pytest.mark.parametrize(("strategy", "call", "kind", "mesh"), list(combinations()))
@@ -102,7 +110,7 @@ def test_matches_one_device(strategy, call, kind, mesh):
     run(with_options(CALLS[call].call(), context_parallel=strategy), kind, MESHES[mesh])
 
 
-@verify
+@sweep
 def test_in_a_shard_map_that_also_splits_batch_and_heads():
     call = with_options(CALLS["padded"].call(), context_parallel="ring")
     mesh = make_mesh("explicit", **MESHES["all three"])
@@ -115,9 +123,9 @@ def test_in_a_shard_map_that_also_splits_batch_and_heads():
 @pytest.mark.parametrize(
     ("call", "strategy"),
     [
-        ("packed", Strategy("ring", head_parts=2, rounds=4)),
-        pytest.param("functions", Strategy("ring", head_parts=2, rounds=2), marks=verify),
-        pytest.param("unmasked", Strategy("ring", head_parts=2, rounds=4), marks=verify),
+        pytest.param("packed", Strategy("ring", head_parts=2, rounds=4), marks=verify),
+        pytest.param("functions", Strategy("ring", head_parts=2, rounds=2), marks=sweep),
+        pytest.param("unmasked", Strategy("ring", head_parts=2, rounds=4), marks=sweep),
         pytest.param("shared bias", Strategy("ring", head_parts=4), marks=sweep),
         pytest.param("fp8", Strategy("ring", rounds=8), marks=sweep),
     ],
@@ -125,9 +133,9 @@ def test_in_a_shard_map_that_also_splits_batch_and_heads():
 )
 def test_mixtures_over_two_axes_in_either_order(call, strategy, monkeypatch):
     monkeypatch.setattr(context, "choose", lambda costs: strategy)
-    jax.clear_caches()
-    run(CALLS[call].call(), "explicit", {"a": 2, "b": 4}, rows=("b", "a"))
-    jax.clear_caches()
+    # A scale of its own, or JAX could reuse another test's trace.
+    call = with_options(CALLS[call].call(), scale=0.3 + strategy.rounds / 64)
+    run(call, "explicit", {"a": 2, "b": 4}, rows=("b", "a"))
 
 
 WINDOWS = {
@@ -143,7 +151,7 @@ WINDOWS = {
         ("packed", "auto"),
         pytest.param("both sides", "explicit", marks=verify),
         pytest.param("packed", "manual", marks=sweep),
-        pytest.param("only its own key", "manual", marks=verify),
+        pytest.param("only its own key", "manual", marks=sweep),
     ],
 )
 def test_a_window_over_several_shards(call, kind):
@@ -190,7 +198,7 @@ def on_a_sharded_cache(call, kind, backend=("xla", False)):
         ("paged", "explicit"),
         pytest.param("packed on fp8 pages", "auto", marks=verify),
         pytest.param("dense", "auto", marks=verify),
-        pytest.param("packed on a cache", "explicit", marks=verify),
+        pytest.param("packed on a cache", "explicit", marks=sweep),
         pytest.param("paged", "auto", marks=sweep),
         pytest.param("dense", "explicit", marks=sweep),
     ],
@@ -203,7 +211,7 @@ def test_few_queries_go_to_their_cache(cache, kind):
     ("strategy", "backend"),
     [
         pytest.param("ring", "sm100", marks=verify),
-        pytest.param("all_to_all", "sm90", marks=verify),
+        pytest.param("all_to_all", "sm90", marks=sweep),
         pytest.param("ring", "sm90", marks=sweep),
         pytest.param("all_to_all", "sm100", marks=sweep),
     ],

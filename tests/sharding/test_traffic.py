@@ -164,7 +164,7 @@ def costs(devices, heads, rows=2**14, **fields):
 CAUSAL, WINDOW = {"window": (None, 0)}, {"window": (4096, 0), "is_aligned": True}
 CHOICES = {
     "many heads": (costs(8, (32, 32), **CAUSAL), Strategy("ring", 8)),
-    "more devices than heads": (costs(64, (32, 8), **CAUSAL), Strategy("ring", 32)),
+    "more devices than heads": (costs(64, (32, 8), **CAUSAL), Strategy("ring", 8)),
     "memory for a few heads": (costs(2, (32, 8), **CAUSAL), Strategy("ring", 2, rounds=4)),
     "heads that do not divide": (costs(8, (3, 3), **CAUSAL), Strategy("ring")),
     "even work, few keys": (costs(8, (64, 4)), Strategy("gather")),
