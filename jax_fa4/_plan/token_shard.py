@@ -16,43 +16,43 @@ from jax_fa4._plan.batch import Batch, Slots
 
 
 class Shard(NamedTuple):
-    """The tokens `first + i * stride`, for `i < count`, of an axis with `total`.
+    """The tokens `first + i * stride`, for `i < size`, of an axis with `total`.
 
     Those that fall outside of the axis are no tokens, and no query sees them.
     """
 
     first: jax.Array
-    count: int
+    size: int
     total: int
     stride: int = 1
 
     @property
     def tokens(self) -> jax.Array:
-        return self.first + jnp.arange(self.count, dtype=jnp.int32) * self.stride
+        return self.first + jnp.arange(self.size, dtype=jnp.int32) * self.stride
 
     def rows(self, elements: int) -> jax.Array:
         """Where the tokens of every mapped element lie in the whole flat array."""
         return (jnp.arange(elements, dtype=jnp.int32)[:, None] * self.total + self.tokens).ravel()
 
     def count_before(self, token: jax.Array) -> jax.Array:
-        return jnp.clip((token - self.first + self.stride - 1) // self.stride, 0, self.count)
+        return jnp.clip((token - self.first + self.stride - 1) // self.stride, 0, self.size)
 
     def narrow(self, whole: Slots) -> tuple[Slots, jax.Array]:
         """Its part of each slot, and the index in its sequence at which that part begins."""
         element, start = jnp.divmod(whole.offsets, self.total)
         # Slots must cover the array, so an element's first also takes what lies before the axis.
         own_start = jnp.where(start == 0, 0, self.count_before(start))
-        offsets = element * self.count + own_start
+        offsets = element * self.size + own_start
         start, own_start = start[:-1], own_start[:-1]
         used = jnp.where(whole.used > 0, self.count_before(start + whole.used) - own_start, 0)
-        size = None if whole.size is None else self.count
+        size = None if whole.size is None else self.size
         return Slots(offsets, used, size), self.first + own_start * self.stride - start
 
 
 def narrow_queries(whole: Batch, shard: Shard) -> Batch:
     """`whole` has the layout of all rows, and operands with only the shard's."""
     queries, origins = shard.narrow(whole.queries)
-    bounds = _key_bounds(whole, shard.rows(len(whole.q) // shard.count))
+    bounds = _key_bounds(whole, shard.rows(len(whole.q) // shard.size))
     return dataclasses.replace(
         _with_key_bounds(whole, *bounds),
         queries=queries,
@@ -80,7 +80,7 @@ def narrow_pages(whole: Batch, shard: Shard) -> Batch:
     table, page_size = whole.page_table, whole.page_size
     pool, page = jnp.divmod(table, shard.total)
     page -= shard.first
-    is_own = (page >= 0) & (page < shard.count)
+    is_own = (page >= 0) & (page < shard.size)
     pages_before = jnp.cumsum(jnp.pad(is_own, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
     slots, columns = jnp.indices(table.shape, jnp.int32)
     places = jnp.where(is_own, pages_before[:, :-1], table.shape[1])
@@ -97,7 +97,7 @@ def narrow_pages(whole: Batch, shard: Shard) -> Batch:
     return dataclasses.replace(
         _renumber_keys(whole, count_before),
         keys=dataclasses.replace(whole.keys, used=used),
-        page_table=compact(pool * shard.count + page),
+        page_table=compact(pool * shard.size + page),
         first_keys=compact((columns - places) * page_size),
     )
 

@@ -25,7 +25,7 @@ def put_back(results: Operands, operands: Operands, shard: Shard) -> Operands:
         return {}
     distance = jnp.arange(shard.total, dtype=jnp.int32) - shard.first
     column, between = jnp.divmod(distance, shard.stride)
-    is_own = (between == 0) & (column >= 0) & (column < shard.count)
+    is_own = (between == 0) & (column >= 0) & (column < shard.size)
     return {"dbias": jnp.where(is_own, jnp.take(results["dbias"], column, -1, mode="clip"), 0)}
 
 

@@ -21,8 +21,8 @@ def as_key_ranges(group: Group, local: LocalPass) -> LocalPass:
     if "segment_ids" not in operands:
         return local
     shard = Shard(group.index * local.rows, local.rows, group.size * local.rows)
-    shape = (*mapped_shape(operands), shard.count)
-    ids = jnp.broadcast_to(operands["segment_ids"], shape).reshape(-1, shard.count)
+    shape = (*mapped_shape(operands), shard.size)
+    ids = jnp.broadcast_to(operands["segment_ids"], shape).reshape(-1, shard.size)
     start, end = (x.reshape(shape) for x in _run_bounds(group, shard, ids))
     if "cu_seqlens_q" in operands:
         slots = query_slots(local.on_rows(shard).problem, operands)
@@ -40,7 +40,7 @@ def _run_bounds(group: Group, shard: Shard, ids: jax.Array) -> tuple[jax.Array, 
     """`run_bounds` in the whole. Only the runs at a shard's two ends reach into other shards."""
     start, end = run_bounds(ids)
     continues = ids[:, :1] == group.send(ids[:, -1:], lambda index: index + 1)
-    is_one_run = continues & (end[:, :1] == shard.count)
+    is_one_run = continues & (end[:, :1] == shard.size)
     first_start = jnp.where(is_one_run, shard.total, shard.first + continues * end[:, :1])
     last_start = jnp.where(is_one_run, 0, shard.first + start[:, -1:])
 
@@ -50,5 +50,5 @@ def _run_bounds(group: Group, shard: Shard, ids: jax.Array) -> tuple[jax.Array, 
     for_earlier = jnp.where(devices < group.index, -first_start, -shard.total)
     told = jnp.take(group.max(jnp.stack([for_later, for_earlier])), group.index[None], axis=-1)
     start = jnp.where((start == 0) & continues, told[0], shard.first + start)
-    end = jnp.where(end == shard.count, -told[1], shard.first + end)
+    end = jnp.where(end == shard.size, -told[1], shard.first + end)
     return start, jnp.where(ids < 0, 0, end)
