@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -126,8 +126,8 @@ def _exp(x: Expression) -> Expression:
     return apply("exp2", x * math.log2(math.e))
 
 
-def _polynomial(x: Expression, terms: tuple[float, ...]) -> Expression:
-    total = const(terms[-1], "float32")
+def _polynomial(x: Expression, terms: Sequence[Expression | float]) -> Expression:
+    total = terms[-1] if isinstance(terms[-1], Expression) else const(terms[-1], "float32")
     for term in terms[-2::-1]:
         total = total * x + term
     return total
@@ -190,6 +190,7 @@ _WITHOUT_PARAMETERS: dict[str, Rule] = {
     "asin": lambda x: _atan2(x, apply("sqrt", (-x + 1) * (x + 1))),
     "acos": lambda x: _atan2(apply("sqrt", (-x + 1) * (x + 1)), x),
     "acosh": lambda x: apply("log", x + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
+    "polynomial": lambda x, *terms: _polynomial(x, terms),
     "erfc": _erfc,
     "erf": lambda x: -_erfc(x) + 1,
 }

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_fa4._core.expression import COMPARISONS, const, in_order, substitute
-from jax_fa4._core.mods import BATCH, HEAD, KEY, POSITION, QUERY, period_of
+from jax_fa4._core.mods import BATCH, HEAD, KEY, POSITION, QUERY, WHOLE_KEY, period_of
 from jax_fa4._mods import functions
 from jax_fa4._plan.evaluate import Evaluation
 from jax_fa4._plan.localize import simplified
@@ -37,7 +37,8 @@ OTHERS = {
 def solve(function, index):
     limits, captured = jnp.asarray(LIMITS), functions.Captured()
     mask = functions.trace_mask(lambda b, h, q, k: function(q, k, limits[b]), captured)
-    mask = simplified(substitute(mask, {QUERY: POSITION, HEAD: const(0, "int32")}), SIZE, SIZE)
+    own = {QUERY: POSITION, WHOLE_KEY: KEY, HEAD: const(0, "int32")}
+    mask = simplified(substitute(mask, own), SIZE, SIZE)
     return solved_for(index, mask), captured.arrays
 
 

@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jax_fa4
 from tests.sharding.helpers import collectives, make_mesh
 
-ROWS, POOL, BY_BATCH = (8, 16, 8, 16), (32, 16, 8, 16), P("data")
+# So many queries that the pool is less to move than they and their results.
+ROWS, POOL, BY_BATCH = (8, 64, 8, 16), (32, 16, 8, 16), P("data")
 GATHERED = {  # the shape and sharding of k and v, beside a q that is sharded by batch
     "pool by pages": (POOL, BY_BATCH, BY_BATCH, "gathers k in every call.*its own pool"),
     "pool by heads": (POOL, *[P(None, None, "data")] * 2, "gathers k.*by KV heads like q's"),

@@ -86,7 +86,8 @@ def test_inside_a_partly_manual_shard_map(kind, kv_heads, lowered_for):
 def test_auto_axes_in_a_partly_manual_shard_map_go_by_name(axis, batch, local_q, lowered_for):
     mesh = make_mesh("auto", stage=2, **{axis: 4})
     specs = {"in_specs": P("stage"), "out_specs": P("stage"), "axis_names": {"stage"}}
-    attend = jax.shard_map(functools.partial(jax_fa4.attention, backend="xla"), mesh=mesh, **specs)
+    gathering = functools.partial(jax_fa4.attention, backend="xla", context_parallel="gather")
+    attend = jax.shard_map(gathering, mesh=mesh, **specs)
     x = jax.ShapeDtypeStruct((batch, 32, 4, 8), jnp.float32, sharding=NamedSharding(mesh, P()))
     jax.jit(attend).lower(x, x, x)
     assert [q for q, _ in lowered_for] == [local_q]
