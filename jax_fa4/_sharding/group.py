@@ -43,7 +43,8 @@ class Group:
 
     def all_to_all(self, array: jax.Array) -> jax.Array:
         """Sends `array[d]` to device `d`, and returns what came, by sender."""
-        return lax.all_to_all(array, self.axes, 0, 0, tiled=True)
+        # Flat, or XLA's CPU compiler may give the parts different layouts, and then refuse them.
+        return lax.all_to_all(array.ravel(), self.axes, 0, 0, tiled=True).reshape(array.shape)
 
     def gather(self, array: jax.Array, axis: int) -> jax.Array:
         return lax.all_gather(array, self.axes, axis=axis, tiled=True)
