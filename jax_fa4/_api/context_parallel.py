@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh
 
 from jax_fa4._api.arguments import Arrays
@@ -50,12 +51,17 @@ def with_layout(problem: Problem, arrays: Arrays, given: Mapping[str, Any]) -> P
             f'context_parallel="{problem.context_parallel}" needs keys in the order of their '
             'sequences, which a paged cache does not have: use "auto"'
         )
-    if None in problem.window or "page_table" in arrays:
-        return problem
+    if None in problem.window or "page_table" in arrays or _is_on_one_device(arrays["q"]):
+        return problem  # which then stays the same for new offsets, and is not compiled again
     is_aligned = arrays["q"].shape[:-2] == arrays["k"].shape[:-2] and all(
         given.get(f"{name}_q") is given.get(f"{name}_k") for name in ("cu_seqlens", "seqused")
     )
     return dataclasses.replace(problem, is_aligned=is_aligned)
+
+
+def _is_on_one_device(array: Any) -> bool:
+    is_traced = isinstance(array, jax.core.Tracer)
+    return not is_traced and (isinstance(array, np.ndarray) or len(array.sharding.device_set) == 1)
 
 
 def _checked_axes(mesh: AbstractMesh, context_axis: Any) -> MeshAxes:
