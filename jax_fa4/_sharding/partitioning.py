@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend import source_info_util
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
@@ -33,6 +36,11 @@ from jax_fa4._sharding.local_pass import RunPass
 from jax_fa4._sharding.mesh_types import USUALLY_SHARDS, MeshAxes, reshard, vary_like, without_mesh
 from jax_fa4._sharding.shards import run_manual_shard, run_shard
 from jax_fa4._sharding.strategy import require_divisible_heads, require_divisible_tokens
+
+# XLA pastes what `custom_partitioning` lowers into the caller's program, but not its table of stack
+# frames. Their numbers then dangle, and can form a cycle on which the compiler never ends. So our
+# files get no frames, and an operation's source is the caller's line.
+source_info_util.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands) -> Operands:

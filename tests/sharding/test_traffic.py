@@ -1,6 +1,7 @@
 """What each strategy moves and holds, read from the programs that XLA compiles for CPU devices."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +133,12 @@ def test_decode_leaves_a_dense_cache_in_place(kind):
     attend = jax.jit(functools.partial(jax_fa4.attention, causal=True))
     compiled = attend.lower(QUERY, cache, cache, seqused_k=np.int32([9, 2000])).compile()
     assert largest_message(compiled) == QUERY.size
+
+
+def test_what_the_partitioner_lowers_names_no_stack_frame_that_the_program_lacks():
+    hlo = compiled_step(8, 2**20, (8, 2), "auto", window_size=(128, 0), context_parallel="auto")
+    named = map(int, re.findall(r"stack_frame_id=(\d+)", hlo.as_text()))
+    assert 0 < max(named) <= hlo.as_text().count("parent_frame_id")
 
 
 def loop_bodies(jaxpr):
