@@ -1,4 +1,4 @@
-"""Draws the JSON of `python -m jax_fa4 bench --json` as bar charts.
+"""Draws the JSON of `python -m jax_fa4 bench --json` as bar charts, and its sweeps as lines.
 
 python benchmarks/chart.py RUN.json CHART.svg [--groups=dense,packed]
 """
@@ -6,6 +6,7 @@ python benchmarks/chart.py RUN.json CHART.svg [--groups=dense,packed]
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ COLORS = {
     "fa4-jax": "#8fb8de",
     "flex": "#edae49",
     "sdpa": "#00798c",
+    "jax-nn": "#66a182",
     "cudnn": "#9a9a9a",
 }
 PANELS = {
@@ -28,26 +30,36 @@ PANELS = {
     "step": "Forward and backward, TFLOP/s",
     "decode": "Decode, ms (lower is better)",
 }
+# For each group: the key of a row that it varies, and its panels' title.
+SWEEPS = {
+    "sweep-dims": ("dim", "ms by head dim (lower is better)"),
+    "sweep-lengths": ("keys", "TFLOP/s by length"),
+}
 
 Row = dict[str, Any]
 
 
 def draw(run: dict[str, Any], groups: Sequence[str]) -> Figure:
-    panels: dict[str, list[Row]] = {}
+    panels: dict[tuple[str, str | None], list[Row]] = {}
     for row in run["rows"]:
         if row["group"] in groups:
-            panels.setdefault("decode" if row["group"] == "decode" else row["pass"], []).append(row)
+            panel = "decode" if row["group"] == "decode" else row["pass"]
+            sweep = row["group"] if row["group"] in SWEEPS else None
+            panels.setdefault((panel, sweep), []).append(row)
     if not panels:
         raise ValueError(f"it has no workload of the groups {', '.join(groups)}")
     figure = Figure(figsize=(12, 3.4 * len(panels)), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False)[:, 0]
-    for axis, (panel, rows) in zip(axes, panels.items(), strict=True):
-        draw_panel(axis, panel, rows)
-    bars = {bar.get_label(): bar for axis in axes for bar in axis.containers}
+    for axis, ((panel, sweep), rows) in zip(axes, panels.items(), strict=True):
+        if sweep:
+            draw_sweep(axis, sweep, rows)
+        else:
+            draw_panel(axis, panel, rows)
+        axis.spines[["top", "right"]].set_visible(False)
+    bars = {bar.get_label(): bar for axis in axes for bar in (*axis.lines, *axis.containers)}
     figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
-    figure.suptitle(
-        f"{run['machine']['devices']}, {run['date']}; labels are ours over the best peer"
-    )
+    labels = "; labels are ours over the best peer" * any(axis.containers for axis in axes)
+    figure.suptitle(f"{run['machine']['devices']}, {run['date']}{labels}")
     return figure
 
 
@@ -64,7 +76,19 @@ def draw_panel(axis: Axes, panel: str, rows: Sequence[Row]) -> None:
     names = [row["workload"].removeprefix("decode-") for row in rows]
     axis.set_xticks(range(len(rows)), names, rotation=20, ha="right", fontsize=8)
     axis.set_title(PANELS[panel], loc="left", fontsize=10)
-    axis.spines[["top", "right"]].set_visible(False)
+
+
+def draw_sweep(axis: Axes, sweep: str, rows: Sequence[Row]) -> None:
+    varied, title = SWEEPS[sweep]
+    for name in dict.fromkeys(name for row in rows for name in row["contenders"]):
+        times = [row["contenders"].get(name, {}).get("ms", math.nan) for row in rows]
+        speeds = [row["flops"] / ms / 1e9 for row, ms in zip(rows, times, strict=True)]
+        heights = times if varied == "dim" else speeds
+        axis.plot([row[varied] for row in rows], heights, ".-", color=COLORS[name], label=name)
+    if varied == "keys":
+        axis.set_xscale("log", base=2)
+    axis.set_ylim(bottom=0)
+    axis.set_title(f"{rows[0]['pass'].capitalize()}, {title}", loc="left", fontsize=10)
 
 
 def main(arguments: Sequence[str]) -> None:

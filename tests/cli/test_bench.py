@@ -71,10 +71,45 @@ def test_work_counts_visible_scores():
     assert LISTED["decode-b64-8k"].cache_bytes() == 2 * LISTED["decode-b64-8k-fp8"].cache_bytes()
 
 
+def test_models_count_their_own_queries_values_and_windows():
+    assert LISTED["cross-226"].flops("forward") == 4 * 64 * 30 * 2 * 16384 * 226
+    assert LISTED["mla-train"].flops("forward") == 2 * (192 + 128) * 32 * 8192 * 8193 / 2
+    assert LISTED["window-256"].window_size == (255, 0)
+    assert LISTED["gqa-d512"].peers == ("sdpa", "jax-nn") != LISTED["gqa-d256"].peers
+
+
+def test_the_sweeps_run_only_when_named():
+    def chosen(pattern):
+        return workloads.select(list(LISTED.values()), [pattern])
+
+    assert {w.group for w in LISTED.values()} - {w.group for w in chosen("*")} == {
+        "sweep-dims",
+        "sweep-lengths",
+    }
+    assert [w.dim for w in chosen("sweep-dims")] == list(range(8, 513, 8))
+    lengths = [w.keys for w in chosen("sweep-lengths")]
+    assert (lengths[0], lengths[-1], len(lengths)) == (64, 16384, 17)
+
+
+def test_the_report_names_the_worst_cliff_and_keeps_wide_models_apart():
+    figures = {
+        Cell(LISTED[f"sweep-d{dim}"], "step", "jax_fa4"): {"ms": ms}
+        for dim, ms in ((8, 1.0), (16, 3.0), (24, 2.5), (32, 2.0))
+    }
+    for name, peer, ms in (("gqa-d256", "cudnn", 2.0), ("gqa-d512", "jax-nn", 9.0)):
+        figures[Cell(LISTED[name], "step", "jax_fa4")] = {"ms": 1.0}
+        figures[Cell(LISTED[name], "step", peer)] = {"ms": ms}
+    text = report.markdown(report.make_rows(figures))
+    assert "head dim 16 takes 1.500 times as long as 32" in text
+    assert "models up to 256 step, over the best peer: geometric mean 2.000" in text
+    assert "models above 256 step, over the best peer: geometric mean 9.000" in text
+
+
 def test_both_ways_adds_a_step_without_pairs_and_one_with_them_at_head_dim_128():
     listed = workloads.load(workloads.DEFAULT_FILE, both_ways=True)
     added = [workload for workload in listed if workload.name not in LISTED]
-    assert {(w.dim, w.passes, w.group) for w in added} == {(128, ("step",), "cta-pairs")}
+    assert {(w.passes, w.group) for w in added} == {(("step",), "cta-pairs")}
+    assert {w.dim for w in added} == {72, 80, 96, 128}  # all are padded to 128
     settings = {w.name: w.cta_pairs for w in added if w.baseline.name == "d128-1k"}
     assert settings == {"d128-1k-one-cta": False, "d128-1k-pairs": True}
 
@@ -104,6 +139,8 @@ def test_a_variation_brings_its_baselines():
         ({"dense": [{**DENSE, "seq": "24"}]}, 'seq of dense-tiny is "24", and not a positive'),
         ({"dense": [{**DENSE, "causal": "false"}]}, "true or false"),
         ({"packed": [{**PACKED, "tokens": 24}]}, "slots fit 24 tokens"),
+        ({"models": [{**DENSE, "window": 8, "causal": False}]}, "must be causal"),
+        ({"models": [{**DENSE, "value_dim": 0}]}, "value_dim of dense-tiny is 0"),
         ({"dense": [{**DENSE, "dropout": 0.1}]}, "gives .*dropout"),
         ({"features": [{**DENSE, "score": "s.real"}]}, "may not use s.real"),
         ({"features": [{**DENSE, "score": "print(s)"}]}, r"may not use print\(s\)"),
@@ -253,7 +290,8 @@ def test_every_kind_of_workload_matches_its_reference(tmp_path):
     tiny = workloads.load(write(tmp_path, dense=[DENSE], packed=[PACKED], decode=[DECODE]))
     window = dataclasses.replace(tiny[0], window=5)
     uneven = dataclasses.replace(tiny[-1], lengths=(64, 9))
-    for workload in (*tiny, window, uneven):
+    cross = {**DENSE, "causal": False, "queries": 40, "value_dim": 6}
+    for workload in (*tiny, window, uneven, *workloads.load(write(tmp_path, models=[cross]))):
         assert_oracle_accepts(workload)
 
 

@@ -51,16 +51,18 @@ def noise() -> dict[str, np.ndarray]:
 def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
     """All that a contender may take, from `metadata(workload)` and `noise()`."""
     batch = (workload.batch,) if workload.layout == "dense" else ()
-    q_shape = (*batch, workload.queries, workload.heads, workload.dim)
-    kv_shape = (*batch, workload.keys, workload.kv_heads, workload.dim)
+    q_rows = (*batch, workload.queries, workload.heads)
+    kv_rows = (*batch, workload.keys, workload.kv_heads)
     kv_dtype = jnp.float8_e4m3fn if workload.fp8 else jnp.bfloat16
 
     def fill(name: str, shape: tuple[int, ...]) -> jax.Array:
         positions = jnp.arange(math.prod(shape), dtype=jnp.uint32) % _PERIOD
         return values[name][positions].reshape(shape)
 
-    inputs = {**integers, **{n: fill(n, q_shape).astype(jnp.bfloat16) for n in ("q", "dout")}}
-    for name in "kv":
+    inputs = dict(integers)
+    for by_query, name, dim in zip(("q", "dout"), "kv", workload.dims, strict=True):
+        kv_shape = (*kv_rows, dim)
+        inputs[by_query] = fill(by_query, (*q_rows, dim)).astype(jnp.bfloat16)
         inputs[name] = fill(name, kv_shape).astype(kv_dtype)
         if workload.scales:
             shape = kv_shape[:-1] if workload.scales == "token" else kv_shape[-2:-1]

@@ -21,7 +21,7 @@ from jax_fa4._cli.bench.workloads import Workload
 
 OURS = "jax_fa4"
 FLEX = "flex"
-_IN_JAX = {"cudnn": "jax", "fa4-jax": "fa4_jax"}  # and the module that each needs
+_IN_JAX = {"cudnn": "jax", "jax-nn": "jax", "fa4-jax": "fa4_jax"}  # and the module that each needs
 _IN_PYTORCH = {"flash-attn-4": "flash_attn", FLEX: "torch", "sdpa": "torch"}
 _BLOCK_MASK = "block mask"
 
@@ -92,7 +92,7 @@ def _program(contender: str, workload: Workload, timed_pass: str) -> Program:
     if contender == "cudnn" and workload.features:
         attention = functools.partial(_cudnn_with_a_bias, workload.features, timed_pass)
     else:
-        plain = {OURS: _ours, "cudnn": _cudnn, "fa4-jax": _fa4_jax}[contender]
+        plain = {OURS: _ours, "cudnn": _cudnn, "jax-nn": _jax_nn, "fa4-jax": _fa4_jax}[contender]
         attention = functools.partial(plain, workload)
     learned = list(map(arrays.captured, workload.learned))
 
@@ -140,16 +140,32 @@ def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
     )
 
 
+def _jax_nn(
+    workload: Workload, inputs: Inputs, *qkv: jax.Array, implementation: Any = "xla"
+) -> jax.Array:
+    (q, k, v), window = qkv, workload.window_size
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=workload.causal, local_window_size=window, implementation=implementation
+    )
+
+
 def _cudnn(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:
     q, k, v = qkv
-    if workload.layout == "dense":
-        window = workload.window_size
-        return jax.nn.dot_product_attention(
-            q, k, v, is_causal=workload.causal, local_window_size=window, implementation="cudnn"
-        )
-    # JAX has no public way to cuDNN's packed layout. If this one moves, only these cells fail.
+    if workload.layout == "dense" and q.shape[-1] == v.shape[-1]:
+        return _jax_nn(workload, inputs, *qkv, implementation="cudnn")
+    # JAX has no public way to cuDNN's packed layout, or to a v with its own head dim. If this one
+    # moves, only these cells fail.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+    if workload.layout == "dense":
+        return cudnn.dot_product_attention(
+            q,
+            k,
+            v,
+            scale=workload.dim**-0.5,
+            mask_type=cudnn.MaskType.CAUSAL if workload.causal else cudnn.MaskType.NO_MASK,
+            sliding_window_length=workload.window,
+        )
     used, offsets = inputs["used"][None], inputs["offsets"][None]
     return cudnn.dot_product_attention(
         q[None],

@@ -38,7 +38,7 @@ class Oracle:
         ]
         self._errors = {
             x: _compile(_relative_error, x, x.update(dtype=jnp.float32), True)
-            for x in map(_outline, (shapes[name] for name in arrays.differentiated(workload)))
+            for x in map(_outline, map(shapes.get, ("dout", *arrays.differentiated(workload))))
         }
 
     def start(self) -> Inputs:
@@ -117,7 +117,7 @@ def reference(workload: Workload, dropout: float, inputs: Inputs) -> tuple[jax.A
     total, results = jax.lax.scan(one_head, jax.tree.map(jnp.zeros_like, learned), heads)
     merged = (
         x.reshape(batch, kv_heads, *x.shape[1:]).swapaxes(1, 2).reshape(like.shape)
-        for x, like in zip(results, (q, q, k, v), strict=False)
+        for x, like in zip(results, (dout, q, k, v), strict=False)
     )
     return *merged, *total.values()
 

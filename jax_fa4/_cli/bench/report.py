@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_fa4._cli.bench.contenders import OURS
 from jax_fa4._cli.bench.worker import Cell
-from jax_fa4._cli.bench.workloads import Workload
+from jax_fa4._cli.bench.workloads import DIM_SWEEP, PASSES, PEERS_WIDEST, Workload
 
 Row = dict[str, Any]
 
@@ -43,6 +44,8 @@ def _blank_row(workload: Workload, timed_pass: str) -> Row:
         "group": workload.group,
         "pass": timed_pass,
         "baseline": workload.baseline and workload.baseline.name,
+        "dim": max(workload.dims),
+        "keys": workload.keys,
         "flops": workload.flops(timed_pass),
         "cache_bytes": workload.cache_bytes() if workload.group == "decode" else None,
         "contenders": {},
@@ -58,7 +61,7 @@ def _speeds(row: Row) -> dict[str, float]:
 def markdown(rows: Sequence[Row], costs: Mapping[str, float | str] | None = None) -> str:
     once = [[name, x if isinstance(x, str) else f"{x:.3f}"] for name, x in (costs or {}).items()]
     tables = (_memory_table(rows), _table(["cost", "seconds"], once))
-    sections = (_speed_table(rows), _means(rows), *tables, _notes(rows))
+    sections = (_speed_table(rows), _means(rows), _cliffs(rows), *tables, _notes(rows))
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
 
 
@@ -91,13 +94,30 @@ def _rate(row: Row, name: str) -> str:
 def _means(rows: Sequence[Row]) -> Iterator[str]:
     ratios = collections.defaultdict(list)
     for row in rows:
-        if row["group"] in ("dense", "packed", "features"):
-            ratios[row["group"], row["pass"]].append(row.get("over_best_peer", 0))
+        group = row["group"]
+        if group == "models":  # wider heads have only slow peers, which would flatter the mean
+            group += f" {'up to' if row['dim'] <= PEERS_WIDEST else 'above'} {PEERS_WIDEST}"
+        if row["group"] in ("dense", "packed", "models", "features"):
+            ratios[group, row["pass"]].append(row.get("over_best_peer", 0))
     for (group, timed_pass), values in ratios.items():
         if all(values):  # a mean that left out failures would flatter
             yield (
                 f"- {group} {timed_pass}, over the best peer: geometric mean "
                 f"{statistics.geometric_mean(values):.3f}, least {min(values):.3f}"
+            )
+
+
+def _cliffs(rows: Sequence[Row]) -> Iterator[str]:
+    """Of the swept head dims, the one that takes longest beside a larger one."""
+    for timed_pass in PASSES:
+        swept = (row for row in rows if (row["group"], row["pass"]) == (DIM_SWEEP, timed_pass))
+        times = {row["dim"]: row["contenders"][OURS].get("ms") for row in swept}
+        if len(times) > 1 and all(times.values()):
+            pairs = itertools.combinations(sorted(times), 2)
+            ratio, dim, larger = max((times[a] / times[b], a, b) for a, b in pairs)
+            yield (
+                f"- {DIM_SWEEP} {timed_pass}, at worst: head dim {dim} takes {ratio:.3f} times as "
+                f"long as {larger}"
             )
 
 

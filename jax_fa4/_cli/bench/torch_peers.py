@@ -45,13 +45,14 @@ _SDPA_FORMS = {
 
 def forms(peer: str, workload: Workload, timed_pass: str) -> dict[str, Callable[[], Attend]]:
     features = workload.features
+    if peer == "sdpa":
+        scores = workload.batch, workload.heads, workload.queries, workload.keys
+        sdpa = functools.partial(_sdpa, features or Features(scores, workload.causal), timed_pass)
+        return {name: functools.partial(sdpa, backend) for name, backend in _SDPA_FORMS.items()}
     if features is None:
         return {"": functools.partial(_plain_flash_attn_4, workload)}
     if peer == "flex":
         return {n: functools.partial(_flex, features, x) for n, x in _FLEX_FORMS.items()}
-    if peer == "sdpa":
-        sdpa = functools.partial(_sdpa, features, timed_pass)
-        return {name: functools.partial(sdpa, backend) for name, backend in _SDPA_FORMS.items()}
     # Up to head dim 96 its Hopper forward prefers 192 queries, which a block must then hold.
     heights = (128, 192) if features.mask and workload.dim <= 96 else (128,)
     flash = functools.partial(_flash_attn_4, features, timed_pass)

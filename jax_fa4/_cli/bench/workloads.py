@@ -18,8 +18,14 @@ from jax_fa4._cli.bench.features import Features
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 # cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
-PEERS = ("flash-attn-4", "fa4-jax", "flex", "sdpa", "cudnn")
+PEERS = ("flash-attn-4", "fa4-jax", "flex", "sdpa", "jax-nn", "cudnn")
 _PLAIN_PEERS = ("flash-attn-4", "fa4-jax", "cudnn")
+PEERS_WIDEST = 256  # the head dim up to which those three run
+_WIDE_PEERS = ("sdpa", "jax-nn")
+_MODEL_KEYS = ("queries", "value_dim", "window")
+# These groups take long, so only a pattern that starts as their names do selects them.
+_SWEEP = "sweep"
+DIM_SWEEP, LENGTH_SWEEP = f"{_SWEEP}-dims", f"{_SWEEP}-lengths"
 PASSES = ("forward", "step")
 _STEP_IN_FORWARDS = 3.5
 
@@ -35,6 +41,7 @@ class Workload:
     kv_heads: int
     dim: int
     causal: bool = False
+    value_dim: int | None = None  # if it differs from `dim`
     window: int | None = None  # the keys that a query sees, its own included
     layout: Literal["dense", "packed", "segments"] = "dense"
     lengths: tuple[int, ...] | None = None  # of each document, or of each dense row's real keys
@@ -53,6 +60,11 @@ class Workload:
     def lineage(self) -> tuple[Workload, ...]:
         """The baseline's own baselines, the baseline, and this workload."""
         return (*(self.baseline.lineage if self.baseline else ()), self)
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The head dim of q and k, and that of v."""
+        return self.dim, self.value_dim or self.dim
 
     @property
     def window_size(self) -> tuple[int, int] | None:
@@ -95,7 +107,7 @@ class Workload:
         else:
             start, end = self.intervals()
             scores = self.heads * int((end - start).sum(dtype=np.int64))
-        return 4.0 * self.dim * scores * (_STEP_IN_FORWARDS if timed_pass == "step" else 1)
+        return 2.0 * sum(self.dims) * scores * (_STEP_IN_FORWARDS if timed_pass == "step" else 1)
 
     @property
     def learned(self) -> tuple[str, ...]:
@@ -104,7 +116,7 @@ class Workload:
 
     def cache_bytes(self) -> int:
         keys = sum(self.lengths) if self.lengths else self.batch * self.keys
-        return 2 * keys * self.kv_heads * self.dim * (1 if self.fp8 else 2)
+        return keys * self.kv_heads * sum(self.dims) * (1 if self.fp8 else 2)
 
 
 def load(path: Path, both_ways: bool = False) -> list[Workload]:
@@ -127,9 +139,10 @@ def select(workloads: Sequence[Workload], patterns: Sequence[str]) -> list[Workl
     """Those whose group or name matches one of the shell patterns, and their baselines."""
     chosen: set[Workload] = set()
     for pattern in patterns:
-        matches = [w for w in workloads if fnmatch.filter([w.group, w.name], pattern)]
+        offered = [w for w in workloads if pattern.startswith(_SWEEP) or _SWEEP not in w.group]
+        matches = [w for w in offered if fnmatch.filter([w.group, w.name], pattern)]
         if not matches:
-            names = dict.fromkeys([w.group for w in workloads] + [w.name for w in workloads])
+            names = dict.fromkeys([w.group for w in workloads] + [w.name for w in offered])
             raise UsageError(f"no workload matches {pattern!r}; there are: {', '.join(names)}")
         chosen.update(*(workload.lineage for workload in matches))
     return [workload for workload in workloads if workload in chosen]
@@ -146,13 +159,14 @@ def _parse(
     **sizes: Any,
 ) -> Workload:
     expected = {"tokens", "lengths", "slot_multiple"} if group == "packed" else {"batch", "seq"}
-    if group not in ("dense", "packed", "decode", "features"):
-        raise ValueError(f"the group {group!r} is not dense, packed, decode or features")
+    if group not in ("dense", "packed", "decode", "models", "features"):
+        raise ValueError(f"the group {group!r} is not dense, packed, decode, models or features")
+    shape = {key: sizes.pop(key) for key in _MODEL_KEYS if key in sizes and group == "models"}
     extras = {key: sizes.pop(key) for key in features.KEYS if key in sizes and group == "features"}
     if set(sizes) != expected:
         raise ValueError(f"{name} gives {sorted(sizes)}, where it needs {sorted(expected)}")
     lengths = tuple(sizes.pop("lengths", ()))
-    named = {"heads": heads, "kv_heads": kv_heads, "dim": dim, **sizes}
+    named = {"heads": heads, "kv_heads": kv_heads, "dim": dim, **sizes, **shape}
     for key, size in [*named.items(), *(("a length", length) for length in lengths)]:
         if type(size) is not int or size <= 0:
             raise ValueError(f"{key} of {name} is {json.dumps(size)}, and not a positive integer")
@@ -164,6 +178,12 @@ def _parse(
     )
     if group == "decode":
         return dataclasses.replace(workload, queries=1, causal=False, passes=("forward",))
+    if group == "models":
+        if "window" in shape:  # the file counts the keys before a query's own
+            if not causal:
+                raise ValueError(f"{name} has a window, so it must be causal")
+            shape["window"] += 1
+        return _with_plain_peers(dataclasses.replace(workload, **shape))
     if group == "features":
         parsed = features.parse((workload.batch, heads, keys, keys), causal, extras)
         return dataclasses.replace(workload, features=parsed, peers=_peers_with(parsed))
@@ -174,6 +194,11 @@ def _parse(
         if not lengths or workload.offsets()[-1] > keys:
             raise ValueError(f"{name} needs one or more lengths, whose slots fit {keys} tokens")
     return workload
+
+
+def _with_plain_peers(workload: Workload) -> Workload:
+    peers = _PLAIN_PEERS if max(workload.dims) <= PEERS_WIDEST else _WIDE_PEERS
+    return dataclasses.replace(workload, peers=peers)
 
 
 def _peers_with(wanted: Features) -> tuple[str, ...]:
@@ -199,6 +224,8 @@ def _variations(base: Workload) -> Iterator[Workload]:
     if base.name in ("d128-4k-causal", "gqa-8k-causal"):
         causal = Features((base.batch, base.heads, base.queries, base.keys), False, mask="k <= q")
         yield _vary(base, "block-mask", "block-mask", causal=False, features=causal)
+    if base.name == "d128-4k-causal":
+        yield from _sweeps(base)
     if base.name == "d128-16k-causal":
         yield _vary(base, "window1k", "window", window=1024, peers=base.peers, baseline=None)
         sizes = {"batch": 1, "queries": 131072, "keys": 131072, "heads": 4, "kv_heads": 4}
@@ -218,8 +245,20 @@ def _variations(base: Workload) -> Iterator[Workload]:
         )
 
 
+def _sweeps(base: Workload) -> Iterator[Workload]:
+    """Every eighth head dim, and lengths with about `base`'s tokens in each batch."""
+    for dim in range(8, 513, 8):
+        point = dataclasses.replace(base, name=f"{_SWEEP}-d{dim}", group=DIM_SWEEP)
+        yield _with_plain_peers(dataclasses.replace(point, batch=base.batch // 2, dim=dim))
+    # Powers of two fill their tiles, so the lengths halfway between are there too.
+    for keys in sorted([*(64 << i for i in range(9)), *(96 << i for i in range(8))]):
+        point = dataclasses.replace(base, name=f"{_SWEEP}-s{keys}", group=LENGTH_SWEEP)
+        batch = round(base.batch * base.keys / keys)
+        yield dataclasses.replace(point, batch=batch, queries=keys, keys=keys)
+
+
 def _pair_variations(base: Workload) -> Iterator[Workload]:
-    if "step" in base.passes and cta_pairs.is_a_choice(base.dim, base.dim):
+    if "step" in base.passes and cta_pairs.is_a_choice(*base.dims):
         for suffix, pairs in ("one-cta", False), ("pairs", True):
             yield _vary(base, suffix, "cta-pairs", cta_pairs=pairs, passes=("step",))
 
