@@ -7,15 +7,13 @@ import functools
 from typing import ClassVar
 
 from jax_fa4._backends.backend import Backend
-from jax_fa4._backends.launch import backward, decode, forward, mixed
+from jax_fa4._backends.launch import backward, decode, forward, head_padding, mixed
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
 from jax_fa4._core.problem import Pass
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.documents import split_at_documents
 from jax_fa4._plan.order import Tuning
-
-_TMA_STRIDE_BYTES = 16
 
 
 class KernelBackend(Backend):
@@ -34,7 +32,7 @@ class KernelBackend(Backend):
 
     @property
     def takes(self) -> str:
-        dims = f"head dims that are multiples of 8 (16 with fp8) up to {self.widest_forward}"
+        dims = f"head dims up to {self.widest_forward}"
         if self.widest_backward != self.widest_forward:
             dims += f", and up to {self.widest_backward} in the backward pass"
         return f"16-bit q; {dims}"
@@ -45,12 +43,11 @@ class KernelBackend(Backend):
             return "the kernels take concrete shapes, not the symbolic ones of jax.export"
         if q.dtype.itemsize != 2:
             return f"the kernels take bfloat16 and float16 queries, not {q.dtype.name}"
-        multiple = _TMA_STRIDE_BYTES // v.dtype.itemsize
         for name, dim in (("q and k", q.shape[-1]), ("v", v.shape[-1])):
-            if dim % multiple or dim > self.widest_forward:
+            if dim > self.widest_forward:
                 return (
-                    f"the head dim of {name} is {dim}; with {v.dtype.name} K/V the kernels take "
-                    f"multiples of {multiple} up to {self.widest_forward}"
+                    f"the head dim of {name} is {dim}; the {self.name} kernels take up to "
+                    f"{self.widest_forward}"
                 )
             if direction is Pass.BACKWARD and dim > self.widest_backward:
                 return (
@@ -60,6 +57,14 @@ class KernelBackend(Backend):
         return None
 
     def forward(self, batch: Batch, target: Target) -> Operands:
+        if decode.applies(batch, self.decode_limits) or mixed.applies(batch):
+            head_padding.warn_if_cache_is_copied(batch)
+        return head_padding.run(functools.partial(self._forward, target), batch)
+
+    def backward(self, batch: Batch, target: Target) -> Operands:
+        return head_padding.run(functools.partial(self._backward, target), batch)
+
+    def _forward(self, target: Target, batch: Batch) -> Operands:
         decoding = functools.partial(decode.run, f"{self.name}.decode", self.decode_limits, target)
         if decode.applies(batch, self.decode_limits):
             return decoding(batch)
@@ -71,7 +76,7 @@ class KernelBackend(Backend):
             return mixed.run(batch, general, decoding)
         return general(split_at_documents(batch))
 
-    def backward(self, batch: Batch, target: Target) -> Operands:
+    def _backward(self, target: Target, batch: Batch) -> Operands:
         batch = split_at_documents(batch)
         tiling = self.backward_tiling(batch)
         return backward.run(f"{self.name}.{tiling.kernel}", tiling, self.tuning, target, batch)

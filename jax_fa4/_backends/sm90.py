@@ -7,6 +7,7 @@ import dataclasses
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
 from jax_fa4._core.mods import Mods
+from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, BackwardConfig
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
@@ -21,7 +22,7 @@ class Sm90(KernelBackend):
     name = "sm90"
     runs_on = "Hopper"
     architectures = ("sm_90a",)
-    widest_forward = widest_backward = 256
+    widest_forward = widest_backward = 512
     tuning = Tuning(  # measured on an H200
         sms=132,
         forward_l2_bytes=14 << 20,
@@ -43,20 +44,23 @@ class Sm90(KernelBackend):
         config = dataclasses.replace(config, drops=mods.kept is not None)
         # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
         is_linear = batch.softcap is None and mods.is_additive
-        if is_linear and not batch.is_fp8 and batch.scale >= _LEAST_DIVISOR:
+        # A sliced kernel has no shared memory left for that, and few scores for its MMAs.
+        if is_linear and not (batch.is_fp8 or config.is_sliced) and batch.scale >= _LEAST_DIVISOR:
             config = dataclasses.replace(config, adds_statistics=True)
-        (rows, heads, _), (_, columns), size = batch.q.shape, config.dq_block, batch.queries.size
+        (rows, heads, _), size = batch.q.shape, batch.queries.size
         spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP
         row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
-        dkv_floats = config.keys * (config.key_width + config.value_width)
+        panels = config.gradient_widths[0] // PANEL_COLUMNS
+        dkv_floats = config.keys * sum(config.gradient_widths)
         return backward.Tiling(
             config,
             config.queries,
             config.keys,
-            dq_accum=(heads, config.key_width // columns, row_groups, DQ_ROW_GROUP * columns),
+            dq_accum=(heads, panels, row_groups, DQ_ROW_GROUP * PANEL_COLUMNS),
             dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
             scalars={"spare_rows": spare_rows},
             has_fragments=True,
+            first_columns=config.first_columns,
         )
 
 

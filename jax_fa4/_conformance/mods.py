@@ -101,6 +101,9 @@ RARE = {
     "dense-d192-bias-block-diffusion":
         Recipe("dense", (520, 300), dims=(192, 192), heads=(2, 1), bias="11qk", bias_dtype=BF16,
                mask_mod=f.block_diffusion),
+    "dense-d512-bias-t5-window-dropout":
+        Recipe("dense", **_CROSS, **_LEARNING, dims=(512, 512), bias="1hqk", score_mod=f.t5,
+               mask_mod=f.sinks_and_window, dropout_rate=0.25),
     "single-d256-bias": Recipe("single", (200,), (267,), **_D256, **_LEARNING, bias="1qk"),
     "dense-d64-bias-by-query-mask-by-query":
         Recipe("dense", **_CROSS, sinks=True, bias="bhq1", mask="1hq1"),

@@ -55,21 +55,28 @@ def _block_mask(mask_mod: Callable[..., Any], axes: str, arrays: Named) -> Any:
 
 
 def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
-    """The case's calls, less the gradients that `backend` lacks, and why it lacks them."""
+    """The case's calls, less the passes that `backend` lacks, and why it lacks them."""
+
+    def obstacle(direction: Pass, call: Call) -> str | None:
+        tensors = {name: call.arrays[name] for name in "qkv"}
+        return BACKENDS[backend].obstacle(direction, tensors) if backend in BACKENDS else None
+
     calls, skipped = [], None
     for call in case.calls():
-        reason = None
-        if "dq" in call.result_names and backend in BACKENDS:
-            tensors = {name: call.arrays[name] for name in "qkv"}
-            reason = BACKENDS[backend].obstacle(Pass.BACKWARD, tensors)
-        calls.append(call.without_gradients() if reason else call)
-        skipped = skipped or reason
-    return calls, skipped and f"only the forward pass ran, as {skipped}"
+        if reason := obstacle(Pass.FORWARD, call):
+            skipped = reason
+        elif "dq" in call.result_names and (reason := obstacle(Pass.BACKWARD, call)):
+            calls.append(call.without_gradients())
+            skipped = f"only the forward pass ran, as {reason}"
+        else:
+            calls.append(call)
+    return calls, skipped
 
 
 def run_case(case: Case, backend: str, interpret: bool = False) -> Verdict:
     calls, skipped = supported_calls(case, backend)
-    verdict, previous = Verdict([] if calls else ["the case has no calls"], skipped=skipped), None
+    faults = [] if calls or skipped else ["the case has no calls"]
+    verdict, previous = Verdict(faults, skipped=skipped), None
     for number, call in enumerate(calls, start=1):
         known_faults = len(verdict.faults)
         results = _run_repeatedly(call, program(call, backend, interpret), verdict)

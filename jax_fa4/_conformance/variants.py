@@ -46,6 +46,7 @@ QUICK = {
     "packed-d40-causal-ranges-gqa3":
         _recipe("packed", _CROSS, _dims(40), causal=True, ranges=BOTH, heads=(3, 1)),
     "cache-d8-window-gqa7": _recipe("cache", _SMALL, _dims(8), window_size=(150, 0), heads=(7, 1)),
+    "dense-d60-1-causal": _recipe("dense", _SMALL, _dims(60, 1), causal=True),
     "packed-d128-causal-lse":
         _recipe("packed", _SELF, _dims(128), causal=True, lse_gradient=True, heads=(4, 2)),
     "packed-paged-d64-fp8-causal-ranges":
@@ -64,6 +65,7 @@ FULL = {
     "packed-d64-window-segments-unpadded":
         _recipe("packed", _SELF, slack=0, window_size=(40, -1), segments=True),
     "packed-d64-many-short": _recipe("packed", queries=tuple(range(24)), slack=1, causal=True),
+    "packed-d1-37": _recipe("packed", _SMALL, _dims(1, 37)),
     "cache-d64-causal-ranges": _recipe("cache", _CROSS, causal=True, ranges=BOTH),
     "dense-d128-deterministic":
         _recipe("dense", _dims(128), queries=(390,), causal=True, deterministic=True, heads=(4, 2)),
@@ -75,6 +77,8 @@ FULL = {
     "packed-d128-f16-softcap-sinks":
         _recipe("packed", _SMALL, _dims(128), dtype=F16, softcap=30.0, sinks=True),
     "packed-d192-128-causal": _recipe("packed", _SMALL, _dims(192, 128), causal=True, heads=(2, 2)),
+    "packed-d512-causal-ranges":
+        _recipe("packed", _CROSS, _dims(512), causal=True, ranges=START, lse_gradient=True),
     "dense-d256-window": _recipe("dense", _SMALL, _dims(256), window_size=(100, 30)),
     "dense-d128-fp8-per-head":
         _recipe("dense", _SMALL, _dims(128), fp8=E4M3, scales=("head", "tensor"), causal=True,
@@ -86,6 +90,9 @@ FULL = {
                 window_size=(300, 0), page_size=64),
     "packed-paged-d256-f16-fp8-softcap-sinks":
         _recipe("packed-paged", _MIXED, _dims(256), _CAPPED, fp8=E4M3, scales=("token", "token"),
+                causal=True),
+    "packed-paged-d512-f16-fp8-softcap-sinks":
+        _recipe("packed-paged", _MIXED, _dims(512), _CAPPED, fp8=E4M3, scales=("token", "token"),
                 causal=True),
     "decode-d128-fp8-paged":
         _recipe("paged", _DRAFT, _dims(128), fp8=E4M3, scales=("token", "block"), heads=(8, 2)),
@@ -100,6 +107,18 @@ RARE = {
         _recipe("packed", _SELF, _dims(256), dtype=F16, softcap=50.0, sinks=True, causal=True,
                 lse_gradient=True, deterministic=True),
     "packed-d160-segments": _recipe("packed", _SELF, _dims(160), segments=True, heads=(3, 1)),
+    "dense-d136-64-deterministic":
+        _recipe("dense", _dims(136, 64), queries=(390,), window_size=(200, 9), deterministic=True),
+    "dense-d512-f16-softcap-sinks-deterministic":
+        _recipe("dense", _SELF, _dims(512), _CAPPED, segments=True, deterministic=True),
+    "packed-d260-500-window": _recipe("packed", _SMALL, _dims(260, 500), window_size=(100, 30)),
+    "dense-d448-64": _recipe("dense", _SMALL, _dims(448, 64), causal=True),
+    "dense-d32-320": _recipe("dense", _SMALL, _dims(32, 320), causal=True),
+    "cache-d384-fp8-per-token":
+        _recipe("cache", _CROSS, _dims(384), fp8=E4M3, scales=("token", "token"), causal=True),
+    "packed-paged-d512-fp8":
+        _recipe("packed-paged", _MIXED, _dims(512), fp8=E4M3, scales=("head", "head"), causal=True),
+    "paged-d72-fp8": _recipe("paged", _SMALL, _dims(72), fp8=E4M3, scales=("token", "block")),
     "dense-d200-72": _recipe("dense", _SMALL, _dims(200, 72), causal=True),
     "dense-d72-causal": _recipe("dense", _CROSS, _dims(72), causal=True, heads=(4, 2)),
     "packed-d88-96-f16": _recipe("packed", _CROSS, _dims(88, 96), dtype=F16),
@@ -116,6 +135,7 @@ RARE = {
     "decode-d128-gqa7-sinks": _recipe("dense", _STEP, _dims(128), heads=(14, 2), sinks=True),
     "decode-d40-f16-softcap-paged":
         _recipe("packed-paged", _DRAFT, _dims(40), dtype=F16, softcap=3.0, heads=(6, 2)),
+    "decode-d512-gqa8": _recipe("cache", _DRAFT, _dims(512), heads=(8, 1), gradients=False),
     "decode-d192-128-fp8-unscaled":
         _recipe("dense", _STEP, _dims(192, 128), fp8=E5M2, heads=(16, 1)),
     "decode-d256-fp8-per-sequence":
@@ -126,6 +146,10 @@ RARE = {
 LONG = {
     "long-dense-d128-causal":
         _recipe("dense", _dims(128), queries=(2304, 2304), causal=True, heads=(6, 2)),
+    "long-dense-d192-128-causal":
+        _recipe("dense", _dims(192, 128), queries=(2304, 2304), causal=True, heads=(6, 2)),
+    "long-dense-d512-causal":
+        _recipe("dense", _dims(512), queries=(1300, 1300), causal=True, heads=(8, 2)),
     "long-packed-d64-segments":
         _recipe("packed", queries=(1500, 7, 900, 2100), slack=5, segments=True, heads=(8, 2)),
     "long-decode-d128-fp8-paged":

@@ -87,7 +87,7 @@ VALUE_ERRORS = [
     (DENSE | {"backend": "cudnn"}, "backend is 'cudnn'; it must be one of auto, sm100, sm90, xla"),
     (DENSE | {"backend": "xla", "interpret": True}, "interpret=True simulates kernels"),
     (DENSE | {"interpret": True}, "interpret=True simulates kernels"),
-    (DENSE | {"v": shaped(2, 8, 2, 60), "backend": "sm90"}, "head dim of v is 60"),
+    (DENSE | {"v": shaped(2, 8, 2, 513), "backend": "sm90"}, "head dim of v is 513"),
     (DENSE | {"v": shaped(2, 8, 2, 512), "backend": "sm100"}, "up to 256"),
     ({"q": shaped(2**15, 2**15, 1, 8), **kv(2**15, 1, 1, 8)}, r"q spans .* fewer than 2\^30"),
     (PAGED | {"page_table": indices(2, 2**25)}, "page_table spans"),

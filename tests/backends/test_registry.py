@@ -29,9 +29,9 @@ def test_its_limits_are_those_that_it_states(name):
     assert {backend_for(arch) for arch in backend.architectures} == {backend}
     limits = {Pass.FORWARD: backend.widest_forward, Pass.BACKWARD: backend.widest_backward}
     for direction, widest in limits.items():
-        for dim in widest, widest + 8, widest - 4:
+        for dim in 1, widest - 4, widest, widest + 1:
             operands = dict.fromkeys("qkv", jax.ShapeDtypeStruct((9, 1, dim), jnp.bfloat16))
-            assert (backend.obstacle(direction, operands) is None) == (dim == widest)
+            assert (backend.obstacle(direction, operands) is None) == (dim <= widest)
 
 
 def test_any_other_gpu_takes_xla():

@@ -158,4 +158,4 @@ def test_every_tile_width_meets_every_compiled_feature():
         for name, has in features.items()
         if has(r)
     }
-    assert met == set(itertools.product([64, 128, 192, 256], features))
+    assert met == set(itertools.product([64, 128, 192, 256, 512], features))

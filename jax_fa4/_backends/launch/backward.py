@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import float16_range, mod_arrays
+from jax_fa4._backends.launch import column_slices, float16_range, mod_arrays
 from jax_fa4._backends.launch.attention import run_attention_kernel
 from jax_fa4._backends.launch.learned import Accumulator
 from jax_fa4._core.mods import POSITION
@@ -38,6 +38,7 @@ class Tiling(NamedTuple):
     has_fragments: bool = False  # whether the scores are wgmma fragments
     kernel: str = "backward"
     ctas: int = 1  # that share a work tile. Each has its own dQ semaphores
+    first_columns: tuple[int, ...] = (0,)  # as `column_slices.run`
 
 
 def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
@@ -87,6 +88,11 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
             "intervals": plan.queries.intervals,
             "block_words": plan.queries.block_words,
         },
+    )
+    launches = functools.partial(
+        column_slices.run,
+        launch,
+        tiling.first_columns,
         outputs={
             "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
             "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
@@ -96,9 +102,9 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
     )
     sums = {name: accumulator.zeros() for name, accumulator in learned.items()}
     if sums and batch.deterministic:  # a first run finds the scales of the fixed-point sums
-        first = launch(updated=prepared | sums, scalars=scalars | {"finds_scales": 1})
+        first = launches(updated=prepared | sums, scalars=scalars | {"finds_scales": 1})
         sums, scalars = {name: first[name] for name in sums}, scalars | {"finds_scales": 0}
-    results = launch(updated=prepared | sums, scalars=scalars)
+    results = launches(updated=prepared | sums, scalars=scalars)
     p_scale = 2**P_EXPONENT if batch.q.dtype == jnp.float16 else 1
     return results | {name: x.total(results[name]) / p_scale for name, x in learned.items()}
 

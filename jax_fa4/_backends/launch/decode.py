@@ -19,7 +19,7 @@ from jax_fa4._plan.tables import plan_decode
 
 MAX_QUERIES = 16
 
-_WIDE_COLUMNS = 32  # the most, beside a head dim above 128
+_WIDE_COLUMNS = 32  # the most, beside a head dim above 128. Above 256, half as many
 _INDEX_LIMIT = 2**30  # `split_kv`'s running cost, and rows of the output, are 32-bit
 
 
@@ -93,7 +93,8 @@ def _queries_per_sequence(batch: Batch) -> int:
 def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaShape]:
     key_width = tile_width(batch.k.shape[2])
     value_width = ceil_div(batch.v.shape[2], limits.rows) * limits.rows
-    most_columns = limits.most_columns if max(key_width, value_width) <= 128 else _WIDE_COLUMNS
+    width = max(key_width, value_width)
+    most_columns = limits.most_columns if width <= 128 else _WIDE_COLUMNS // ceil_div(width, 256)
     # What does not fit is divided by heads: those CTAs run side by side, and share K and V in L2.
     queries = min(_queries_per_sequence(batch), MAX_QUERIES)
     heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Protocol
 
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import attention, mod_arrays
+from jax_fa4._backends.launch import attention, column_slices, mod_arrays
 from jax_fa4._core.mods import KEY
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
@@ -25,6 +26,10 @@ class Config(Protocol):
         """In a block."""
 
     @property
+    def value_width(self) -> int:
+        """The columns of the output that one launch computes."""
+
+    @property
     def has_fragments(self) -> bool:
         """Whether the scores are wgmma fragments, and not a row in each thread."""
 
@@ -34,13 +39,18 @@ def run(kernel: str, config: Config, tuning: Tuning, target: Target, batch: Batc
     plan = plan_forward(
         batch, tuning, config.queries, config.keys, attention.key_alignment(batch, config.keys)
     )
-    results = attention.run_attention_kernel(
+    launch = functools.partial(
+        attention.run_attention_kernel,
         kernel,
         target,
         batch,
         options={"config": config, "box_rows": box_rows},
         inputs={**attention.forward_inputs(batch), **plan._asdict()},
         mods=mod_arrays.prepare(batch, KEY, config.has_fragments),
+    )
+    results = column_slices.run(
+        launch,
+        range(0, batch.v.shape[2], config.value_width),
         outputs=attention.forward_outputs(batch),
         updated={"counter": jnp.zeros(1, jnp.int32)},
         scalars={"page_size": batch.page_size or 0},

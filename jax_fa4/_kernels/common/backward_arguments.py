@@ -43,6 +43,7 @@ class Arguments(NamedTuple):
     heads_per_work_tile: Int32
     work_tiles_per_kv_head: Int32
     deterministic: Int32
+    first_column: Int32 | None = None  # if the launch computes a slice of the gradients' columns
 
     @property
     def work_tiles_per_key_tile(self) -> Value:

@@ -32,6 +32,7 @@ class Arguments(NamedTuple):
     group: Int32  # query heads for each KV head
     # The host passes an operand by its name in the operand table, and only if the call has it.
     sinks: cute.Tensor | None = None
+    first_column: Int32 | None = None  # if the launch computes a slice of the output's columns
 
     @property
     def block_order(self) -> BlockOrder:

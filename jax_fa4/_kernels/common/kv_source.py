@@ -24,6 +24,7 @@ class KeyRows:
     box_rows: int
     page_table: cute.Tensor | None
     page_size: Value
+    is_wide: bool = False  # the copies of a box's panels are too many to unroll
 
     def row_of(self, queries: QueryTile, key: Value) -> Value:
         """A key at or past `queries.end` gets a row that must not be read."""
@@ -49,6 +50,7 @@ class KeyRows:
         full: Barrier,
     ) -> None:
         """Loads the block's first `keys` keys. The others read as zeros."""
+        load = array.load_in_a_loop if self.is_wide else array.load
         for box, row in enumerate(box_starts):
             first = box * self.box_rows
-            array.load(block.row_slice(first, self.box_rows), row, keys - first, head, full)
+            load(block.row_slice(first, self.box_rows), row, keys - first, head, full)

@@ -14,6 +14,8 @@ from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 _WARP_VECTOR_BYTES = 32 * 16
+# To sum at once. The assembler starts as many loads as it can, and beside more floats it spills.
+_MOST_FLOATS = 128
 
 
 @cute.jit
@@ -57,7 +59,7 @@ def sum_registers(
         acquire(contributor, semaphore, deterministic)
         mine = block + 16 * ptx.lane()
         if contributor.is_last:
-            values = add_stored("global.cg", mine, _WARP_VECTOR_BYTES, values)
+            values = _add_others(mine, values)
         else:
             if contributor.is_first:
                 store_vectors("global.cg", mine, _WARP_VECTOR_BYTES, values)
@@ -81,6 +83,16 @@ def load_vectors(space: str, first: Value, stride: int, count: int) -> Fragment:
 def add_stored(space: str, first: Value, stride: int, values: Fragment) -> Fragment:
     stored = load_vectors(space, first, stride, len(values))
     return [x + y for x, y in zip(values, stored, strict=True)]
+
+
+def _add_others(first: Int64, values: Fragment) -> Fragment:
+    """`values` plus the other contributors' sum."""
+    if len(values) <= _MOST_FLOATS:
+        return add_stored("global.cg", first, _WARP_VECTOR_BYTES, values)
+    half = len(values) // 2
+    early = _add_others(first, values[:half])
+    ptx.complete(early[-1] * early[-1])
+    return early + _add_others(first + half // 4 * _WARP_VECTOR_BYTES, values[half:])
 
 
 def _add_vectors(first: Int64, values: Fragment) -> None:

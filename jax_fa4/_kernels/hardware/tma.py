@@ -16,8 +16,9 @@ alone if the axes' extents add up to less. The extents are tight for the same re
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int64, Uint8
 from cutlass.cute.nvgpu import cpasync
@@ -55,14 +56,28 @@ class Rows:
     """In a kernel: an array's descriptor. The tiles that it copies are as tall as its box."""
 
     descriptor: Int64
+    first_column: Value = 0
 
     @classmethod
     def of(cls, atom: cute.CopyAtom) -> Rows:
         return cls(dsl_internals.tensor_map_address(atom))
 
+    def from_column(self, column: Value | None) -> Rows:
+        """The same array, less its columns before that one."""
+        return self if column is None else replace(self, first_column=column)
+
     def load(self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier) -> None:
         """Copies up to `count` rows and zeroes the rest: `tile.size` bytes for `full` to expect."""
         for box in self._boxes(tile, row, count, head, 0):
+            ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+
+    @cute.jit
+    def load_in_a_loop(
+        self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier
+    ) -> None:
+        """As `load`, with fewer registers: the assembler prepares all unrolled copies at once."""
+        for i in cutlass.range(tile.panels, unroll=1):
+            (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
             ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
 
     def load_for_pair(
@@ -93,7 +108,7 @@ class Rows:
             (
                 tile.panel_slice(i, 1).address,
                 self.descriptor,
-                column + i * tile.panel_columns,
+                self.first_column + column + i * tile.panel_columns,
                 *window,
             )
             for i in range(tile.panels)

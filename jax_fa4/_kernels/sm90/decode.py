@@ -21,6 +21,7 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 _CHUNK_BYTES = 16
+_MOST_WIDENED = 256  # columns of an fp8 block in registers at once
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,13 @@ class HopperMmas:
         return words[0::2] + words[1::2] if self.widening else words
 
     def qk(self, k: SharedTile) -> ThreadMatrix:
-        left = self._widened_keys(k, self.widening) if self.widening else k
-        return wgmma.split_rows(wgmma.multiply(left, self.storage.q.T).wait())
+        if not self.widening:
+            return wgmma.split_rows(wgmma.multiply(k, self.storage.q.T).wait())
+        scores: Fragment = []
+        for first in range(0, k.columns, _MOST_WIDENED):
+            keys, q = (_columns_from(x, first) for x in (k, self.storage.q))
+            scores = wgmma.multiply(self._widened_keys(keys, self.widening), q.T, scores).wait()
+        return wgmma.split_rows(scores)
 
     def zero_o(self) -> list[Fragment]:
         return [wgmma.zeros(self.storage.q.rows)] * (self.storage.v.columns // wgmma.ROWS)
@@ -66,19 +72,28 @@ class HopperMmas:
         return [[x * factor for x, factor in zip(part, by_entry, strict=True)] for part in o]
 
     def pv(self, o: list[Fragment], v: SharedTile, p: ThreadMatrix) -> list[Fragment]:
-        shared_p, widening = self.storage.p, self.widening
+        shared_p = self.storage.p
         packed = ptx.pack(wgmma.join_rows(p), shared_p.dtype)
         wgmma.store_transposed(
             shared_p, packed + [0] * (shared_p.rows // 4 - len(packed)), self.warp
         )
+        if not self.widening:
+            return self._add_pv(o, v)
+        parts = _MOST_WIDENED // wgmma.ROWS
+        groups = (
+            (o[i : i + parts], _columns_from(v, i * wgmma.ROWS)) for i in range(0, len(o), parts)
+        )
+        return [part for group in groups for part in self._add_pv(*group)]
+
+    def _add_pv(self, o: list[Fragment], v: SharedTile) -> list[Fragment]:
         lefts: list[SharedTile | Fragment]
-        if widening:
+        if widening := self.widening:
             lefts = [self._widened_values(v, part, widening) for part in range(len(o))]
         else:
             lefts = [v.panel_slice(part, 1).T for part in range(len(o))]
         ptx.fence_shared_for_async()
         sync_consumer()
-        right = shared_p.row_slice(0, self.storage.q.rows).T
+        right = self.storage.p.row_slice(0, self.storage.q.rows).T
         issued = [wgmma.multiply(left, right, part) for left, part in zip(lefts, o, strict=True)]
         return [mma.wait() for mma in issued]
 
@@ -101,6 +116,12 @@ class HopperMmas:
         addresses = [v.chunk_address(first + ptx.lane(), chunk) for first in range(0, v.rows, 32)]
         words = [word for address in addresses for word in ptx.load_matrices(address, ".trans")]
         return [pair for word in words for pair in widening.alternate(word)]
+
+
+def _columns_from(tile: SharedTile, first: int) -> SharedTile:
+    """As many as are widened at once."""
+    columns = min(tile.columns - first, _MOST_WIDENED)
+    return tile.panel_slice(first // tile.panel_columns, 1).first_columns(columns)
 
 
 @contextmanager

@@ -10,19 +10,23 @@ import jax_fa4
 from jax_fa4._runtime.disassembly import compiled_kernels, sass
 
 
-def backward(dim, length=1024):
+def backward(dim, length=1024, value_dim=None):
     def step(q, k, v, dout):
         attend = functools.partial(jax_fa4.attention, backend="sm90")
         return jax.vjp(attend, q, k, v)[1](dout)
 
-    return step, *[jax.ShapeDtypeStruct((4, length, 2, dim), jnp.bfloat16)] * 4
+    dims = [dim] * 2 + [value_dim or dim] * 2
+    return step, *(jax.ShapeDtypeStruct((4, length, 2, x), jnp.bfloat16) for x in dims)
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize(("dim", "mmas"), [(64, 5), (128, 5), (256, 6)])
-def test_the_assembler_leaves_the_mmas_asynchronous(dim, mmas):
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "mmas"),
+    [(64, 64, 5), (128, 128, 5), (192, 128, 6), (256, 256, 6), (512, 512, 5)],
+)
+def test_the_assembler_leaves_the_mmas_asynchronous(dim, value_dim, mmas):
     """Short of registers, it silently waits after every instruction of an MMA."""
-    code = sass(compiled_kernels(*backward(dim))[-1])
+    code = sass(compiled_kernels(*backward(dim, value_dim=value_dim))[-1])
     assert 0 < code.count("WARPGROUP.DEPBAR") <= 2 * mmas
 
 
@@ -31,3 +35,16 @@ def test_a_dense_dq_accumulator_takes_whole_row_groups_and_no_more(length, row_g
     step, *arrays = backward(64, length)
     text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     assert f"tensor<2x1x{4 * row_groups}x512xf32>" in text
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize(("dim", "value_dim", "panels"), [(192, 128, 3), (512, 512, 4)])
+def test_the_dq_accumulator_has_the_columns_of_one_launch(dim, value_dim, panels):
+    step, *arrays = backward(dim, value_dim=value_dim)
+    text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    assert f"tensor<2x{panels}x512x512xf32>" in text
+
+
+@pytest.mark.verify
+def test_the_slices_of_a_wide_head_share_their_kernels():
+    assert len(compiled_kernels(*backward(512))) == len(["forward", "preprocess", "backward"])

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.tiles import PANEL_COLUMNS, tile_width
 from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 
 # dQ's float32 accumulator is stored in groups of this many queries rather than in whole tiles, so
 # that a short sequence takes little more scratch memory than it has rows.
 DQ_ROW_GROUP = 8
+SLICE_COLUMNS = 256  # of dK and of dV: for 64 keys, they fill half the register file
 
 
 @dataclass(frozen=True)
 class BackwardConfig:
     """Two consumer warpgroups hold a tile's dK and dV in registers.
 
-    Up to a width of 128, each takes 64 of the tile's 128 keys. Above that, dK and dV of 64 keys
-    fill the registers of both. Then each takes half the columns, and both compute all of S and dP.
+    Up to widths of 192 and 128, each takes 64 of the tile's 128 keys. Above that, dK and dV of 64
+    keys fill the registers of both. Then each takes half the columns, and needs all of S and dP.
+    Above 256, a launch computes only a slice of the gradients' columns.
     """
 
     key_width: int  # the head dim, padded
@@ -44,18 +46,45 @@ class BackwardConfig:
 
     @property
     def splits_columns(self) -> bool:
-        return self.key_width > 128
+        return self.key_width > 192
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.key_width > SLICE_COLUMNS
+
+    @property
+    def first_columns(self) -> tuple[int, ...]:
+        """Of each launch's slice."""
+        return tuple(range(0, self.key_width, SLICE_COLUMNS))
+
+    @property
+    def gradient_widths(self) -> tuple[int, int]:
+        """The columns of dQ and dK, and of dV, that one launch computes."""
+        return min(self.key_width, SLICE_COLUMNS), min(self.value_width, SLICE_COLUMNS)
 
     @property
     def keys(self) -> int:
         return 64 if self.splits_columns else 128
 
+    def dq_block(self, warpgroup: int) -> tuple[int, int]:
+        """The queries and columns of dQ that a warpgroup computes in an iteration.
+
+        An MMA takes a whole panel. Of three, the first warpgroup takes two: if both took all of
+        them for half the queries, they would read twice as much of K from shared memory.
+        """
+        panels = self.gradient_widths[0] // PANEL_COLUMNS
+        if panels == 1:
+            return self.queries // 2, PANEL_COLUMNS
+        return self.queries, (panels + 1 - warpgroup) // 2 * PANEL_COLUMNS
+
     @property
-    def dq_block(self) -> tuple[int, int]:
-        """The queries and columns of dQ that one warpgroup computes in an iteration."""
-        if self.key_width == 64:
-            return self.queries // 2, 64
-        return self.queries, self.key_width // 2
+    def registers(self) -> tuple[int, int]:
+        """Of each thread in the first four warps, and of each consumer thread.
+
+        At head dim 256 the consumers need all 240: with 232, the assembler makes every MMA
+        synchronous. A sliced kernel's few queries need fewer.
+        """
+        return (40, 232) if self.is_sliced else (24, 240)
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> BackwardConfig:
@@ -67,6 +96,12 @@ class BackwardConfig:
             return cls(
                 width, width, 128 if has_registers else 64, key_stages=2, narrow_width=narrow
             )
+        if width == 192 and value_dim <= 128:
+            # dK and dV take 160 registers, which leaves room for the scores of few queries.
+            return cls(192, 128, queries=32, key_stages=2)
+        if width > SLICE_COLUMNS:
+            # K and V take 128 KB of shared memory, and two stages of these queries 64 KB.
+            return cls(512, 512, queries=16, key_stages=1)
         if value_dim <= 128:
             return cls(256, 128, queries=64, key_stages=1)
         return cls(256, 256, queries=48, key_stages=1)

@@ -305,9 +305,10 @@ class Consumer:
 
     def issue_dq(self, tile: TileState) -> list[Pending]:
         """One MMA for each panel of this warpgroup's part of dQ, once both have published dS."""
-        queries, columns = self.storage.config.dq_block
+        queries, columns = self.storage.config.dq_block(self.warpgroup)
         first_query, first_column = self.storage.dq_origin(self.warpgroup)
-        k, ds = self.storage.k[tile.stage], self.storage.ds.row_slice(first_query, queries)
+        k = self.storage.in_slice(self.storage.k[tile.stage])
+        ds = self.storage.ds.row_slice(first_query, queries)
         panels = [k.panel_slice(first_column // 64 + i, 1) for i in range(columns // 64)]
         self.ds_consumer.wait()
         return [wgmma.multiply(panel.T, ds.T) for panel in panels]
@@ -352,7 +353,7 @@ class Consumer:
     def epilogue(self, work: WorkTile, tile: TileState, dk: Fragment, dv: Fragment) -> None:
         """Sums dK and dV with those of the KV head's other work tiles, and stages them.
 
-        dK goes where K was, and dV in the staging buffer. Only the last contributor's are stored.
+        Only the last contributor's are stored.
         """
         storage, arguments = self.storage, self.arguments
         index = work.index, self.blocks.kv_head(work), self.warpgroup * wgmma.WARPS + self.warp
@@ -371,7 +372,7 @@ class Consumer:
         self.ds_producer.peek()  # waits until the other warpgroup's last dQ MMA has read K
         wgmma.store(storage.staged_dk(tile.stage, self.warpgroup), dk, self.warp)
         self.staging_consumer.wait()
-        wgmma.store(storage.staged_dv(self.warpgroup), dv, self.warp)
+        wgmma.store(storage.staged_dv(tile.stage, self.warpgroup), dv, self.warp)
         ptx.fence_shared_for_async()
         storage.staging_pipeline.empty(0).arrive()
 

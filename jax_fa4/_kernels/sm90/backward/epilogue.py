@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, const_expr, range_constexpr
 
+from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
@@ -137,7 +138,7 @@ class GradientWriter:
         if target.contributor.is_last:
             first, column = self.storage.dq_origin(warpgroup)
             row, rows = target.row + first, target.rows - first
-            dq = self.storage.staged_dq(warpgroup)
+            dq, column = self.storage.staged_dq(warpgroup), self.storage.first_column + column
             tma.Rows.of(self.arguments.dq).store(dq, row, rows, target.head, column)
         elif target.contributor.is_first & (size > 0):
             tma.store_bytes(address, self.storage.staging_buffer(warpgroup), size)
@@ -145,10 +146,14 @@ class GradientWriter:
             tma.add_floats(address, self.storage.staging_buffer(warpgroup), size)
 
     def accum_range(self, target: DqTarget, warpgroup: int) -> tuple[Int64, Value]:
-        """The address and bytes in `dq_accum` of a warpgroup's row groups with real queries."""
-        queries, columns = self.storage.config.dq_block
+        """The address and bytes in `dq_accum` of a warpgroup's row groups with real queries.
+
+        A warpgroup with several panels takes their parts of `dq_accum` as one, with wider groups.
+        """
+        queries, columns = self.storage.config.dq_block(warpgroup)
         first, column = self.storage.dq_origin(warpgroup)
-        index = target.head, column // columns, (target.accum_row + first) // DQ_ROW_GROUP
+        group = (target.accum_row + first) // DQ_ROW_GROUP
+        index = target.head, column // PANEL_COLUMNS, group * (columns // PANEL_COLUMNS)
         groups = (ptx.clamp(target.rows - first, 0, queries) + DQ_ROW_GROUP - 1) // DQ_ROW_GROUP
         return ptx.address_of(self.arguments.dq_accum, *index), groups * DQ_ROW_GROUP * columns * 4
 
@@ -177,7 +182,10 @@ class GradientWriter:
         slot_rows = ptx.where(self.blocks.dkv_contributor(work).is_last, work.tile.slot_rows, 0)
         for warpgroup in range(WARPGROUPS):
             first = 0 if splits_columns else warpgroup * wgmma.ROWS
-            dk, dv = storage.staged_dk(key_stage, warpgroup), storage.staged_dv(warpgroup)
+            dk, dv = (
+                storage.staged_dk(key_stage, warpgroup),
+                storage.staged_dv(key_stage, warpgroup),
+            )
             for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
                 column = warpgroup * tile.columns if splits_columns else 0
                 tma.Rows.of(array).store(
@@ -185,7 +193,7 @@ class GradientWriter:
                     work.tile.row + first,
                     slot_rows - first,
                     self.blocks.kv_head(work),
-                    column,
+                    storage.first_column + column,
                 )
         tma.finish_reads()
         storage.k_pipeline.empty(key_stage).arrive()

@@ -13,6 +13,9 @@ no kernel runs after this one.
     4 to 7    FirstConsumer       the five MMAs, for half the keys or columns
     8 to 11   SecondConsumer      the same for the other half, in another order
 
+Above head dim 256 a launch computes a slice of the gradients' columns. Its consumers are a
+`QkConsumer` and a `DpConsumer`, which exchange S and dP at a named barrier.
+
     pipeline             filled by                   emptied by
     k_pipeline           the loader                  the writer, after storing the dK staged there
     v_pipeline           the loader                  the consumers, after the last block's dP
@@ -43,12 +46,10 @@ from jax_fa4._kernels.sm90.backward.epilogue import (
     SemaphoreWaiter,
 )
 from jax_fa4._kernels.sm90.backward.loader import Loader
-from jax_fa4._kernels.sm90.backward.mainloop import FirstConsumer, SecondConsumer
-from jax_fa4._kernels.sm90.backward.storage import Q_STAGES, WARPGROUPS, Storage, dq_block_bytes
+from jax_fa4._kernels.sm90.backward.mainloop import consumers_of
+from jax_fa4._kernels.sm90.backward.storage import Q_STAGES, WARPGROUPS, Storage, staging_bytes
 
 _THREADS = (1 + WARPGROUPS) * wgmma.THREADS
-# At head dim 256 the consumers need all 240: with 232, the assembler makes every MMA synchronous.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 def launch(
@@ -59,11 +60,11 @@ def launch(
         **dict.fromkeys(["q", "dout"], config.queries),
         **dict.fromkeys(["k", "v"], config.keys),
         **dict.fromkeys(["dk", "dv"], wgmma.ROWS),
-        "dq": config.dq_block[0],
+        "dq": config.dq_block(0)[0],
     }
     arguments = backward_arguments.describe(given, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
-    Storage.allocate(memory, config, dtype, arguments.block_words is not None)
+    Storage.allocate(memory, config, dtype, arguments)
     attention_backward(arguments, spare_rows, config, dtype).launch(
         grid=(sm_count, 1, 1),
         block=(_THREADS, 1, 1),
@@ -78,19 +79,19 @@ def attention_backward(
     arguments: Arguments, spare_rows: Int32, config: Constexpr, dtype: Constexpr
 ) -> None:
     memory = SharedMemory.of_kernel()
-    storage = Storage.allocate(memory, config, dtype, arguments.block_words is not None)
+    storage = Storage.allocate(memory, config, dtype, arguments)
     # For a query tile that is not full, the sum from `dq_accum` fills only part of a staging
     # buffer. The consumers read all of it, so it must be initialised.
-    clear(storage.staging_buffers, WARPGROUPS * dq_block_bytes(config))
+    clear(storage.staging_buffers, WARPGROUPS * staging_bytes(config))
     if const_expr(config.adds_statistics):
         first, _ = storage.statistic_addends(0)
         clear(first.address, 2 * Q_STAGES * first.size)
     memory.initialise_barriers()
     blocks = arguments.blocks(config.keys)
 
-    warp = ptx.warp()
+    warp, (producer_registers, consumer_registers) = ptx.warp(), config.registers
     if warp < wgmma.WARPS:
-        cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+        cute.arch.setmaxregister_decrease(producer_registers)
         if warp == 0:
             Loader.start(storage, arguments, blocks).run()
         elif warp == 1:
@@ -104,11 +105,11 @@ def attention_backward(
                 storage, arguments, blocks, storage.semaphore_pipeline.collector()
             ).run()
     else:
-        cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+        cute.arch.setmaxregister_increase(consumer_registers)
         if warp < 2 * wgmma.WARPS:
-            FirstConsumer.start(storage, arguments, blocks, warp & 3).run()
+            consumers_of(config)[0].start(storage, arguments, blocks, warp & 3).run()
         else:
-            SecondConsumer.start(storage, arguments, blocks, warp & 3).run()
+            consumers_of(config)[1].start(storage, arguments, blocks, warp & 3).run()
 
 
 @cute.jit

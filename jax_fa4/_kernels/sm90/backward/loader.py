@@ -12,6 +12,7 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx, tma
+from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
@@ -23,6 +24,8 @@ from jax_fa4._kernels.sm90.backward.storage import (
     NEEDS_MASK,
     Storage,
 )
+
+_MOST_UNROLLED_PANELS = 2  # of one tile. With more, this warp would spill
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,15 @@ class Loader:
     ) -> None:
         full, head = pipeline.full(stage), self.blocks.kv_head(work)
         full.arrive_expecting(stages.size)
-        tma.Rows.of(array).load(stages[stage], work.tile.row, work.tile.rows, head, full)
+        self.copy(array, stages[stage], work.tile, head, full)
+
+    def copy(
+        self, array: cute.CopyAtom, target: SharedTile, tile: Any, head: Value, full: Barrier
+    ) -> None:
+        """Loads the rows of a `KeyTile` or `QueryTile`."""
+        source = tma.Rows.of(array)
+        load = source.load if target.panels <= _MOST_UNROLLED_PANELS else source.load_in_a_loop
+        load(target, tile.row, tile.rows, head, full)
 
     def visit(self, block: QueryBlock) -> None:
         """Loads a block's Q and dO, and writes its metadata beside them."""
@@ -87,7 +98,7 @@ class Loader:
         full = storage.q_pipeline.full(stage)
         full.arrive_expecting(storage.q.size + storage.dout.size)
         for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
-            tma.Rows.of(array).load(stages[stage], queries.row, queries.rows, block.head, full)
+            self.copy(array, stages[stage], queries, block.head, full)
 
         if flags is None:  # drawing the ticket takes no longer than those copies
             flags = _flags(self.blocks.ranked(block, self.tickets))

@@ -6,14 +6,29 @@ arithmetic overlaps the other's MMAs. With the same order in both, an iteration 
 
     FirstConsumer    S      exp  dP    dV  dS      dK  dQ      stage dQ
     SecondConsumer     S   dP     exp     dV  dS      dQ  dK  stage dQ
+
+In a sliced kernel S and dP are most of the work, so each warpgroup computes only one of them.
+
+    QkConsumer       S    exchange  exp  dS  dV  dK  dQ  stage dQ
+    DpConsumer       dP   exchange  exp  dS  dV  dK  dQ  stage dQ
 """
 
 from __future__ import annotations
 
+import cutlass.cute as cute
+
+from jax_fa4._kernels.common import semaphore
+from jax_fa4._kernels.common.score_hook import Factors
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.wgmma import Pending
+from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 from jax_fa4._kernels.sm90.backward.consumer import BlockState, Consumer, TileState
-from jax_fa4._kernels.sm90.backward.storage import FIRST_QK_ISSUED
+from jax_fa4._kernels.sm90.backward.storage import FIRST_QK_ISSUED, SCORES_EXCHANGED
+
+
+def consumers_of(config: BackwardConfig) -> tuple[type[Consumer], type[Consumer]]:
+    return (QkConsumer, DpConsumer) if config.is_sliced else (FirstConsumer, SecondConsumer)
 
 
 class FirstConsumer(Consumer):
@@ -82,3 +97,64 @@ class SecondConsumer(Consumer):
         dk = dk_mma.wait()
         self.storage.q_pipeline.empty(block.stage).arrive()
         return dk, dv
+
+
+class SlicedConsumer(Consumer):
+    def issue_own(self, tile: TileState, block: BlockState) -> Pending:
+        """The MMA of S or of dP."""
+        raise NotImplementedError
+
+    def iteration(
+        self, tile: TileState, block: BlockState, dk: Fragment, dv: Fragment, is_last: Value
+    ) -> tuple[Fragment, Fragment]:
+        block = self.prefetch_metadata(block)
+        own = self.issue_own(tile, block)
+        self.hand_over_dq()
+        block = self.evaluate_masks(block)
+        qk, dp = self.exchange(own.wait())
+        p, factors = self.probabilities(qk, tile, block)
+        centred = self.centred(dp, tile, block)
+        ds = self.compute_ds(centred, factors, tile)
+        dv_mma, dk_mma = self.issue_dv(p, block, dv), self.issue_dk(ds, block, dk)
+        self.publish_ds(is_last)
+
+        self.add_to_learned_once(centred, factors, block)
+        dq_mmas = self.issue_dq(tile)
+        dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
+        self.storage.q_pipeline.empty(block.stage).arrive()
+        self.staging_consumer.wait()
+        self.stage_dq([mma.wait() for mma in dq_mmas], tile, block.flags)
+        return dk, dv
+
+    def exchange(self, own: Fragment) -> tuple[Fragment, Fragment]:
+        """The accumulators of S and dP, one of which is `own`.
+
+        One buffer each is enough: the previous block's dQ waited for the other warpgroup's dS,
+        which came after its read.
+        """
+        thread, stride = 16 * (self.warp * 32 + ptx.lane()), 16 * wgmma.THREADS
+        mine, theirs = (self.storage.exchange_buffer(self.warpgroup ^ i) + thread for i in (0, 1))
+        semaphore.store_vectors("shared", mine, stride, own)
+        ptx.sync_threads(SCORES_EXCHANGED, 2 * wgmma.THREADS)
+        other = semaphore.load_vectors("shared", theirs, stride, len(own))
+        return (other, own) if self.warpgroup else (own, other)
+
+    @cute.jit
+    def add_to_learned_once(self, centred: Fragment, factors: Factors, block: BlockState) -> None:
+        """Every slice's launch has the same dS."""
+        if self.storage.first_column == 0:
+            self.add_to_learned(centred, factors, block)
+
+
+class QkConsumer(SlicedConsumer):
+    warpgroup = 0
+
+    def issue_own(self, tile: TileState, block: BlockState) -> Pending:
+        return self.issue_qk(tile, block)
+
+
+class DpConsumer(SlicedConsumer):
+    warpgroup = 1
+
+    def issue_own(self, tile: TileState, block: BlockState) -> Pending:
+        return self.issue_dp(block, self.read_deltas(tile, block), fenced=False)

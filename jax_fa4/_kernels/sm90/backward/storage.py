@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Numeric
 
-from jax_fa4._core.tiles import Contributor, KeyTile
+from jax_fa4._core.tiles import PANEL_COLUMNS, Contributor, KeyTile
 from jax_fa4._kernels.common import score_hook
+from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import Scheduler
 from jax_fa4._kernels.common.tickets import Tickets
 from jax_fa4._kernels.hardware import ptx, wgmma
@@ -21,7 +22,7 @@ from jax_fa4._kernels.hardware.shared_memory import (
     SharedTile,
 )
 from jax_fa4._kernels.sm90.backward import column_vectors, masks
-from jax_fa4._kernels.sm90.backward.config import BackwardConfig
+from jax_fa4._kernels.sm90.backward.config import SLICE_COLUMNS, BackwardConfig
 
 WARPGROUPS = 2
 Q_STAGES = 2  # of Q and dO
@@ -30,7 +31,7 @@ _DQ_TARGET_STAGES = 4
 # contributor to its dQ, and whether its block list has it as partial.
 NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ, IS_PARTIAL = 1, 2, 4, 8
 # Named barriers. The first takes two numbers, one for each consumer warpgroup.
-DQ_ACCUM_READ, FIRST_QK_ISSUED = 1, 3
+DQ_ACCUM_READ, FIRST_QK_ISSUED, SCORES_EXCHANGED = 1, 3, 4
 
 
 class BlockMetadata(NamedTuple):
@@ -71,6 +72,7 @@ class Storage:
     ds: SharedTile
     addends: SharedTile | None  # lse and delta as MMA operands
     staging_buffers: Value  # one for each consumer warpgroup: its dQ or dV, for the writer
+    exchange_buffers: Value  # in a sliced kernel, for S and for dP
     block_metadata: Value
     dq_targets: Value
     k_pipeline: Pipeline
@@ -86,11 +88,17 @@ class Storage:
     corners: Value  # for the score hook
     tickets: Any  # `Tickets` under a block list, or None
     config: BackwardConfig
+    first_column: Value  # of this launch's slice
 
     @classmethod
     def allocate(
-        cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric], lists_blocks: bool
+        cls,
+        memory: SharedMemory,
+        config: BackwardConfig,
+        dtype: type[Numeric],
+        arguments: Arguments,
     ) -> Storage:
+        lists_blocks = arguments.block_words is not None
         warps, addends = WARPGROUPS * wgmma.WARPS, None
         if config.adds_statistics:
             addends = column_vectors.allocate_addends(memory, config.queries, 2 * Q_STAGES)
@@ -101,7 +109,8 @@ class Storage:
             dout=memory.tile(config.queries, config.value_width, dtype, Q_STAGES),
             ds=memory.tile(config.queries, config.keys, dtype),
             addends=addends,
-            staging_buffers=memory.reserve(WARPGROUPS * dq_block_bytes(config), SWIZZLE_BYTES),
+            staging_buffers=memory.reserve(WARPGROUPS * staging_bytes(config), SWIZZLE_BYTES),
+            exchange_buffers=memory.reserve(config.is_sliced * WARPGROUPS * _score_bytes(config)),
             block_metadata=memory.reserve(Q_STAGES * _metadata_bytes(config)),
             dq_targets=memory.reserve(_DQ_TARGET_STAGES * _DQ_TARGET_BYTES),
             k_pipeline=memory.pipeline(config.key_stages, 1, 1),
@@ -116,6 +125,7 @@ class Storage:
             corners=memory.reserve(Q_STAGES * score_hook.CORNER_BYTES),
             tickets=Tickets.allocate(memory, reading_warps=1) if lists_blocks else None,
             config=config,
+            first_column=arguments.first_column if config.is_sliced else 0,
         )
 
     def metadata(self, stage: Value) -> BlockMetadata:
@@ -147,7 +157,16 @@ class Storage:
         return DqTarget(*words[: len(DqTarget._fields)])
 
     def staging_buffer(self, warpgroup: int) -> Value:
-        return self.staging_buffers + warpgroup * dq_block_bytes(self.config)
+        return self.staging_buffers + warpgroup * staging_bytes(self.config)
+
+    def exchange_buffer(self, warpgroup: int) -> Value:
+        return self.exchange_buffers + warpgroup * _score_bytes(self.config)
+
+    def in_slice(self, tile: SharedTile) -> SharedTile:
+        """The columns of an operand that go into this launch's gradients."""
+        if not self.config.is_sliced:
+            return tile
+        return tile.panel_slice(self.first_column // PANEL_COLUMNS, SLICE_COLUMNS // PANEL_COLUMNS)
 
     def warpgroup_keys(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The keys of K or V that a warpgroup works on."""
@@ -159,17 +178,26 @@ class Storage:
         """The columns that go into a warpgroup's dK or dV."""
         if not self.config.splits_columns:
             return tile.first_columns(self.config.narrow_width)
+        tile = self.in_slice(tile)
         return tile.panel_slice(warpgroup * (tile.panels // 2), tile.panels // 2)
 
     def staged_dk(self, stage: Value, warpgroup: int) -> SharedTile:
+        if self.config.is_sliced:
+            return self._quarter_of_k(stage, warpgroup)
         return self.warpgroup_columns(self.warpgroup_keys(self.k[stage], warpgroup), warpgroup)
 
-    def staged_dv(self, warpgroup: int) -> SharedTile:
+    def staged_dv(self, stage: Value, warpgroup: int) -> SharedTile:
+        if self.config.is_sliced:  # dK takes only half of K's place
+            return self._quarter_of_k(stage, WARPGROUPS + warpgroup)
         columns = self.warpgroup_columns(self.v, warpgroup).columns
         return self._in_staging_buffer(warpgroup, wgmma.ROWS, columns)
 
     def staged_dq(self, warpgroup: int) -> SharedTile:
-        return self._in_staging_buffer(warpgroup, *self.config.dq_block)
+        return self._in_staging_buffer(warpgroup, *self.config.dq_block(warpgroup))
+
+    def _quarter_of_k(self, stage: Value, quarter: int) -> SharedTile:
+        panels = self.k.panels // 4
+        return self.k[stage].panel_slice(quarter * panels, panels)
 
     def _in_staging_buffer(self, warpgroup: int, rows: int, columns: int) -> SharedTile:
         address = self.staging_buffer(warpgroup)
@@ -177,15 +205,21 @@ class Storage:
 
     def dq_origin(self, warpgroup: int) -> tuple[int, int]:
         """The first query and column of a warpgroup's part of dQ."""
-        queries, columns = self.config.dq_block
+        queries, columns = self.config.dq_block(0)
         return (
             (warpgroup * queries, 0) if queries < self.config.queries else (0, warpgroup * columns)
         )
 
 
-def dq_block_bytes(config: BackwardConfig) -> int:
-    queries, columns = config.dq_block
-    return 4 * queries * columns
+def staging_bytes(config: BackwardConfig) -> int:
+    """Of one warpgroup's buffer: its dQ in float32, or its dV in 16 bits."""
+    queries, columns = config.dq_block(0)
+    dv_bytes = 0 if config.is_sliced else 2 * config.keys * config.value_width // WARPGROUPS
+    return max(4 * queries * columns, dv_bytes)
+
+
+def _score_bytes(config: BackwardConfig) -> int:
+    return 4 * config.keys * config.queries
 
 
 def _metadata_bytes(config: BackwardConfig) -> int:

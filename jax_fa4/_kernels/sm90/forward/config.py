@@ -8,6 +8,9 @@ from typing import ClassVar, NamedTuple
 from jax_fa4._core.tiles import tile_width
 from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 
+_MOST_OUTPUT_COLUMNS = 256  # in a warpgroup's registers, and in one MMA
+_TILE_ELEMENTS = 112 * 1024  # of 16 bits in shared memory, which leaves 3 KB for the rest
+
 
 class Registers(NamedTuple):
     """Per thread, by role. An SM has 64K, so the CTA's warpgroups add up to 512 at most."""
@@ -21,7 +24,7 @@ class Registers(NamedTuple):
 class ForwardConfig:
     has_fragments: ClassVar[bool] = True
     key_width: int  # the head dim, padded to whole panels
-    value_width: int
+    value_width: int  # a wider V takes a launch for each slice of its columns
     warpgroups: int  # consumers, each of which takes 64 queries
     keys: int  # in a block; at most 128, as a thread's mask for its quarter of a row is 32 bits
     query_stages: int
@@ -40,12 +43,18 @@ class ForwardConfig:
         return 64 * self.warpgroups
 
     @property
+    def is_wide(self) -> bool:
+        return self.key_width > 256
+
+    @property
     def takes_turns(self) -> bool:
         """Whether they run in ping-pong. Four would all wait for the one whose bias is late."""
         return self.warpgroups < 4
 
     @property
     def registers(self) -> Registers:
+        if self.is_wide:  # few keys leave the consumers room, and the others need it
+            return Registers(24, 216, widening=56) if self.widens else Registers(40, 232)
         if self.widens:
             return Registers(producer=24, consumer=224, widening=40)
         return {2: Registers(24, 240), 3: Registers(32, 160), 4: Registers(32, 112)}[
@@ -58,7 +67,7 @@ class ForwardConfig:
         That leaves registers for only two consumer warpgroups, with 224 a thread instead of 240.
         So they compute less of P early, and at head dim 256 take fewer keys in a block.
         """
-        keys = 64 if self.value_width == 256 else self.keys
+        keys = min(self.keys, 64) if self.value_width == 256 else self.keys
         config = replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
         config = replace(config, narrow_width=None)
         if self.key_width == self.value_width == 128 and not scales_by_key:
@@ -79,7 +88,8 @@ class ForwardConfig:
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
         """The largest tiles that fit shared memory and the register file."""
-        whole = cls._for_tiles(tile_width(head_dim), tile_width(value_dim))
+        slices = -(-value_dim // _MOST_OUTPUT_COLUMNS)
+        whole = cls._for_tiles(tile_width(head_dim), tile_width(-(-value_dim // slices)))
         return replace(whole, narrow_width=narrow_width(head_dim, value_dim))
 
     @classmethod
@@ -102,4 +112,6 @@ class ForwardConfig:
             )
         if max(widths) == 192:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
-        return cls(*widths, warpgroups=2, keys=80, query_stages=1)
+        # Q comes first, and two stages of K and V take what it leaves.
+        keys = (_TILE_ELEMENTS - 128 * max(widths)) // (2 * sum(widths)) // 16 * 16
+        return cls(*widths, warpgroups=2, keys=min(keys, 80), query_stages=1)

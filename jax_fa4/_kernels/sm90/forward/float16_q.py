@@ -8,6 +8,8 @@ accumulator keeps.
 
 from __future__ import annotations
 
+from functools import reduce
+
 from cutlass import Float16, Float32, Int32
 
 from jax_fa4._kernels.hardware import ptx, wgmma
@@ -19,6 +21,7 @@ _EXPONENT_SHIFT = 23
 _BIAS = 127
 _TARGET_EXPONENT = 14
 _LEAST_BIASED_EXPONENT = 64  # or a row of zeros would get a factor beyond float32
+_MOST_HELD_PANELS = 4  # in registers. A wider Q is read a panel at a time, for each use
 
 
 def convert_rows(q: SharedTile, warp: Value, sign: Value) -> list[Value]:
@@ -26,14 +29,19 @@ def convert_rows(q: SharedTile, warp: Value, sign: Value) -> list[Value]:
 
     Returns the powers of two by which this thread's two rows were divided.
     """
-    words = wgmma.load(q, warp)
+    held = wgmma.load(q, warp) if q.panels <= _MOST_HELD_PANELS else None
+    parts = [q] if held else [q.panel_slice(i, 1) for i in range(q.panels)]
     exponents = []
-    for row in (words[0::2], words[1::2]):
-        largest = row_maximum(ptx.unpack([word & 0x7FFF7FFF for word in row], q.dtype))
+    for row in range(2):
+        words = ((held or wgmma.load(part, warp))[row::2] for part in parts)
+        sizes = (ptx.unpack([word & 0x7FFF7FFF for word in x], q.dtype) for x in words)
+        largest = reduce(ptx.maximum, map(row_maximum, sizes))
         biased = ptx.clamp(largest.bitcast(Int32) >> _EXPONENT_SHIFT, _LEAST_BIASED_EXPONENT, 254)
         exponents.append(biased - _BIAS - _TARGET_EXPONENT)
-    values = wgmma.scale_rows(ptx.unpack(words, q.dtype), [sign * _power(-e) for e in exponents])
-    wgmma.store(q, ptx.pack(values, Float16), warp)
+    for part in parts:
+        values = ptx.unpack(held or wgmma.load(part, warp), q.dtype)
+        values = wgmma.scale_rows(values, [sign * _power(-e) for e in exponents])
+        wgmma.store(part, ptx.pack(values, Float16), warp)
     ptx.fence_shared_for_async()
     return [_power(e) for e in exponents]
 

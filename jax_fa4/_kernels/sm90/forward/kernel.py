@@ -1,7 +1,7 @@
 """The Hopper forward kernel: its launch, and the warps that move its data.
 
 It is persistent. A work tile is a tile of queries and one head, and takes its keys in blocks from
-the tile's `start`.
+the tile's `start`. If V is wider than 256, a launch computes a slice of the output's columns.
 
     warps          role
     0              claims work tiles
@@ -67,7 +67,7 @@ def attention_forward(
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, widening.wide, arguments.block_order)
     memory.initialise_barriers()
-    key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size)
+    key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size, config.is_wide)
 
     warp, first_widener = ptx.warp(), (1 + config.warpgroups) * wgmma.WARPS
     if warp < wgmma.WARPS:
@@ -75,11 +75,13 @@ def attention_forward(
         if warp == 0:
             storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
         elif warp == 1:
-            load_q_and_store_output(storage, tma.Rows.of(arguments.q), tma.Rows.of(arguments.out))
+            out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
+            load_q_and_store_output(storage, tma.Rows.of(arguments.q), out)
         elif warp == 2:
-            load_blocks(storage, storage.k, key_rows, arguments.k, arguments.group)
+            load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
         else:
-            load_blocks(storage, storage.v, key_rows, arguments.v, arguments.group)
+            v = tma.Rows.of(arguments.v).from_column(arguments.first_column)
+            load_blocks(storage, storage.v, key_rows, v, arguments.group)
     elif warp < first_widener:
         cute.arch.setmaxregister_increase(config.registers.consumer)
         Consumer.start(storage, arguments, warp - wgmma.WARPS).run()
@@ -121,7 +123,7 @@ def load_q(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
 
 @cute.jit
 def load_blocks(
-    storage: Storage, stages: KvStages, key_rows: KeyRows, array: cute.CopyAtom, group: Int32
+    storage: Storage, stages: KvStages, key_rows: KeyRows, array: tma.Rows, group: Int32
 ) -> None:
     """Loads every block of K, or of V."""
     work_tiles, producer = storage.scheduler.work_tiles(), stages.ready.producer()
@@ -145,9 +147,7 @@ def load_blocks(
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)
-            key_rows.copy(
-                tma.Rows.of(array), target, rows, key_blocks.keys_to_load(first_key), head, landed
-            )
+            key_rows.copy(array, target, rows, key_blocks.keys_to_load(first_key), head, landed)
         work = work_tiles.next()
 
 

@@ -1,0 +1,61 @@
+"""The Hopper kernels at every head dim up to 512, in the simulator."""
+
+import dataclasses
+import itertools
+import types
+
+import cutlass
+import pytest
+
+from jax_fa4._conformance import Case, Tier, run_case
+from jax_fa4._conformance.recipe import Recipe
+from jax_fa4._core.tiles import PANEL_COLUMNS
+from jax_fa4._kernels.common.block_list import BlockOrder
+from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory
+from jax_fa4._kernels.sm90.backward import storage as backward_storage
+from jax_fa4._kernels.sm90.backward.config import BackwardConfig
+from jax_fa4._kernels.sm90.forward import storage as forward_storage
+from jax_fa4._kernels.sm90.forward.config import ForwardConfig
+from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, SCHEDULES, simulate
+
+WIDTHS = range(PANEL_COLUMNS, 513, PANEL_COLUMNS)
+PAIRS = list(itertools.product(WIDTHS, WIDTHS))
+BLOCK_LIST = object()  # which takes a little more shared memory
+
+
+def test_every_pair_of_widths_fits_shared_memory_in_the_forward():
+    for dims in PAIRS:
+        plain = ForwardConfig.choose(*dims)
+        for config in plain, plain.for_fp8(scales_by_key=True):
+            memory, order = SharedMemory(), BlockOrder(BLOCK_LIST, is_reversed=False)
+            forward_storage.Storage.allocate(memory, config, cutlass.BFloat16, order)
+            assert memory.size <= SHARED_MEMORY_BYTES
+            assert config.key_width == dims[0] and 2 * config.value_width >= dims[1]
+
+
+def test_every_pair_of_widths_fits_shared_memory_in_the_backward():
+    arguments = types.SimpleNamespace(block_words=BLOCK_LIST, first_column=0)
+    for dims in PAIRS:
+        config, memory = BackwardConfig.choose(*dims), SharedMemory()
+        config = dataclasses.replace(config, adds_statistics=not config.is_sliced, drops=True)
+        backward_storage.Storage.allocate(memory, config, cutlass.BFloat16, arguments)
+        assert memory.size <= SHARED_MEMORY_BYTES
+        assert config.key_width >= dims[0] and config.value_width >= dims[1]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dims", PAIRS, ids=str)
+def test_every_pair_of_widths_is_right(dims):
+    """Both head dims are odd, and end in their width's last panel."""
+    recipe = Recipe("dense", (70,), (150,), dims=(dims[0] - 3, dims[1] - 21), causal=True)
+    verdict = run_case(Case("", Tier.QUICK, lambda: [recipe.call()]), "sm90", interpret=True)
+    assert not verdict.faults and not verdict.skipped, verdict
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dims", [(192, 128), (512, 512)], ids=str)
+def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dims):
+    call = dataclasses.replace(MANY_CONTRIBUTORS, dims=dims, deterministic=True).call()
+    first, *others = (simulate(call, "sm90", **schedule)[0] for schedule in SCHEDULES)
+    for results, name in itertools.product(others, ("dq", "dk", "dv")):
+        assert results[name].tobytes() == first[name].tobytes(), name
