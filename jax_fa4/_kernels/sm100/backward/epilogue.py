@@ -13,74 +13,21 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Float32, Int32, const_expr
 
-from jax_fa4._core.tiles import Contributor
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock
 from jax_fa4._kernels.common.scheduler import WorkTile
-from jax_fa4._kernels.hardware import cta_pair, f32x2, ptx, tma, tmem
+from jax_fa4._kernels.hardware import f32x2, ptx, tma, tmem
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
+from jax_fa4._kernels.sm100.backward.contribution import DK, DQ, DV, PART_BYTES, PART_COLUMNS, Contribution, CtaShare, Piece
 from jax_fa4._kernels.sm100.backward.storage import Accumulators, CommonStorage
 
-# The first two are the stages of `dkv_pipeline`, and the blocks of `dkv_accum`.
-DV, DK, DQ = range(3)
-_PART_COLUMNS = 32
 _PARTS_IN_REGISTERS = 3
-_VECTOR_STRIDE = 16 * TILE  # a part interleaves the threads, four floats from each at a time
-_PART_BYTES = 4 * _PART_COLUMNS * TILE
-
-
-class CtaShare:
-    """The rows that a CTA has of a block of each gradient: all, or in a pair half of them.
-
-    An accumulator of 64 rows is folded: lanes 64 to 127 have the same rows, and other columns.
-    """
-
-    def __init__(self, keys: int, key_width: int, value_width: int, ctas: int = 1) -> None:
-        self.ctas = ctas
-        self.rows = {DV: keys // ctas, DK: keys // ctas, DQ: TILE // ctas}
-        self.widths = {DV: value_width, DK: key_width, DQ: key_width}
-
-    @property
-    def rank(self) -> Value:
-        return cta_pair.rank() if self.ctas > 1 else 0
-
-    def folds(self, gradient: int) -> int:
-        return tmem.LANES // self.rows[gradient]
-
-    def key_of(self, lane: Value) -> Value:
-        return self.rank * self.rows[DK] + lane % self.rows[DK] if self.ctas > 1 else lane
-
-
-class Contribution(NamedTuple):
-    """A work tile's part in one block of a gradient, and that block's addresses."""
-
-    contributor: Contributor
-    accum: Int64  # the float32 sum of the contributors so far
-    semaphore: Int64
-
-    @classmethod
-    def to_dq(cls, arguments: Arguments, share: CtaShare, block: QueryBlock) -> Contribution:
-        return cls(
-            block.contributor,
-            ptx.address_of(arguments.dq_accum, block.index, block.head, share.rank),
-            ptx.address_of(
-                arguments.dq_semaphores, block.index, block.head * share.ctas + share.rank
-            ),
-        )
-
-    @classmethod
-    def to_dkv(
-        cls, arguments: Arguments, share: CtaShare, work: WorkTile, which: Value
-    ) -> Contribution:
-        blocks, arrays = arguments.blocks(TILE), (arguments.dkv_accum, arguments.dkv_semaphores)
-        place = work.index, blocks.kv_head(work), 2 * share.rank + which
-        return cls(blocks.dkv_contributor(work), *(ptx.address_of(x, *place) for x in arrays))
 
 
 class Source(NamedTuple):
@@ -100,7 +47,7 @@ class Source(NamedTuple):
         return stage
 
     def load(self, first: int) -> Fragment:
-        return self.tile.column_slice(first, _PART_COLUMNS).load()
+        return self.tile.column_slice(first, PART_COLUMNS).load()
 
     def release(self, stage: Value) -> None:
         tmem.finish_loads()
@@ -117,7 +64,7 @@ class NoSource:
         return 0
 
     def load(self, first: int) -> Fragment:
-        return [Float32(0.0)] * _PART_COLUMNS
+        return [Float32(0.0)] * PART_COLUMNS
 
     def release(self, stage: Value) -> None:
         pass
@@ -180,49 +127,52 @@ class DrainWarpgroup:
     def drain_dkv(self, source: AnySource, work: WorkTile, which: Value, dk_scale: Value) -> None:
         scale = ptx.where(which == DK, dk_scale, self.arguments.dv_scale or 1.0)
         contribution = Contribution.to_dkv(self.arguments, self.share, work, which)
-        self.drain(source, contribution, scale, self.share.key_of(self.row) < work.tile.rows)
+        piece = Piece(self.share.offset_in_part(DK, self.row), True)
+        self.drain(source, contribution, piece, scale, self.share.key_of(self.row) < work.tile.rows)
 
     def visit(self, block: QueryBlock) -> None:
         source = Source(self.accumulators.dq, self.storage.dq_pipeline, self.dq_consumer)
-        self.drain(source, Contribution.to_dq(self.arguments, self.share, block), self.scale, None)
+        contribution = Contribution.to_dq(self.arguments, self.share, block)
+        offset = self.share.offset_in_part(DQ, self.row)
+        self.drain(source, contribution, Piece(offset, offset < contribution.size), self.scale, None)
 
     @cute.jit
     def drain(
-        self, source: AnySource, contribution: Contribution, scale: Value, is_real: Value | None
+        self, source: AnySource, contribution: Contribution, piece: Piece, scale: Value, is_real: Value | None
     ) -> None:
         semaphore.acquire(
             contribution.contributor, contribution.semaphore, self.arguments.deterministic != 0
         )
         if contribution.contributor.is_last:
-            self.stage_gradient(source, contribution, scale, is_real)
+            self.stage_gradient(source, contribution, piece, scale, is_real)
         else:
-            self.stage_contribution(source)
+            self.stage_contribution(source, piece)
 
-    def stage_contribution(self, source: AnySource) -> None:
+    def stage_contribution(self, source: AnySource, piece: Piece) -> None:
         """Frees the accumulator as early as the registers allow, whatever the writer is doing."""
-        parts, stage = range(0, source.columns, _PART_COLUMNS), source.wait()
+        parts, stage = range(0, source.columns, PART_COLUMNS), source.wait()
         # Only dQ is in a hurry, and a pair needs the registers that more of dK or dV would take.
-        most = min(_PARTS_IN_REGISTERS, max(2, self.accumulators.dq.columns // _PART_COLUMNS))
+        most = min(_PARTS_IN_REGISTERS, max(2, self.accumulators.dq.columns // PART_COLUMNS))
         for first in parts[:-most]:
-            self.stage_floats(source.load(first))
+            self.stage_floats(source.load(first), piece)
         held = [source.load(first) for first in parts[-most:]]
         source.release(stage)
         for values in held:
-            self.stage_floats(values)
+            self.stage_floats(values, piece)
 
     def stage_gradient(
-        self, source: AnySource, contribution: Contribution, scale: Value, is_real: Value | None
+        self, source: AnySource, contribution: Contribution, piece: Piece, scale: Value, is_real: Value | None
     ) -> None:
         """Adds what the others have summed. A row that is not real gets zeros, whatever it held."""
         for first in range(0, source.columns, self.storage.staging.columns):
             width = min(self.storage.staging.columns, source.columns - first)
-            earlier = self.read_accum(contribution, first, width)
+            earlier = self.read_accum(contribution, piece, first, width)
             if first == 0:
                 stage = source.wait()
             words = []
-            for column in range(0, width, _PART_COLUMNS):
+            for column in range(0, width, PART_COLUMNS):
                 values = source.load(first + column)
-                values = f32x2.add(values, earlier[column : column + _PART_COLUMNS])
+                values = f32x2.add(values, earlier[column : column + PART_COLUMNS])
                 words += ptx.pack(f32x2.multiply(values, scale), self.storage.staging.dtype)
             if first + width == source.columns:
                 source.release(stage)
@@ -232,12 +182,11 @@ class DrainWarpgroup:
 
     @cute.jit
     def read_accum(
-        self, contribution: Contribution, first: cutlass.Constexpr, columns: cutlass.Constexpr
+        self, contribution: Contribution, piece: Piece, first: cutlass.Constexpr, columns: cutlass.Constexpr
     ) -> Fragment:
         values = [Float32(0.0)] * columns
-        if ~contribution.contributor.is_first:
-            mine = contribution.accum + 16 * self.row + first // 4 * _VECTOR_STRIDE
-            values = semaphore.load_vectors("global.cg", mine, _VECTOR_STRIDE, columns)
+        if ~contribution.contributor.is_first & piece.is_summed:
+            values = piece.load(contribution, first, columns)
         return values
 
     def stage_nothing(self, columns: int, work: WorkTile, which: Value, dk_scale: Value) -> None:
@@ -248,10 +197,9 @@ class DrainWarpgroup:
         for _ in range(0, columns, self.storage.staging.columns):
             self.stage_panel([Int32(0)] * (self.storage.staging.columns // 2))
 
-    def stage_floats(self, values: Fragment) -> None:
+    def stage_floats(self, values: Fragment, piece: Piece) -> None:
         stage = self.staging_producer.wait()
-        mine = self.storage.staging[stage].address + 16 * self.row
-        semaphore.store_vectors("shared", mine, _VECTOR_STRIDE, values)
+        piece.stage(values, self.storage.staging[stage].address)
         ptx.fence_shared_for_async()
         self.storage.staging_pipeline.full(stage).arrive()
 
@@ -335,10 +283,10 @@ class GradientWriter:
         self.staging_consumer.peek()  # a full stage means that the semaphore is acquired
         semaphore.order_copies()
         columns = self.share.widths[which] // self.share.folds(which)
-        for part in cutlass.range_constexpr(columns // _PART_COLUMNS):
+        for part in cutlass.range_constexpr(columns // PART_COLUMNS):
             stage = self.staging_consumer.wait()
             source = self.storage.staging[stage].address
-            copy = contribution.accum + part * _PART_BYTES, source, _PART_BYTES
+            copy = contribution.accum + part * PART_BYTES, source, contribution.size
             if contribution.contributor.is_first:
                 tma.store_bytes(*copy)
             else:

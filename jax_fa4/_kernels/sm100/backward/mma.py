@@ -13,7 +13,7 @@ from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.sm100.backward.config import TILE
-from jax_fa4._kernels.sm100.backward.epilogue import DK, DV
+from jax_fa4._kernels.sm100.backward.contribution import DK, DV
 from jax_fa4._kernels.sm100.backward.storage import HALF, HALVES, Accumulators, Storage
 
 

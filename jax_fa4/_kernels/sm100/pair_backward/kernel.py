@@ -62,7 +62,8 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.hardware import cta_pair, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
-from jax_fa4._kernels.sm100.backward.epilogue import CtaShare, DrainWarpgroup, GradientWriter
+from jax_fa4._kernels.sm100.backward.contribution import CtaShare
+from jax_fa4._kernels.sm100.backward.epilogue import DrainWarpgroup, GradientWriter
 from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, WARPS
 from jax_fa4._kernels.sm100.pair_backward import elementwise, exchange, loader, mma
 from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, PairConfig

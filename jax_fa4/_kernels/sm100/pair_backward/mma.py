@@ -18,7 +18,7 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.hardware.tmem import TmemTile
-from jax_fa4._kernels.sm100.backward.epilogue import DK, DV
+from jax_fa4._kernels.sm100.backward.contribution import DK, DV
 from jax_fa4._kernels.sm100.backward.storage import Accumulators
 from jax_fa4._kernels.sm100.pair_backward.config import CTAS, SLAB_PANELS
 from jax_fa4._kernels.sm100.pair_backward.exchange import exchange_ds
