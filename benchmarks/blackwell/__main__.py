@@ -2,8 +2,9 @@
 
     python -m benchmarks.blackwell [--peer_python=PATH] [--cases=full,causal] [--dims=64,192/128]
 
-It fails if our largest bound is over 1.03 times theirs in a loop, is not below theirs on packed
-documents, or is for 128 queries over 0.6 of that for 256. docs/blackwell.md has the method.
+It fails if our largest bound is over 1.03 times theirs in a plain loop, is over theirs with ALiBi,
+a block mask or packed documents, or is for 128 queries over 0.6 of that for 256. docs/blackwell.md
+has the method.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from jax_fa4._cli.bench import workloads
 from jax_fa4._runtime.disassembly import disassemble
 
 LIMIT = 1.03
+FEATURE_LIMIT = 1.0  # with a score function, a block mask or packed documents
 SHORT_LIMIT = 0.6
 # For each loop, whether it is causal, and its function. Those with one run at head dim 128 alone.
 CASES = {
@@ -107,7 +109,8 @@ def _loops(direction: str, case: str) -> Iterator[_Row]:
             ours = work_by_role(our_code, direction, masked, _DIMS[dim])
             theirs = work_by_role(their_code, direction, masked, _DIMS[dim], peer.BOX_COLUMNS)
             compare(ours, theirs)
-            yield _Row(name, cycles_by_unit(ours), cycles_by_unit(theirs), LIMIT)
+            limit = FEATURE_LIMIT if function else LIMIT
+            yield _Row(name, cycles_by_unit(ours), cycles_by_unit(theirs), limit)
 
 
 def _packed(direction: str) -> Iterator[_Row]:
@@ -116,7 +119,7 @@ def _packed(direction: str) -> Iterator[_Row]:
         lengths = workload.lengths or ()
         ours = whole_calls.our_documents(direction, lengths)
         theirs = whole_calls.peer_documents(direction, lengths, code)
-        yield _Row(f"{direction}, 128, {workload.name}", ours, theirs, 1)
+        yield _Row(f"{direction}, 128, {workload.name}", ours, theirs, FEATURE_LIMIT)
 
 
 def _short() -> Iterator[_Row]:

@@ -64,7 +64,7 @@ ROLES = {
         _LOAD,
         _MMA,
         Role("P and dS", 8, _has("MUFU.EX2"), min),
-        # TMA reads what this role stages, whichever warp asks it to.
+        # All of dQ counts once on its way out, whether TMA reads it or it leaves from registers.
         Role("dQ drain", 4, _DRAINS_DQ, copied_bytes=2 * _TILE_BYTES),
         Role("dQ write", 1, _has("UBLKRED", without=("LDTM",)), optional=True),
         # At head dim 64, flash-attn-4 turns lse and delta into operands of the MMAs.

@@ -22,6 +22,10 @@ from jax_fa4._simulator import session
 UNITS = ("tensor cores", "MUFU", "shared memory")
 _RATES = bounds.TENSOR_FLOPS, bounds.MUFU_OPERATIONS, bounds.SHARED_BYTES
 _DIM = 128
+# What our backward sends from registers passes the data path of shared memory, which is L1's too.
+# The simulator makes one event of a warp's run of these, which is 32 floats from each lane.
+_FROM_REGISTERS = "st.global.cg.v4.f32", "red.relaxed.gpu.global.add.v4.f32"
+_EVENT_BYTES = 32 * 32 * 4
 
 
 def simulated_cycles(
@@ -38,9 +42,11 @@ def simulated_cycles(
     with session() as report:
         out, pull_back = jax.block_until_ready(jax.vjp(attend, *qkv))
     if direction == "backward":
-        with session() as report:
+        with session(trace=_FROM_REGISTERS) as report:
             jax.block_until_ready(pull_back(out))
-    return {unit: x / rate for unit, x, rate in zip(UNITS, report.work, _RATES, strict=True)}
+    sent = len(report.events) * _EVENT_BYTES
+    work = report.work._replace(shared_bytes=report.work.shared_bytes + sent)
+    return {unit: x / rate for unit, x, rate in zip(UNITS, work, _RATES, strict=True)}
 
 
 def our_documents(direction: str, lengths: Sequence[int]) -> dict[str, float]:

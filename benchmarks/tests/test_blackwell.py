@@ -10,7 +10,7 @@ import pytest
 
 import jax_fa4
 from benchmarks.blackwell import whole_calls
-from benchmarks.blackwell.__main__ import LIMIT, SHORT_LIMIT
+from benchmarks.blackwell.__main__ import FEATURE_LIMIT, LIMIT, SHORT_LIMIT
 from benchmarks.blackwell.bounds import SCORES, cycles_by_unit, work_by_role
 from benchmarks.blackwell.loops import count, steady_trips
 from benchmarks.blackwell.ours import our_sass
@@ -56,14 +56,14 @@ def test_no_unit_needs_5_percent_more_cycles_than_in_flash_attn_4(direction):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("direction", "dims", "function", "masked"), PEER_DEFAULTS, ids=str)
-def test_the_largest_bound_is_within_3_percent_of_its_default_kernels(
+def test_the_largest_bound_is_within_the_limit_of_its_default_kernels(
     direction, dims, function, masked
 ):
     code = our_sass(direction, function == "alibi", function, dims)
     cycles = cycles_by_unit(work_by_role(code, direction, masked, dims))
     tensor_cores, largest = PEER_DEFAULTS[direction, dims, function, masked]
     assert 0.9 * tensor_cores < cycles["tensor cores"] <= tensor_cores  # or a loop was misread
-    assert max(cycles.values()) <= LIMIT * largest
+    assert max(cycles.values()) <= (FEATURE_LIMIT if function else LIMIT) * largest
 
 
 @pytest.mark.sweep

@@ -101,6 +101,12 @@ class Piece(NamedTuple):
         """Stores them in the part at that address of shared memory."""
         _write("st.shared", part + self.offset, values, self.is_summed)
 
+    def send(self, values: Fragment, to: Contribution) -> None:
+        """Puts those of the first part into the sum, straight from the registers."""
+        mine, is_first = self._address(to, 0), to.contributor.is_first
+        _write("st.global.cg", mine, values, self.is_summed & is_first)
+        _write("red.relaxed.gpu.global.add", mine, values, self.is_summed & ~is_first)
+
     def load(self, of: Contribution, first: int, columns: int) -> Fragment:
         """What the earlier contributors have summed in those columns."""
         values: Fragment = []

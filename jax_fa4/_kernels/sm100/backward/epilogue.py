@@ -4,6 +4,10 @@ The drain warpgroup moves an accumulator from tensor memory to a staging buffer 
 and the writer warp copies that out. A stage holds 32 columns of float32, to be added in global
 memory, or, from the last contributor, 64 columns of the finished gradient. The warpgroup acquires
 the gradient's semaphore and the writer releases it, so the two latencies overlap.
+
+The first 32 columns of float32 skip the staging buffer: the warpgroup adds them from its registers.
+That spares shared memory, which bounds the kernel. The writer's release covers those additions too,
+as it has waited for a stage that was filled after them.
 """
 
 from __future__ import annotations
@@ -24,7 +28,16 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
-from jax_fa4._kernels.sm100.backward.contribution import DK, DQ, DV, PART_BYTES, PART_COLUMNS, Contribution, CtaShare, Piece
+from jax_fa4._kernels.sm100.backward.contribution import (
+    DK,
+    DQ,
+    DV,
+    PART_BYTES,
+    PART_COLUMNS,
+    Contribution,
+    CtaShare,
+    Piece,
+)
 from jax_fa4._kernels.sm100.backward.storage import Accumulators, CommonStorage
 
 _PARTS_IN_REGISTERS = 3
@@ -134,11 +147,18 @@ class DrainWarpgroup:
         source = Source(self.accumulators.dq, self.storage.dq_pipeline, self.dq_consumer)
         contribution = Contribution.to_dq(self.arguments, self.share, block)
         offset = self.share.offset_in_part(DQ, self.row)
-        self.drain(source, contribution, Piece(offset, offset < contribution.size), self.scale, None)
+        self.drain(
+            source, contribution, Piece(offset, offset < contribution.size), self.scale, None
+        )
 
     @cute.jit
     def drain(
-        self, source: AnySource, contribution: Contribution, piece: Piece, scale: Value, is_real: Value | None
+        self,
+        source: AnySource,
+        contribution: Contribution,
+        piece: Piece,
+        scale: Value,
+        is_real: Value | None,
     ) -> None:
         semaphore.acquire(
             contribution.contributor, contribution.semaphore, self.arguments.deterministic != 0
@@ -146,22 +166,36 @@ class DrainWarpgroup:
         if contribution.contributor.is_last:
             self.stage_gradient(source, contribution, piece, scale, is_real)
         else:
-            self.stage_contribution(source, piece)
+            self.stage_contribution(source, contribution, piece)
 
-    def stage_contribution(self, source: AnySource, piece: Piece) -> None:
+    def stage_contribution(
+        self, source: AnySource, contribution: Contribution, piece: Piece
+    ) -> None:
         """Frees the accumulator as early as the registers allow, whatever the writer is doing."""
+
+        def pass_on(first: int, values: Fragment) -> None:
+            if first == 0:
+                piece.send(values, contribution)
+            else:
+                self.stage_floats(values, piece)
+
         parts, stage = range(0, source.columns, PART_COLUMNS), source.wait()
         # Only dQ is in a hurry, and a pair needs the registers that more of dK or dV would take.
         most = min(_PARTS_IN_REGISTERS, max(2, self.accumulators.dq.columns // PART_COLUMNS))
         for first in parts[:-most]:
-            self.stage_floats(source.load(first), piece)
-        held = [source.load(first) for first in parts[-most:]]
+            pass_on(first, source.load(first))
+        held = {first: source.load(first) for first in parts[-most:]}
         source.release(stage)
-        for values in held:
-            self.stage_floats(values, piece)
+        for first, values in held.items():
+            pass_on(first, values)
 
     def stage_gradient(
-        self, source: AnySource, contribution: Contribution, piece: Piece, scale: Value, is_real: Value | None
+        self,
+        source: AnySource,
+        contribution: Contribution,
+        piece: Piece,
+        scale: Value,
+        is_real: Value | None,
     ) -> None:
         """Adds what the others have summed. A row that is not real gets zeros, whatever it held."""
         for first in range(0, source.columns, self.storage.staging.columns):
@@ -182,7 +216,11 @@ class DrainWarpgroup:
 
     @cute.jit
     def read_accum(
-        self, contribution: Contribution, piece: Piece, first: cutlass.Constexpr, columns: cutlass.Constexpr
+        self,
+        contribution: Contribution,
+        piece: Piece,
+        first: cutlass.Constexpr,
+        columns: cutlass.Constexpr,
     ) -> Fragment:
         values = [Float32(0.0)] * columns
         if ~contribution.contributor.is_first & piece.is_summed:
@@ -283,7 +321,7 @@ class GradientWriter:
         self.staging_consumer.peek()  # a full stage means that the semaphore is acquired
         semaphore.order_copies()
         columns = self.share.widths[which] // self.share.folds(which)
-        for part in cutlass.range_constexpr(columns // PART_COLUMNS):
+        for part in cutlass.range_constexpr(1, columns // PART_COLUMNS):
             stage = self.staging_consumer.wait()
             source = self.storage.staging[stage].address
             copy = contribution.accum + part * PART_BYTES, source, contribution.size

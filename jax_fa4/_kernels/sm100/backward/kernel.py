@@ -57,8 +57,8 @@ from jax_fa4._kernels.sm100.backward.config import (
     TILE,
     BackwardConfig,
 )
-from jax_fa4._kernels.sm100.backward.elementwise import ElementwiseWarpgroup, KMovingWarpgroup
 from jax_fa4._kernels.sm100.backward.contribution import CtaShare
+from jax_fa4._kernels.sm100.backward.elementwise import ElementwiseWarpgroup, KMovingWarpgroup
 from jax_fa4._kernels.sm100.backward.epilogue import DrainWarpgroup, GradientWriter
 from jax_fa4._kernels.sm100.backward.mma import MmaWarp
 from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, HALF, WARPS, Accumulators, Storage
