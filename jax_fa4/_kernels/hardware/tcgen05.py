@@ -35,8 +35,12 @@ def multiply(
     b: SharedTile,
     accumulate: Value = False,
     ctas: int = 1,
+    used_depth: Value | None = None,
 ) -> None:
-    """Issues `result = a @ b`, or `+=`. A tile in shared memory may be given as `tile.T`."""
+    """Issues `result = a @ b`, or `+=`. A tile in shared memory may be given as `tile.T`.
+
+    With `used_depth`, the same in all lanes, the sum ends there, rounded up to `MMA_K`.
+    """
     depth, width = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
     k_blocks = range(depth // MMA_K)
     rows = LANES if isinstance(a, TmemTile) else a.columns if a.transposed else a.rows
@@ -51,12 +55,17 @@ def multiply(
         a_start = _descriptor_low(a, a_mn_major)
         a_setups = [_describe("a", "$1", a, a_mn_major, i) for i in k_blocks]
     b_mn_major = not b.transposed
+    # An instruction that may have to overwrite the result is never left out.
+    optional = () if used_depth is None else k_blocks[0 if accumulate is True else 1 :]
+    exits = {i: f"setp.le.s32 ends, $5, {i * MMA_K}; @ends bra.uni END; " for i in optional}
     instructions = [
-        f"{a_setups[i]} {_describe('b', '$2', b, b_mn_major, i)}\n"
+        f"{exits.get(i, '')}{a_setups[i]} {_describe('b', '$2', b, b_mn_major, i)}\n"
         f"@leader tcgen05.mma.cta_group::{ctas}.kind::f16"
         f" [$0], {a_operand}, b, $3, {1 if i else '$4'};"
         for i in k_blocks
     ]
+    if exits:
+        instructions = [".reg .pred ends;", *instructions, "END:"]
     ptx.asm(
         f"{{ .reg .pred leader; .reg .b32 low, high; .reg .{a_type} a; .reg .b64 b;\n"
         f"elect.sync _|leader, 0xffffffff; mov.b32 high, {_DESCRIPTOR_HIGH:#x};\n"
@@ -67,6 +76,7 @@ def multiply(
         _descriptor_low(b, b_mn_major),
         _instruction_descriptor(b.dtype, ctas * rows, ctas * width, a_mn_major, b_mn_major),
         Boolean(accumulate),
+        *([used_depth] if exits else []),
     )
 
 

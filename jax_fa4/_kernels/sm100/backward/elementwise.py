@@ -127,7 +127,7 @@ class Elementwise(abc.ABC):
         # branch by predicates, and every block would pay for the masking.
         p, zeros = [Int32(0)] * (self.QUERIES // 2), [Float32(0.0)] * self.QUERIES
         factors = Factors(zeros, [zeros] * len(mods.partials))
-        if flags != 0:
+        if flags & (NEEDS_MASK | IS_PARTIAL) != 0:
             if flags & NEEDS_MASK != 0:
                 shown = self.within_intervals(shown, metadata)
             p, factors = self.compute_p(block._replace(shown=shown), scales, parity, is_masked=True)

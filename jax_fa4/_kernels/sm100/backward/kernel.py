@@ -36,6 +36,8 @@ S and dQ alternate in one region of tensor memory, and P and dS replace dP in an
 The ISA does not order MMAs with different accumulators, so one that overwrites an operand of
 another has to wait for it. Here that is only dP after dK, and dQ runs during the wait.
 
+In a ragged block, the sums for dV, dK and dQ stop at its `Extent`, past which every term is zero.
+
 At head dim 64, tensor memory also has room for K. A work tile's second and later S read it there.
 """
 

@@ -21,6 +21,7 @@ from jax_fa4._kernels.sm100.backward.storage import (
     NEEDS_MASK,
     STATISTICS_BYTES,
     CommonStorage,
+    Extent,
     Storage,
 )
 
@@ -71,9 +72,10 @@ class WorkTileLoader:
 
     def load_q(self, block: QueryBlock) -> None:
         storage, queries, pipeline = self.storage, block.queries, self.storage.q_pipeline
-        stage = load_metadata(
-            storage, self.arguments, block, pipeline, self.q_producer, storage.q.size
-        )
+        # Rows past the real queries are zero in Q and dO, and dS is zero past the last key seen.
+        extent = Extent(queries.rows, ptx.clamp(queries.end - block.first_key, 0, TILE))
+        place = storage, self.arguments, block, pipeline, self.q_producer
+        stage = load_metadata(*place, storage.q.size, extent_bits=extent.bits)
         q, full = storage.q[stage], pipeline.full(stage)
         tma.Rows.of(self.arguments.q).load(q, queries.row, queries.rows, block.head, full)
 
@@ -93,6 +95,7 @@ def load_metadata(
     producer: PipelineState,
     other_bytes: Constexpr = 0,
     skipped_keys: Value = 0,
+    extent_bits: Value = 0,
 ) -> Value:
     """Fills the next stage with the block's metadata, and returns it.
 
@@ -105,7 +108,7 @@ def load_metadata(
     stage = producer.wait()
     metadata, full = storage.metadata[stage], pipeline.full(stage)
     masks.write_bounds(metadata.bounds, bounds)
-    flags = ptx.where(block.needs_mask, NEEDS_MASK, 0)
+    flags = ptx.where(block.needs_mask, NEEDS_MASK, 0) | extent_bits
     if const_expr(block.is_partial is not None):
         flags = flags | ptx.where(block.is_partial, IS_PARTIAL, 0)
     ptx.elected("st.shared.b32 [$0], $1;", metadata.flags, flags)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import cutlass
@@ -12,9 +13,11 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
+from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.contribution import DK, DV
-from jax_fa4._kernels.sm100.backward.storage import HALF, HALVES, Accumulators, Storage
+from jax_fa4._kernels.sm100.backward.storage import HALF, HALVES, Accumulators, Extent, Storage
 
 
 @dataclass(frozen=True)
@@ -69,16 +72,17 @@ class MmaWarp:
         """Issues four MMAs of this block, and S of the next. Returns the next Q's stage."""
         storage, k_stage, v_stage = self.storage, work_parity, work_parity ^ 1
         dout_stage = self.issue_dp(v_stage, parity)
+        queries, keys = Extent.read(storage.metadata[q_stage])
         if is_last:
             tcgen05.commit(storage.kv_pipeline.empty(v_stage))
         storage.dkv_pipeline.empty(DV).wait(work_parity ^ 1)
-        self.issue_dv(dout_stage, parity, ~is_first)
+        self.issue_dv(dout_stage, parity, queries, ~is_first)
         next_q_stage = q_stage
         if ~is_last:
             next_q_stage = self.issue_qk(k_stage, parity, storage.config.moves_k)
         storage.dkv_pipeline.empty(DK).wait(work_parity ^ 1)
-        self.issue_dk(q_stage, parity, ~is_first)
-        self.issue_dq(k_stage, parity)
+        self.issue_dk(q_stage, parity, queries, ~is_first)
+        self.issue_dq(k_stage, parity, keys)
         return next_q_stage
 
     def issue_qk(self, k_stage: Value, parity: Value, is_k_moved: bool) -> Value:
@@ -101,30 +105,36 @@ class MmaWarp:
         tcgen05.commit(storage.dp_pipeline.full(0))
         return stage
 
-    def issue_dv(self, stage: Value, parity: Value, accumulate: Value) -> None:
+    def issue_dv(self, stage: Value, parity: Value, queries: Value, accumulate: Value) -> None:
         self.storage.p_ready.wait(parity)
         tmem.acquire()
-        for half in range(HALVES):
-            dout = self.storage.dout[stage].row_slice(half * HALF, HALF)
-            tcgen05.multiply(
-                self.accumulators.dv, self.accumulators.p(half), dout, half > 0 or accumulate
-            )
+        dv, p = self.accumulators.dv, self.accumulators.p
+        _sum_over_queries(dv, p, self.storage.dout[stage], queries, accumulate)
         tcgen05.commit(self.storage.dout_pipeline.empty(stage))
 
-    def issue_dk(self, stage: Value, parity: Value, accumulate: Value) -> None:
+    def issue_dk(self, stage: Value, parity: Value, queries: Value, accumulate: Value) -> None:
         self.storage.ds_ready.wait(parity)
         tmem.acquire()
-        for half in range(HALVES):
-            q = self.storage.q[stage].row_slice(half * HALF, HALF)
-            tcgen05.multiply(
-                self.accumulators.dk, self.accumulators.ds(half), q, half > 0 or accumulate
-            )
+        dk, ds = self.accumulators.dk, self.accumulators.ds
+        _sum_over_queries(dk, ds, self.storage.q[stage], queries, accumulate)
         tcgen05.commit(self.storage.q_pipeline.empty(stage), self.storage.dp_pipeline.empty(0))
 
-    def issue_dq(self, k_stage: Value, parity: Value) -> None:
+    def issue_dq(self, k_stage: Value, parity: Value, keys: Value) -> None:
         storage = self.storage
         self.s_producer.peek()
         storage.dq_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        tcgen05.multiply(self.accumulators.dq, storage.ds.T, storage.kv[k_stage])
+        tcgen05.multiply(self.accumulators.dq, storage.ds.T, storage.kv[k_stage], used_depth=keys)
         tcgen05.commit(storage.dq_pipeline.full(0))
+
+
+def _sum_over_queries(
+    result: TmemTile,
+    scores: Callable[[int], TmemTile],
+    b: SharedTile,
+    queries: Value,
+    accumulate: Value,
+) -> None:
+    for half in range(HALVES):
+        rows, left = b.row_slice(half * HALF, HALF), queries - half * HALF
+        tcgen05.multiply(result, scores(half), rows, half > 0 or accumulate, used_depth=left)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Numeric
+from cutlass import Int32, Numeric, cute
 
 from jax_fa4._core.tiles import KeyTile
 from jax_fa4._kernels.common import score_hook
 from jax_fa4._kernels.common.scheduler import Scheduler
 from jax_fa4._kernels.common.tickets import Reader, Tickets
-from jax_fa4._kernels.hardware import tmem
+from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
@@ -35,8 +35,24 @@ class BlockMetadata(NamedTuple):
     lse_log2: Value  # followed by `deltas`, as in the statistics
     deltas: Value
     bounds: Value  # as `masks` writes them, if the block needs a mask
-    flags: Value
+    flags: Value  # and in the same word, the block's `Extent`
     corner: Value  # for the score hook
+
+
+class Extent(NamedTuple):
+    """How far a block's sums go: dV and dK over its queries, and dQ over its keys."""
+
+    queries: Value
+    keys: Value
+
+    @property
+    def bits(self) -> Value:
+        return self.queries << 8 | self.keys << 16
+
+    @classmethod
+    def read(cls, metadata: BlockMetadata) -> Extent:
+        word = cute.arch.make_warp_uniform(ptx.load("shared", metadata.flags, Int32)[0])
+        return cls(word >> 8 & 0xFF, word >> 16)
 
 
 @dataclass(frozen=True)
