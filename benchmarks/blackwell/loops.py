@@ -9,7 +9,7 @@ from typing import NamedTuple
 import networkx as nx
 
 _LINE = re.compile(r"\s*(?:(\.L_\w+):|/\*\w+\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;)")
-_WORK = ("UTCHMMA", "UTMALDG", "UBLKCP", "UBLKRED", "MUFU.EX2")
+_WORK = ("UTCHMMA", "UTMALDG", "UBLKCP", "UBLKRED", "REDG.E.ADD.F32", "MUFU.EX2")
 _SIGNALS = ("SYNCS.ARRIVE", "BAR.", "UTCBAR")
 _DESCRIPTOR = re.compile(r"\b0x[0-9a-f]{4,5}490\b")  # 16-bit operands, float32 accumulator
 _MASKING = ("SEL", "FSEL", "LOP3")

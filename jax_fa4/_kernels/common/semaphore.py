@@ -59,12 +59,18 @@ def sum_registers(
         if contributor.is_last:
             values = add_stored("global.cg", mine, _WARP_VECTOR_BYTES, values)
         else:
-            if contributor.is_first:
-                store_vectors("global.cg", mine, _WARP_VECTOR_BYTES, values)
-            else:
-                _add_vectors(mine, values)
+            contribute(values, contributor, mine)
             release(semaphore)
     return values
+
+
+@cute.jit
+def contribute(values: Fragment, contributor: Contributor, first: Int64) -> None:
+    """Stores or adds a thread's `values`, which interleave with its warp's, four at a time."""
+    if contributor.is_first:
+        store_vectors("global.cg", first, _WARP_VECTOR_BYTES, values)
+    else:
+        _add_vectors(first, values)
 
 
 def store_vectors(space: str, first: Value, stride: int, values: Fragment) -> None:

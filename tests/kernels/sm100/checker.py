@@ -15,6 +15,7 @@ import numpy as np
 import sentryward
 
 from jax_fa4 import _simulator
+from jax_fa4._kernels.sm100.backward.contribution import PART_BYTES
 
 _FIRST_ARRAY, _ARRAY_SPACING = 0x7000_0000_0000, 1 << 37  # the simulator's global addresses
 _DESCRIPTOR_BYTES = 128
@@ -72,7 +73,9 @@ def _rewritten(ptx, parameters):
     sizes = []
 
     def stand_in(size_register):
-        sizes.append(int(re.search(rf"mov\.b32\s+{size_register}, (\d+);", ptx)[1]))
+        """Only a part of dQ has a size that varies. Its stand-in copies the whole part."""
+        constant = re.search(rf"mov\.b32\s+{size_register}, (\d+);", ptx)
+        sizes.append(int(constant[1]) if constant else PART_BYTES)
         return f"%stand_in{len(sizes) - 1}, {{%zero, %row}}"
 
     def load(match):
@@ -99,6 +102,7 @@ def _rewritten(ptx, parameters):
         rf"atom\.relaxed\.gpu\S* {register}, .*;": r"mov.b32 \1, %work; add.s32 %work, %work, 1;",
         rf"ld\.acquire\.gpu\S* {register}, .*;": r"mov.b32 \1, 1000000;",
         r"@leader red\.release\.gpu.*;": "",
+        r"red\.relaxed\.gpu\.global\.add\.v4": "st.global.v4",
         r"(tcgen05\.(ld|st)\.sync\.aligned\.32x32b)\.x(?:16|32)\.b32 (.*);": _sampled_columns,
         # sentryward loses an address in tensor memory at a shuffle. Every lane has loaded this one.
         rf"(ld\.shared\.b32 {register},[^;]*;[^;]*)shfl\.sync\.idx\.b32\s+{register}, \2, 0,.*;": (

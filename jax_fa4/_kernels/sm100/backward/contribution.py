@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cutlass import Int64
+from cutlass import Int64, cute
 
 from jax_fa4._core.tiles import Contributor
 from jax_fa4._kernels.common import semaphore
@@ -99,13 +99,16 @@ class Piece(NamedTuple):
 
     def stage(self, values: Fragment, part: Value) -> None:
         """Stores them in the part at that address of shared memory."""
-        _write("st.shared", part + self.offset, values, self.is_summed)
+        text = f"@$1 st.shared.v4.f32 [$0], {ptx.operands(2, 4)};"
+        for i in range(len(values) // 4):
+            address = part + self.offset + i * _VECTOR_STRIDE
+            ptx.asm(text, address, self.is_summed, *values[4 * i : 4 * i + 4])
 
+    @cute.jit
     def send(self, values: Fragment, to: Contribution) -> None:
         """Puts those of the first part into the sum, straight from the registers."""
-        mine, is_first = self._address(to, 0), to.contributor.is_first
-        _write("st.global.cg", mine, values, self.is_summed & is_first)
-        _write("red.relaxed.gpu.global.add", mine, values, self.is_summed & ~is_first)
+        if self.is_summed:
+            semaphore.contribute(values, to.contributor, self._address(to, 0))
 
     def load(self, of: Contribution, first: int, columns: int) -> Fragment:
         """What the earlier contributors have summed in those columns."""
@@ -117,9 +120,3 @@ class Piece(NamedTuple):
 
     def _address(self, of: Contribution, column: int) -> Int64:
         return of.accum + self.offset + column // PART_COLUMNS * PART_BYTES
-
-
-def _write(instruction: str, first: Value, values: Fragment, is_wanted: Value) -> None:
-    for i in range(len(values) // 4):
-        text = f"@$1 {instruction}.v4.f32 [$0], {ptx.operands(2, 4)};"
-        ptx.asm(text, first + i * _VECTOR_STRIDE, is_wanted, *values[4 * i : 4 * i + 4])
