@@ -14,6 +14,7 @@ from benchmarks.blackwell.__main__ import FEATURE_LIMIT, LIMIT, SHORT_LIMIT
 from benchmarks.blackwell.bounds import SCORES, cycles_by_unit, work_by_role
 from benchmarks.blackwell.loops import count, steady_trips
 from benchmarks.blackwell.ours import our_sass
+from jax_fa4._cli.bench import workloads
 from jax_fa4._runtime.disassembly import compiled_kernels, sass
 
 X = jax.ShapeDtypeStruct((2, 300, 2, 128), jnp.bfloat16)
@@ -42,6 +43,13 @@ PEER_DEFAULTS = {
     ("backward", (128, 128), "block-mask", False): (2560, 4096),
     ("backward", (128, 128), "block-mask", True): (2560, 4096),
 }
+# And its largest bound for whole calls on packed documents.
+PEER_DOCUMENTS = {
+    ("forward", "packed-short"): 1_591_968,
+    ("forward", "packed-mixed"): 2_423_616,
+    ("backward", "packed-short"): 4_438_508,
+    ("backward", "packed-mixed"): 7_281_180,
+}
 
 
 @pytest.mark.parametrize("direction", PEER_CYCLES)
@@ -64,6 +72,14 @@ def test_the_largest_bound_is_within_the_limit_of_its_default_kernels(
     tensor_cores, largest = PEER_DEFAULTS[direction, dims, function, masked]
     assert 0.9 * tensor_cores < cycles["tensor cores"] <= tensor_cores  # or a loop was misread
     assert max(cycles.values()) <= (FEATURE_LIMIT if function else LIMIT) * largest
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("direction", "name"), PEER_DOCUMENTS)
+def test_the_largest_bound_on_packed_documents_is_below_its(direction, name):
+    (workload,) = (x for x in workloads.load(workloads.DEFAULT_FILE) if x.name == name)
+    cycles = whole_calls.our_documents(direction, workload.lengths)
+    assert max(cycles.values()) < PEER_DOCUMENTS[direction, name]
 
 
 @pytest.mark.sweep

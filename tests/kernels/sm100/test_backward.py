@@ -97,6 +97,17 @@ def test_the_work_between_the_mmas_overlaps_them(dim):
         assert not overlap(dq, ("dQ", t)) and not overlap(dq, ("S", t + 2))
 
 
+def test_the_sums_of_a_ragged_block_stop_at_its_last_query_and_key():
+    dim, tile, queries, keys = 64, 128, 128 + 17, 128 + 72
+    recipe = Recipe("single", queries=(queries,), keys=(keys,), heads=(1, 1), dims=(dim, dim))
+    _, report = simulate(recipe.call(), sm_count=1)
+    _, forward = simulate(dataclasses.replace(recipe, gradients=False).call(), sm_count=1)
+    # Two tiles each way. A sum goes in steps of 16, and S and dP are whole.
+    s_and_dp, dv_and_dk, dq = 2 * 4 * tile, 2 * 2 * (tile + 32), 2 * (tile + 80)
+    flops = report.work.tensor_flops - forward.work.tensor_flops
+    assert flops == 2 * tile * dim * (s_and_dp + dv_and_dk + dq)
+
+
 @pytest.mark.parametrize("place", places())
 def test_transformer_engine_padded_thd_equals_the_compact_layout(place):
     """`pad_between_seqs=True`: real and padded offsets, with NaN in every gap."""
