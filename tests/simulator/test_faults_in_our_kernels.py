@@ -34,11 +34,12 @@ SM100_FAULTS = {
     "dropped tcgen05.wait::st": (r"tcgen05\.wait::st", "tcgen05.wait::ld", "no tcgen05.wait::st"),
 }
 
+NO_RELEASE = "release and (an )?acquire at the GPU's scope"  # after a bulk copy, or a store
 # In the dQ semaphores. None of these changes a result, as the simulator's memory has one order.
 BACKWARD_FAULTS = {
-    "dropped release": (r"red\.release", "red.relaxed", "release and an acquire"),
-    "dropped acquire": (r"ld\.acquire", "ld.relaxed", "release and an acquire"),
-    "release to the CTA alone": (r"red\.release\.gpu", "red.release.cta", "release and an acquire"),
+    "dropped release": (r"red\.release", "red.relaxed", NO_RELEASE),
+    "dropped acquire": (r"ld\.acquire", "ld.relaxed", NO_RELEASE),
+    "release to the CTA alone": (r"red\.release\.gpu", "red.release.cta", NO_RELEASE),
     "release before the copies land": (
         r"bulk\.wait_group 0",
         "bulk.wait_group.read 0",

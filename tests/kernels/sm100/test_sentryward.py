@@ -98,8 +98,12 @@ def test_a_planted_fault_is_found(kernel, plant, verdict, tmp_path):
 @pytest.mark.sweep
 def test_a_pair_whose_ctas_signal_only_themselves_is_found(tmp_path):
     launch = launches("dense", True)[PAIR]
+    # Only the warps' arrivals: sentryward refuses outright a pair's TMA without its `mapa`.
+    barriers = re.findall(r"mbarrier\.arrive\.shared::cluster\.b64 _, \[(%r\d+)\]", launch.ptx)
     ptx, count = re.subn(
-        r"mapa\.shared::cluster\.u32 (\S+), (\S+), \S+;", r"mov.b32 \1, \2;", launch.ptx
+        rf"mapa\.shared::cluster\.u32 ({'|'.join(barriers)}), (\S+), \S+;",
+        r"mov.u32 \1, %cluster_ctarank; mapa.shared::cluster.u32 \1, \2, \1;",
+        launch.ptx,
     )
     report = checker.check(dataclasses.replace(launch, ptx=ptx), tmp_path)
     assert count and report["checks"]["synchronization"] == "failed", report["diagnostics"][:3]

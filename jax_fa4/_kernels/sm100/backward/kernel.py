@@ -17,7 +17,7 @@ rows of S, P, dP and dS, which lets P and dS be A operands in tensor memory:
 
     pipeline            a stage is            producer        released by
     kv_pipeline         K or V                TMA             the last dQ (K) or dP (V) MMA
-    q_pipeline          Q and its metadata    TMA             the dK MMA and elementwise
+    q_pipeline          Q and its metadata    TMA             the dK MMA, its warp and elementwise
     dout_pipeline       dO                    TMA             the dV MMA
     s_pipeline          S                     the S MMA       elementwise, once S is in registers
     dp_pipeline         dP, then P and dS     the dP MMA      the dK MMA

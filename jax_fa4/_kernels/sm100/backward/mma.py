@@ -73,6 +73,7 @@ class MmaWarp:
         storage, k_stage, v_stage = self.storage, work_parity, work_parity ^ 1
         dout_stage = self.issue_dp(v_stage, parity)
         queries, keys = Extent.read(storage.metadata[q_stage])
+        storage.q_pipeline.empty(q_stage).arrive()  # dK's commit would not order that read
         if is_last:
             tcgen05.commit(storage.kv_pipeline.empty(v_stage))
         storage.dkv_pipeline.empty(DV).wait(work_parity ^ 1)

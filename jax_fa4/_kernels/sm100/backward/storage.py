@@ -173,7 +173,7 @@ class Storage(CommonStorage):
             metadata=MetadataStages.allocate(memory, config.query_stages),
             tmem_holder=memory.reserve(4, alignment=4),
             kv_pipeline=memory.pipeline(2, 1, 1),
-            q_pipeline=memory.pipeline(config.query_stages, 1, 1 + elementwise),
+            q_pipeline=memory.pipeline(config.query_stages, 1, 2 + elementwise),
             dout_pipeline=memory.pipeline(config.dout_stages, 1, 1),
             s_pipeline=memory.pipeline(1, 1, elementwise),
             dp_pipeline=memory.pipeline(1, 1, 1),
