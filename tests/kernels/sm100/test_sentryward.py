@@ -96,14 +96,11 @@ def test_a_planted_fault_is_found(kernel, plant, verdict, tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_pair_whose_ctas_signal_only_themselves_is_found(tmp_path):
+def test_an_odd_cta_that_signals_before_its_ds_has_come_is_found(tmp_path):
+    """Its wait lies between its own copy and its remote arrival."""
     launch = launches("dense", True)[PAIR]
-    # Only the warps' arrivals: sentryward refuses outright a pair's TMA without its `mapa`.
-    barriers = re.findall(r"mbarrier\.arrive\.shared::cluster\.b64 _, \[(%r\d+)\]", launch.ptx)
-    ptx, count = re.subn(
-        rf"mapa\.shared::cluster\.u32 ({'|'.join(barriers)}), (\S+), \S+;",
-        r"mov.u32 \1, %cluster_ctarank; mapa.shared::cluster.u32 \1, \2, \1;",
-        launch.ptx,
-    )
+    copy, wait = r"cp\.async\.bulk\.shared::cluster\.shared::cta", r"RETRY: mbarrier[^;]*;[^;]*;"
+    between, arrival = r"(?:(?!RETRY).)*?", r"mbarrier\.arrive\.shared::cluster"
+    ptx, count = re.subn(rf"(?s)({copy}{between}){wait}(?={between}{arrival})", r"\1", launch.ptx)
     report = checker.check(dataclasses.replace(launch, ptx=ptx), tmp_path)
-    assert count and report["checks"]["synchronization"] == "failed", report["diagnostics"][:3]
+    assert count == 1 and report["checks"]["synchronization"] == "failed", report["diagnostics"][:3]
