@@ -18,7 +18,8 @@ from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.tables import most_tiles
 from jax_fa4._runtime import toolkit
 
-_LEAST_KEYS_FOR_PAIRS = 512  # in the mean sequence. There the two bounds meet, under a causal mask
+# In the mean sequence. The bounds meet near 400 without a mask, and near 700 under a causal one.
+_LEAST_KEYS_FOR_PAIRS = 512
 
 
 class Sm100(KernelBackend):
