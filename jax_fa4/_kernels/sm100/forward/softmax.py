@@ -39,8 +39,9 @@ class RowSoftmax(NamedTuple):
 
     def update_maximum(self, scores: Fragment, scale: Value) -> tuple[RowSoftmax, Value]:
         """Raises the maximum if these scores need that. Also returns the factor that rescales O."""
-        largest = f32x2.maximum(scores) * scale
         # A NaN becomes the maximum, and so reaches the result: the polynomial alone would drop it.
+        # It must also remain the maximum. A masked block's -inf would hang `ptx.pinned`.
+        largest = f32x2.maximum([f32x2.maximum(scores) * scale, self.maximum])
         stays = largest <= self.maximum + RESCALE_THRESHOLD
         factor = ptx.where(stays, 1.0, ptx.exp2(self.maximum - largest))
         return RowSoftmax(ptx.where(stays, self.maximum, largest), self.total * factor), factor
