@@ -62,8 +62,8 @@ def move_q(storage: Storage, warp: Value, row: Value, work_parity: Value) -> Non
         )
         words = [word for address in addresses for word in ptx.load("shared", address, Int32, 4)]
         moved.column_slice(first, _CORRECTION_COLUMNS).store(words)
+        tmem.finish_stores()  # the next trip loads into the registers that this store reads
     ptx.fence_shared_for_async()
-    tmem.finish_stores()
 
 
 def tiles_to_store(storage: Storage, work: WorkTile) -> Value:
