@@ -17,7 +17,7 @@ rows of S, P, dP and dS, which lets P and dS be A operands in tensor memory:
 
     pipeline            a stage is            producer        released by
     kv_pipeline         K or V                TMA             the last dQ (K) or dP (V) MMA
-    q_pipeline          Q and its metadata    TMA             the dK MMA and elementwise
+    q_pipeline          Q and its metadata    TMA             the dK MMA, its warp and elementwise
     dout_pipeline       dO                    TMA             the dV MMA
     s_pipeline          S                     the S MMA       elementwise, once S is in registers
     dp_pipeline         dP, then P and dS     the dP MMA      the dK MMA
@@ -35,6 +35,8 @@ S and dQ alternate in one region of tensor memory, and P and dS replace dP in an
 
 The ISA does not order MMAs with different accumulators, so one that overwrites an operand of
 another has to wait for it. Here that is only dP after dK, and dQ runs during the wait.
+
+In a ragged block, the sums for dV, dK and dQ stop at its `Extent`, past which every term is zero.
 
 At head dim 64, tensor memory also has room for K. A work tile's second and later S read it there.
 """
@@ -57,8 +59,9 @@ from jax_fa4._kernels.sm100.backward.config import (
     TILE,
     BackwardConfig,
 )
+from jax_fa4._kernels.sm100.backward.contribution import CtaShare
 from jax_fa4._kernels.sm100.backward.elementwise import ElementwiseWarpgroup, KMovingWarpgroup
-from jax_fa4._kernels.sm100.backward.epilogue import CtaShare, DrainWarpgroup, GradientWriter
+from jax_fa4._kernels.sm100.backward.epilogue import DrainWarpgroup, GradientWriter
 from jax_fa4._kernels.sm100.backward.mma import MmaWarp
 from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, HALF, WARPS, Accumulators, Storage
 
