@@ -9,7 +9,10 @@ from jax_fa4._runtime import cache
 from tests.runtime.axpy_call import finish, start_python
 
 # The DSL takes the newest of its installed builds that the driver runs, and has no other switch.
-OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }'
+OLD_DRIVER = """
+extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
+extern "C" int cuInit(unsigned) { return 100; }  // CUDA_ERROR_NO_DEVICE
+"""
 
 
 @pytest.mark.verify

@@ -22,7 +22,7 @@ from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, SCHEDULES, simu
 WIDTHS = (64, 128, 192, 256)
 
 
-@pytest.mark.parametrize("dims", itertools.product(WIDTHS, WIDTHS), ids=str)
+@pytest.mark.parametrize("dims", list(itertools.product(WIDTHS, WIDTHS)), ids=str)
 def test_every_pair_of_widths_fits_shared_memory_and_the_register_file(dims):
     config, memory = PairConfig.choose(*dims), SharedMemory()
     PairStorage.allocate(memory, config, cutlass.BFloat16)
