@@ -29,7 +29,7 @@ def run_on_replicated_keys(group: Group, local: LocalPass) -> Operands:
 def _run_own_rows(group: Group, local: LocalPass) -> Operands:
     if local.problem.balance_shards and local.rows > 1:
         return _run_balanced(group, local)
-    return local.on_rows(Shard(group.index * local.rows, local.rows, group.size * local.rows)).run()
+    return local.on_rows(group.shard(local.rows)).run()
 
 
 def _run_balanced(group: Group, local: LocalPass) -> Operands:

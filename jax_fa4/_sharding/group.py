@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_fa4._plan.token_shard import Shard
 from jax_fa4._sharding.mesh_types import MeshAxes
 
 Tree = TypeVar("Tree")
@@ -30,6 +31,10 @@ class Group:
     @property
     def index(self) -> jax.Array:
         return lax.axis_index(self.axes)
+
+    def shard(self, size: int) -> Shard:
+        """This device's stretch of an axis, of which each device has `size`."""
+        return Shard(self.index * size, size, self.size * size)
 
     def send(self, arrays: Tree, destination: Callable[[int], int]) -> Tree:
         """Nothing goes to a destination outside the group. A device that gets nothing has zeros."""

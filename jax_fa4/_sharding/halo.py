@@ -33,7 +33,9 @@ def reach(problem: Problem, keys: int, devices: int) -> tuple[int, int] | None:
 
 def run(group: Group, local: LocalPass) -> Operands:
     count = local.keys
-    before, after = reach(local.problem, count, group.size) or (0, 0)
+    reached = reach(local.problem, count, group.size)
+    assert reached is not None
+    before, after = reached
     pieces = [
         _Piece(hops, max(-before - hops * count, 0), min(count + after - hops * count, count))
         for hops in range(-before // count, 1 - -after // count)
@@ -56,10 +58,8 @@ def run(group: Group, local: LocalPass) -> Operands:
         return total
 
     keys = local.along_keys(local.operands)
-    first, total = group.index * count, group.size * count
+    own = group.shard(count)
     local = local.with_operands({n: with_halo(x, local.token_axis(n)) for n, x in keys.items()})
-    results = local.on_rows(Shard(first, count, total)).run_on_keys(
-        Shard(first - before, local.keys, total)
-    )
+    results = local.on_rows(own).run_on_keys(Shard(own.first - before, local.keys, own.total))
     gradients = local.along_keys(results)
     return results | {name: sum_halos(x, local.token_axis(name)) for name, x in gradients.items()}

@@ -20,7 +20,7 @@ def as_key_ranges(group: Group, local: LocalPass) -> LocalPass:
     operands = local.operands
     if "segment_ids" not in operands:
         return local
-    shard = Shard(group.index * local.rows, local.rows, group.size * local.rows)
+    shard = group.shard(local.rows)
     shape = (*mapped_shape(operands), shard.size)
     ids = jnp.broadcast_to(operands["segment_ids"], shape).reshape(-1, shard.size)
     start, end = (x.reshape(shape) for x in _run_bounds(group, shard, ids))

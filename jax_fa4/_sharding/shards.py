@@ -18,7 +18,6 @@ from jax import lax
 from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._core.operands import Operands, result_types
 from jax_fa4._core.problem import Pass, Problem
-from jax_fa4._plan.token_shard import Shard
 from jax_fa4._sharding import context, gather, in_place
 from jax_fa4._sharding.division import Division
 from jax_fa4._sharding.group import Group
@@ -53,7 +52,7 @@ def run_manual_shard(
     local = LocalPass.of(run, direction, problem, operands)
     if all(x.size for x in operands.values()):
         return _cast(context.run(group, local), direction, problem, operands)
-    return local.on_rows(Shard(group.index * local.rows, local.rows, group.size * local.rows)).run()
+    return local.on_rows(group.shard(local.rows)).run()
 
 
 def _cast(results: Operands, direction: Pass, problem: Problem, operands: Operands) -> Operands:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax_fa4._conformance import functions, mods, program
 from jax_fa4._conformance.recipe import Recipe
 from tests.mods.helpers import assert_right, make_mesh, placed
 from tests.places import keywords
+from tests.sharding.helpers import collectives
 
 P = jax.P
 verify, sweep = pytest.mark.verify, pytest.mark.sweep
@@ -54,13 +54,6 @@ def run(call, mesh, place="xla", balance=False, **specs):
     assert not results["out"].sharding.is_fully_replicated
     assert_right(call, results)
     return results, compiled.as_text()
-
-
-def moved_sizes(hlo, *kinds):
-    """The number of elements in each result of those collectives."""
-    results = re.findall(rf"= (.+?) (?:{'|'.join(kinds)})(?:-start)?\(", hlo)
-    shapes = [dims for result in results for dims in re.findall(r"\w\[([\d,]*)\]", result)]
-    return [math.prod(map(int, filter(None, dims.split(",")))) for dims in shapes]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +99,9 @@ def test_a_sharded_bias_and_its_gradient_are_not_gathered(kind, axes):
     shard = (1, 2, 128, 256)
     assert results["dbias"].sharding.shard_shape(call.arrays["bias"].shape) == shard
     # K and V are gathered. A shard of the mask, even at a bit for each score, is no smaller.
-    moved = moved_sizes(hlo, "all-gather", "all-to-all", "collective-permute")
+    moved = collectives(hlo, "all-gather", "all-to-all", "collective-permute")
     assert max(moved) == 256 * 8 < 2 * math.prod(shard) // 32
-    assert max(moved_sizes(hlo, "all-reduce", "reduce-scatter")) <= math.prod(shard)
+    assert max(collectives(hlo, "all-reduce", "reduce-scatter")) <= math.prod(shard)
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,9 @@ def run_and_judge(call, function, arrays):
     return results, compiled.as_text()
 
 
-def collectives(hlo, kind):
-    """The number of elements in each result of a collective of this kind."""
-    results = re.findall(rf"= (.+?) {kind}(?:-start)?\(", hlo)
+def collectives(hlo, *kinds):
+    """The number of elements in each result of the collectives of these kinds."""
+    results = re.findall(rf"= (.+?) (?:{'|'.join(kinds)})(?:-start)?\(", hlo)
     shapes = [dims for result in results for dims in re.findall(r"\w\[([\d,]*)\]", result)]
     return [int(np.prod([int(size) for size in dims.split(",") if size])) for dims in shapes]
 
