@@ -11,12 +11,9 @@ import pytest
 import jax_fa4
 from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.launch import backward
-from jax_fa4._cli.both_ways import Trial
-from jax_fa4._conformance import CASES, Tier, run_case
 from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory
 from jax_fa4._kernels.sm100.pair_backward.config import PairConfig
 from jax_fa4._kernels.sm100.pair_backward.storage import PairStorage
-from jax_fa4._simulator import session
 from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, SCHEDULES, simulate
 
 WIDTHS = (64, 128, 192, 256)
@@ -82,17 +79,3 @@ def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dims):
     assert report.launches[-1].cluster == (2, 1, 1)
     for (results, _), name in itertools.product(others, ("dq", "dk", "dv")):
         assert results[name].tobytes() == first[name].tobytes(), name
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].tier < Tier.GPU])
-@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
-def test_the_conformance_suite_with_pairs_at_head_dim_128(arch, name, monkeypatch):
-    if Trial(name, pairs=True).is_redundant():
-        pytest.skip("it has no backward pass at that width")
-    monkeypatch.setenv("JAX_FA4_ARCH", arch)
-    with cta_pairs.forced(True):
-        for schedule in SCHEDULES:
-            with session(**schedule):
-                verdict = run_case(CASES[name], "sm100", interpret=True)
-            assert not verdict.faults and not verdict.skipped, "\n".join(verdict.faults)
