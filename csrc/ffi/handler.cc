@@ -84,9 +84,9 @@ std::string installed_dsl_version;  // set on import, before the handler is regi
 std::atomic<bool> dirty_outputs = false;
 
 void CheckArchitecture(std::string_view arch, const Device& device) {
-  // A cubin with the "a" suffix runs on its own compute capability alone.
+  // Each kernel is compiled and tiled for one compute capability, with the "a" suffix or without.
   const std::string gpu = "sm_" + std::to_string(device.capability);
-  if (arch != gpu + "a") {
+  if (arch != gpu && arch != gpu + "a") {
     throw std::runtime_error("it was compiled for " + std::string(arch) + ", but this GPU is " +
                              gpu +
                              "; check `backend` and JAX_FA4_ARCH, and export again if this is an "

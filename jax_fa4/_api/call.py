@@ -49,6 +49,8 @@ class _Keywords(TypedDict, total=False):
     dropout_key: jax.Array | None
     positions: tuple[Indices, Indices] | None
     deterministic: bool
+    precision: jax.lax.Precision | str | None
+    forward_mode: bool
     backend: str
     interpret: bool
     balance_shards: bool
@@ -92,6 +94,8 @@ def attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     deterministic: bool = False,
+    precision: jax.lax.Precision | str | None = None,
+    forward_mode: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
     interpret: bool = False,
@@ -115,7 +119,7 @@ def attention(
 
     Args:
       q: `[B, Sq, H, D]`, or `[Tq, H, D]` for one sequence or packed ones. bfloat16, float16, or
-        float32 (`xla` backend only).
+        float32.
       k: `[B, Sk, Hk, D]`, `[Tk, Hk, D]` or, with `page_table`, `[pages, page_size, Hk, D]`.
         `H` is a multiple of `Hk`. It has q's dtype, or float8_e4m3fn or float8_e5m2.
       v: like `k`, with a head dim `Dv` of its own.
@@ -137,9 +141,12 @@ def attention(
       softcap: replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
       sinks: `[H]`, one more logit for each head, which has no value.
       deterministic: makes gradients repeat bit for bit, as forward results always do.
+      precision: `jax.lax.Precision.DEFAULT` lets the kernels round float32 operands to TF32. With
+        None or any other, results keep float32's accuracy. 16-bit calls are the same with all.
+      forward_mode: allows `jvp`, `hessian` and gradients of gradients, which run in plain JAX.
       return_lse: also return the log-sum-exp of each row's scores.
-      backend: "auto", "sm100", "sm90" or "xla". A named backend never falls back.
-      interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
+      backend: "auto", "sm100", "sm90", "sm80" or "xla". A named backend never falls back.
+      interpret: runs the "sm100", "sm90" or "sm80" kernels on the CPU simulator.
       balance_shards: where tokens are sharded and the keys are gathered, gives every shard the
         same share of causal work. Results stay in the caller's order.
       bias: floats that broadcast to `[B, H, Sq, Sk]`, added to the scores after the softcap. It and
@@ -188,6 +195,8 @@ def attention(
         softcap=softcap,
         sinks=sinks,
         deterministic=deterministic,
+        precision=precision,
+        forward_mode=forward_mode,
         backend=backend,
         interpret=interpret,
         balance_shards=balance_shards,

@@ -26,6 +26,8 @@ def describe_problem(
     window_size: Any = None,
     softcap: Any = None,
     deterministic: Any = False,
+    precision: Any = None,
+    forward_mode: Any = False,
     balance_shards: Any = False,
     backend: Any = "auto",
     interpret: Any = False,
@@ -38,6 +40,8 @@ def describe_problem(
         window=(left, 0 if static_flag("causal", causal) else right),
         softcap=_softcap(softcap),
         deterministic=static_flag("deterministic", deterministic),
+        allows_tf32=_allows_tf32(precision),
+        forward_mode=static_flag("forward_mode", forward_mode),
         balance_shards=static_flag("balance_shards", balance_shards),
         backend=choice.requested_backend(backend, interpret),
         interpret=interpret,
@@ -71,6 +75,19 @@ def static_float(name: str, value: Any) -> float:
     if math.isnan(value) or abs(float(value)) > _LARGEST_FLOAT32:
         raise ValueError(f"{name} is {value}; it must be finite in float32")
     return float(value)
+
+
+def _allows_tf32(precision: Any) -> bool:
+    if precision is None:
+        return False
+    if isinstance(precision, str):
+        precision = jax.lax.Precision.__members__.get(precision.upper(), precision)
+    if not isinstance(precision, jax.lax.Precision):
+        raise ValueError(
+            f"precision is {precision!r}; it must be None, a jax.lax.Precision, or the name of one: "
+            '"default", "high" or "highest"'
+        )
+    return precision == jax.lax.Precision.DEFAULT
 
 
 def _softcap(value: Any) -> float | None:

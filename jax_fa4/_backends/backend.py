@@ -18,6 +18,8 @@ class Backend(abc.ABC):
     runs_on: ClassVar[str]  # in words
     # The GPUs on which "auto" prefers it. With no GPU to ask, its name means the first.
     architectures: ClassVar[tuple[str, ...]] = ()
+    # GPUs with a backend of their own, where "auto" takes this one for what that one lacks.
+    also_runs_on: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abc.abstractmethod

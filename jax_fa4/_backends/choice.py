@@ -12,7 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.backend import Backend
-from jax_fa4._backends.registry import ARCHITECTURES, BACKENDS, KERNEL_NAMES, NAMES, backend_for
+from jax_fa4._backends.registry import (
+    ARCHITECTURES,
+    BACKENDS,
+    KERNEL_NAMES,
+    NAMES,
+    backend_for,
+    kernels_for,
+)
 from jax_fa4._core.lowering import when_lowered
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
 from jax_fa4._core.problem import Pass, Problem
@@ -49,7 +56,7 @@ def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None
 
 
 def choose_target(direction: Pass, problem: Problem, operands: Shapes, platform: str) -> Target:
-    """What to lower this pass for on `platform`. `backend_for` its `arch` runs it."""
+    """What to lower this pass for on `platform`."""
     target = _target(direction, problem, operands, platform)
     return dataclasses.replace(target, reserved_sms=_reserved_sms(problem))
 
@@ -77,10 +84,13 @@ def _target(direction: Pass, problem: Problem, operands: Shapes, platform: str) 
             f"{_naming_kernels(problem.backend_keyword)}, or set JAX_FA4_ARCH to one of "
             f"{', '.join(ARCHITECTURES)}"
         )
-    if reason := _obstacle(backend_for(arch), direction, problem, operands):
+    reason = None
+    for backend in kernels_for(arch):
+        if not (reason := _obstacle(backend, direction, problem, operands)):
+            return Target(arch, backend=backend.name)
+    if reason:
         warn_of_fallback(reason, problem.backend_keyword)
-        return Target(platform)
-    return Target(arch)
+    return Target(platform)
 
 
 def check_when_lowered(direction: Pass, problem: Problem, operands: Operands) -> Operands:
@@ -144,12 +154,13 @@ def _named_target(problem: Problem, platform: str) -> Target:
             f"{named} needs an NVIDIA GPU, but this program is lowered for {platform}: "
             f'pass interpret=True to simulate the kernels, or {problem.backend_keyword}="auto"'
         )
-    own = BACKENDS[problem.backend].architectures
+    backend = BACKENDS[problem.backend]
+    own = backend.architectures + backend.also_runs_on
     arch = _arch_from_environment() if interpret else _architecture()
     if arch is not None and arch in own:
-        return Target(arch, interpret)
+        return Target(arch, interpret, backend=backend.name)
     if arch is None or interpret:
-        return Target(own[0], interpret)
+        return Target(own[0], interpret, backend=backend.name)
     source = "JAX_FA4_ARCH is" if _arch_from_environment() else "this machine's GPU is"
     raise ValueError(f"{named} runs on {' or '.join(own)}, but {source} {arch}")
 

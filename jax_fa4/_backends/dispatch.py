@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.registry import backend_for
+from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._core.jax_flags import default_promotion
 from jax_fa4._core.operands import Operands, result_types, row_of
 from jax_fa4._core.problem import Pass, Problem
@@ -23,7 +23,7 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands, target: Targ
         return _without_scores(direction, problem, operands)
     if direction is Pass.FORWARD and problem.mods is not None:
         problem = dataclasses.replace(problem, mods=problem.mods.forward())
-    backend, batch = backend_for(target.arch), flatten(problem, operands)
+    backend, batch = BACKENDS[target.backend], flatten(problem, operands)
     with jax.enable_x64(False):  # backends count on 32-bit indices
         flat = (backend.forward if direction is Pass.FORWARD else backend.backward)(batch, target)
     types = result_types(direction, problem, operands)

@@ -21,6 +21,7 @@ class KernelBackend(Backend):
 
     widest_forward: ClassVar[int]  # head dim
     widest_backward: ClassVar[int]
+    takes_float32: ClassVar[bool] = False
     tuning: ClassVar[Tuning]
     decode_limits: ClassVar[decode.MmaLimits]
 
@@ -28,7 +29,10 @@ class KernelBackend(Backend):
     def forward_config(self, batch: Batch, target: Target) -> forward.Config: ...
 
     @abc.abstractmethod
-    def backward_tiling(self, batch: Batch) -> backward.Tiling: ...
+    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling: ...
+
+    def decode_step(self, target: Target, batch: Batch) -> Operands:
+        return decode.run(f"{self.name}.decode", self.decode_limits, target, batch)
 
     @property
     def takes(self) -> str:
@@ -41,8 +45,8 @@ class KernelBackend(Backend):
         q, v = operands["q"], operands["v"]
         if has_symbolic_shapes(operands):
             return "the kernels take concrete shapes, not the symbolic ones of jax.export"
-        if q.dtype.itemsize != 2:
-            return f"the kernels take bfloat16 and float16 queries, not {q.dtype.name}"
+        if q.dtype.itemsize != 2 and not self.takes_float32:
+            return f"the {self.name} kernels take bfloat16 and float16 queries, not {q.dtype.name}"
         for name, dim in (("q and k", q.shape[-1]), ("v", v.shape[-1])):
             if dim > self.widest_forward:
                 return (
@@ -65,7 +69,7 @@ class KernelBackend(Backend):
         return head_padding.run(functools.partial(self._backward, target), batch)
 
     def _forward(self, target: Target, batch: Batch) -> Operands:
-        decoding = functools.partial(decode.run, f"{self.name}.decode", self.decode_limits, target)
+        decoding = functools.partial(self.decode_step, target)
         if decode.applies(batch, self.decode_limits):
             return decoding(batch)
         config = self.forward_config(batch, target)
@@ -78,5 +82,5 @@ class KernelBackend(Backend):
 
     def _backward(self, target: Target, batch: Batch) -> Operands:
         batch = split_at_documents(batch)
-        tiling = self.backward_tiling(batch)
+        tiling = self.backward_tiling(batch, target)
         return backward.run(f"{self.name}.{tiling.kernel}", tiling, self.tuning, target, batch)

@@ -46,7 +46,7 @@ class Sm100(KernelBackend):
         dims, by_key = (batch.q.shape[2], batch.v.shape[2]), batch.scales_vary_by_key
         return ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)
 
-    def backward_tiling(self, batch: Batch) -> backward.Tiling:
+    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
         if _takes_pairs(batch):
             return _pair_tiling(batch)
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])

@@ -38,7 +38,7 @@ class Sm90(KernelBackend):
             return config.for_fp8(batch.scales_vary_by_key)
         return config.for_heavy_softmax(batch.queries.size) if _is_heavy(batch) else config
 
-    def backward_tiling(self, batch: Batch) -> backward.Tiling:
+    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         mods = batch.mods or Mods()
         config = dataclasses.replace(config, drops=mods.kept is not None)

@@ -24,6 +24,8 @@ class Problem:
     mods: Mods | None = None
     queries_are_last: bool = False  # whether `mods` count a query from its sequence's first key
     deterministic: bool = False
+    allows_tf32: bool = False  # whether float32 operands may be rounded to TF32
+    forward_mode: bool = False
     balance_shards: bool = False
     context_parallel: str = "auto"
     # The Manual mesh axes along which the caller has split the tokens, and into how many shards.

@@ -14,6 +14,7 @@ class Target:
     arch: str  # a GPU's, such as "sm_90a"; for plain JAX, the platform
     interpret: bool = False  # whether the CPU simulator stands in for the GPU
     reserved_sms: int = 0  # that the persistent kernels leave to collectives
+    backend: str = "xla"  # that runs it
 
 
 @dataclasses.dataclass(frozen=True)

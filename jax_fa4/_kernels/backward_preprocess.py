@@ -22,7 +22,7 @@ from jax_fa4._kernels.common.softmax import LOG2_E
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-_ROW_LANES = 8  # each reads 8 columns at a time
+_ROW_LANES = 8  # each reads 16 bytes at a time
 _LARGE_TILE = 128 * 192  # elements, which the registers of 128 threads cannot hold twice
 
 
@@ -100,9 +100,10 @@ def backward_preprocess(
         if const_expr(dtype is Float16):
             arrays.dout_squares[index, head, row] = _pick(squares, row_lane)
 
+    vector = 128 // dtype.width
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
     for padding in range(first_zero + thread // _ROW_LANES, tile.slot_rows, rows_at_once):
-        for column in range(8 * row_lane, arrays.dq.shape[2], 8 * _ROW_LANES):
+        for column in range(vector * row_lane, arrays.dq.shape[2], vector * _ROW_LANES):
             ptx.store(
                 "global", ptx.address_of(arrays.dq, tile.row + padding, head, column), [0] * 4
             )
@@ -127,7 +128,8 @@ def _load_rows(
     arrays: Arrays, tile: QueryTile, head: Value, rows: list[Value], width: int
 ) -> list[tuple[Fragment, Fragment]]:
     """This lane's part of `out` and `dout` in each of `rows`, all in flight at once."""
-    columns = [first + 8 * (ptx.lane() % _ROW_LANES) for first in range(0, width, 8 * _ROW_LANES)]
+    vector, lane = 128 // arrays.out.element_type.width, ptx.lane() % _ROW_LANES
+    columns = [first + vector * lane for first in range(0, width, vector * _ROW_LANES)]
 
     def read(array: cute.Tensor, row: Value) -> Fragment:
         text = f"@$5 ld.global.nc.v4.b32 {ptx.operands(0, 4)}, [$4];"
@@ -144,11 +146,15 @@ def _load_rows(
 def _row_dot(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:
     """The dot product of two rows, in each of the lanes that hold them."""
     total = Float32(0.0)
-    for x, y in zip(ptx.unpack(left, dtype), ptx.unpack(right, dtype), strict=True):
+    for x, y in zip(_values(left, dtype), _values(right, dtype), strict=True):
         total = ptx.fma(x, y, total)
     for distance in (1, 2, 4):
         total += cute.arch.shuffle_sync_bfly(total, distance)
     return total
+
+
+def _values(words: Fragment, dtype: type[Numeric]) -> Fragment:
+    return [x.bitcast(Float32) for x in words] if dtype is Float32 else ptx.unpack(words, dtype)
 
 
 def _pick(values: list[Value], index: Value) -> Value:

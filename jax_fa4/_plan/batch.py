@@ -88,6 +88,7 @@ class Batch:
     # The same for its first key. With pages it is like the table: what to add to each page's keys.
     first_keys: jax.Array | None = None
     deterministic: bool = dataclasses.field(default=False, metadata=_STATIC)
+    allows_tf32: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def q(self) -> jax.Array:

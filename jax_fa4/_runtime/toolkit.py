@@ -36,7 +36,7 @@ def driver_architecture() -> str | None:
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, 0)
         for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY_ATTRIBUTES, strict=True)
     )
-    return None if failed else f"sm_{major.value}{minor.value}a"
+    return None if failed else _architecture_name(major.value, minor.value)
 
 
 def gpu_architecture() -> str | None:
@@ -45,7 +45,12 @@ def gpu_architecture() -> str | None:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:  # JAX has no CUDA backend here
         return None
-    return f"sm_{device.compute_capability.replace('.', '')}a"
+    return _architecture_name(*map(int, device.compute_capability.split(".")))
+
+
+def _architecture_name(major: int, minor: int) -> str:
+    """Hopper's and Blackwell's own kernels need the instructions that the suffix unlocks."""
+    return f"sm_{major}{minor}{'a' if major in (9, 10) else ''}"
 
 
 def usable_cuda_majors() -> tuple[int, ...]:

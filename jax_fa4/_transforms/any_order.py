@@ -1,4 +1,4 @@
-"""Derivatives of any order, for calls with a bias, a dense mask, dropout or learned arrays.
+"""Derivatives of any order: for `forward_mode`, a bias, a dense mask, dropout or learned arrays.
 
 `custom_vjp` would not do for those. Under `vmap` it makes a shared bias's gradient once for each
 element, before it sums them. It also has no `jvp`, which the functions that our drop-ins replace
@@ -181,7 +181,7 @@ def _plain_attention(call: _Call, saved: Operands, *primals: jax.Array) -> Resul
         raise NotImplementedError(
             "attention with context_axis has first derivatives only, in reverse mode"
         )
-    if problem.backend == "auto":
+    if problem.backend == "auto" and not problem.forward_mode:
         operands["q"] = warn_when_lowered(operands["q"], _NO_KERNELS, problem.backend_keyword)
     for name, x in operands.items():
         if TABLE[name].is_read_by_mods and jnp.issubdtype(x.dtype, jnp.floating):

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax_fa4._core.operands import CAPTURED, Operands
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._sharding.mesh_types import vary_like
-from jax_fa4._transforms import any_order, batching, gradients
+from jax_fa4._transforms import any_order, batching, gradients, reverse_only
 from jax_fa4._transforms.gradients import Results
 
 # The arrays that the backward pass reads and, as static keys, the names of those to differentiate.
@@ -23,7 +23,9 @@ def attend(problem: Problem, operands: Operands) -> Results:
     """`out` and `lse`, differentiable in reverse mode at least."""
     # The cast's transpose sums the gradient of an operand that devices share, such as MQA's keys.
     operands = vary_like(operands, operands.values())
-    return (any_order.attend if _has_any_order(problem, operands) else _attend)(problem, operands)
+    if problem.forward_mode or _has_any_order(problem, operands):
+        return any_order.attend(problem, operands)
+    return _attend(problem, reverse_only.mark(operands))
 
 
 def _has_any_order(problem: Problem, operands: Operands) -> bool:
@@ -41,7 +43,9 @@ def _run_pass(direction: Pass, problem: Problem, operands: Operands) -> Operands
 
 @_run_pass.defjvp
 def _refuse_second_derivatives(*_: Any) -> NoReturn:
-    raise NotImplementedError("attention has first derivatives only, in reverse mode")
+    raise NotImplementedError(
+        f"this call has first derivatives only, in reverse mode: {reverse_only.REMEDY}"
+    )
 
 
 def _forward(problem: Problem, operands: Operands) -> Results:

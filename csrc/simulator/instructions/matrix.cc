@@ -90,7 +90,7 @@ void read_a_fragment(const Warp& warp, std::span<const Operand> registers, const
   }
 }
 
-// Products of 16-bit floats are exact in f32, so only the sums round.
+// Products of 16-bit and TF32 floats are exact in f32, so only the sums round.
 void multiply_16_rows(const Panel& a, int first, const Panel& b, int columns, float* d,
                       int stride) {
   using Half = float __attribute__((vector_size(kRows / 2 * sizeof(float)), aligned(4), may_alias));

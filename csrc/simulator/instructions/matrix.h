@@ -5,7 +5,7 @@
 
 namespace simulator {
 
-inline constexpr int kDepth = 16;  // K of every MMA that is modelled.
+inline constexpr int kDepth = 16;  // K of every MMA of 16-bit operands.
 
 // An operand, M x K or N x K, with a row of floats for each k.
 class Panel {

@@ -74,17 +74,40 @@ Action move_matrix(Decoder& d) {
   return [=](Warp& warp) { warp.write_row(result.row, transpose(warp.row(source.row))); };
 }
 
+// The tensor cores ignore the 13 low bits of a float32 register.
+float as_tf32(uint32_t word) { return as_float(word & 0xffffe000); }
+
+// A TF32 MMA is half as deep as the panels, so their other half is zeros.
+void read_tf32_fragments(const Warp& warp, std::span<const Operand> left,
+                         std::span<const Operand> right, Panel& a, Panel& b) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int half : {0, 1}) {
+      int mn = lane / 4, k = lane % 4 + 4 * half;
+      a.at(mn, k) = as_tf32(warp.row(left[2 * half].row)[lane]);
+      a.at(mn + 8, k) = as_tf32(warp.row(left[2 * half + 1].row)[lane]);
+      b.at(mn, k) = as_tf32(warp.row(right[half].row)[lane]);
+      a.at(mn, k + 8) = a.at(mn + 8, k + 8) = b.at(mn, k + 8) = 0;
+    }
+  }
+}
+
 Action multiply(Decoder& d) {
   d.require_sync_aligned();
-  d.require({"m16n8k16", "row", "col", "f32", "f32"});
-  std::string_view type = d.one_of({"f16", "bf16"});
-  d.require({type});
-  Format format = parse_type(type)->format;
+  std::string_view type = d.one_of({"f16", "bf16", "tf32"});
+  d.require({type == "tf32" ? "m16n8k8" : "m16n8k16", "row", "col", "f32", "f32", type});
   std::vector<Operand> results = d.destinations(kFloat);
   std::vector<Operand> left = d.sources(kU32), right = d.sources(kU32), addends = d.sources(kFloat);
   if (results.size() != 4 || left.size() != 4 || right.size() != 2 || addends.size() != 4) {
     fail("a fragment has the wrong number of registers");
   }
+  if (type == "tf32") {
+    return [=](Warp& warp) {
+      Panel a, b;
+      read_tf32_fragments(warp, left, right, a, b);
+      multiply_into_registers(warp, a, 0, b, addends, results);
+    };
+  }
+  Format format = parse_type(type)->format;
   return [=](Warp& warp) {
     Panel a, b;
     read_a_fragment(warp, left, format, 0, a);

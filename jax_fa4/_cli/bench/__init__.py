@@ -14,6 +14,7 @@ from typing import Any
 
 from absl import flags
 
+from jax_fa4._backends.registry import NAMES
 from jax_fa4._cli import UsageError, both_ways, precompile, results_file
 from jax_fa4._cli.bench import arrays, contenders, costs, report, schedule, worker, workloads
 from jax_fa4._cli.bench.worker import Cell
@@ -34,6 +35,7 @@ flags.DEFINE_list(
     f"Any of {', '.join(workloads.PEERS)}; empty for none. The default is those installed.",
     flag_values=FLAGS,
 )
+flags.DEFINE_enum("backend", "auto", NAMES, "Ours, as in `attention`.", flag_values=FLAGS)
 flags.DEFINE_list("passes", "forward,step", "A step is forward and backward.", flag_values=FLAGS)
 flags.DEFINE_string(
     "file", None, "Your own workloads, in workloads.json's form.", flag_values=FLAGS
@@ -65,7 +67,7 @@ flags.DEFINE_bool("compile_only", False, precompile.FLAG_HELP, flag_values=FLAGS
 
 
 def run() -> int:
-    pair_settings = both_ways.settings(FLAGS.both_ways)
+    pair_settings = both_ways.settings(FLAGS.both_ways, FLAGS.backend)
     cells = list(_chosen_cells(has_both_ways=len(pair_settings) > 1))
     if not cells:
         raise UsageError("none of the chosen workloads has one of the chosen passes")
@@ -110,6 +112,7 @@ def _chosen_cells(has_both_ways: bool) -> Iterator[Cell]:
         if unknown := [value for value in given if value not in known]:
             raise UsageError(f"--{flag} has {unknown[0]!r}; it takes {', '.join(known)}")
     listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE), has_both_ways)
+    listed = [workloads.on_backend(workload, FLAGS.backend) for workload in listed]
     for workload in workloads.select(listed, FLAGS.workloads):
         names = [contenders.OURS, *(peer for peer in workload.peers if peer in peers)]
         for timed_pass in workload.passes:

@@ -22,7 +22,7 @@ from jax_fa4._cli.bench.workloads import Workload
 OURS = "jax_fa4"
 FLEX = "flex"
 _IN_JAX = {"cudnn": "jax", "jax-nn": "jax", "fa4-jax": "fa4_jax"}  # and the module that each needs
-_IN_PYTORCH = {"flash-attn-4": "flash_attn", FLEX: "torch", "sdpa": "torch"}
+_IN_PYTORCH = {"flash-attn-4": "flash_attn", FLEX: "torch", "sdpa": "torch", "sdpa-flash": "torch"}
 _BLOCK_MASK = "block mask"
 
 Program = Callable[[Inputs], tuple[jax.Array, ...]]
@@ -136,6 +136,7 @@ def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
         k_scale=inputs.get("k_scale"),
         v_scale=inputs.get("v_scale"),
         deterministic=workload.deterministic,
+        backend=workload.backend,
         **options,
     )
 

@@ -45,9 +45,11 @@ _SDPA_FORMS = {
 
 def forms(peer: str, workload: Workload, timed_pass: str) -> dict[str, Callable[[], Attend]]:
     features = workload.features
-    if peer == "sdpa":
+    if peer in ("sdpa", "sdpa-flash"):
         scores = workload.batch, workload.heads, workload.queries, workload.keys
         sdpa = functools.partial(_sdpa, features or Features(scores, workload.causal), timed_pass)
+        if peer == "sdpa-flash":
+            return {"": functools.partial(sdpa, "FLASH_ATTENTION")}
         return {name: functools.partial(sdpa, backend) for name, backend in _SDPA_FORMS.items()}
     if features is None:
         return {"": functools.partial(_plain_flash_attn_4, workload)}

@@ -18,7 +18,7 @@ from jax_fa4._cli.bench.features import Features
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 # cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
-PEERS = ("flash-attn-4", "fa4-jax", "flex", "sdpa", "jax-nn", "cudnn")
+PEERS = ("flash-attn-4", "fa4-jax", "flex", "sdpa", "sdpa-flash", "jax-nn", "cudnn")
 _PLAIN_PEERS = ("flash-attn-4", "fa4-jax", "cudnn")
 PEERS_WIDEST = 256  # the head dim up to which those three run
 _WIDE_PEERS = ("sdpa", "jax-nn")
@@ -54,6 +54,7 @@ class Workload:
     peers: tuple[str, ...] = _PLAIN_PEERS
     features: Features | None = None
     cta_pairs: bool | None = None  # forces the setting
+    backend: str = "auto"
     baseline: Workload | None = None  # what this is a variation of, and is timed beside
 
     @property
@@ -146,6 +147,18 @@ def select(workloads: Sequence[Workload], patterns: Sequence[str]) -> list[Workl
             raise UsageError(f"no workload matches {pattern!r}; there are: {', '.join(names)}")
         chosen.update(*(workload.lineage for workload in matches))
     return [workload for workload in workloads if workload in chosen]
+
+
+def on_backend(workload: Workload, backend: str) -> Workload:
+    """`sm80` gains a peer with the same instructions: FlashAttention-2, which is in PyTorch."""
+    is_plain = workload.layout == "dense" and not (workload.features or workload.window)
+    has_peer = backend == "sm80" and is_plain and workload.peers and workload.group != "decode"
+    return dataclasses.replace(
+        workload,
+        backend=backend,
+        peers=(*workload.peers, "sdpa-flash") if has_peer else workload.peers,
+        baseline=workload.baseline and on_backend(workload.baseline, backend),
+    )
 
 
 def _parse(

@@ -1,0 +1,85 @@
+"""The `sm80` backend: the GPUs that it runs on, and how it tiles."""
+
+from __future__ import annotations
+
+import functools
+
+import jax.numpy as jnp
+
+from jax_fa4._backends.kernel_backend import KernelBackend
+from jax_fa4._backends.launch import backward, decode, sm80_decode
+from jax_fa4._core.operands import Operands, Shapes
+from jax_fa4._core.problem import Pass
+from jax_fa4._core.variant import Target
+from jax_fa4._kernels.sm80 import config
+from jax_fa4._kernels.sm80.config import BACKWARD_WARPS, DEVICES, BackwardConfig, ForwardConfig
+from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.order import Tuning
+from jax_fa4._plan.tables import most_tiles
+
+_WIDEST_FLOAT32 = 256  # head dim. A wider one leaves the backward no tile in 99 KB
+
+
+class Sm80(KernelBackend):
+    name = "sm80"
+    runs_on = "Ampere, Ada and RTX Blackwell"
+    architectures = ("sm_80", "sm_86", "sm_89", "sm_120")
+    also_runs_on = ("sm_90a", "sm_100a", "sm_103a")
+    widest_forward = widest_backward = 512
+    takes_float32 = True
+    # An A100's SMs. The rest is not measured: it is Hopper's, for an L2 of four fifths the size.
+    tuning = Tuning(
+        sms=108,
+        forward_l2_bytes=11 << 20,
+        backward_l2_bytes=18 << 20,
+        deterministic_l2_bytes=21 << 20,
+        enough_work_tiles=1280,
+    )
+    decode_limits = decode.MmaLimits(rows=64, least_columns=16, most_columns=64)
+
+    @property
+    def takes(self) -> str:
+        return f"{super().takes}; float32 up to {_WIDEST_FLOAT32}"
+
+    def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
+        if reason := super().obstacle(direction, operands):
+            return reason
+        dim = max(operands[name].shape[-1] for name in "qv")
+        if operands["q"].dtype == jnp.float32 and dim > _WIDEST_FLOAT32:
+            return f"a head dim is {dim}; in float32 the kernels take up to {_WIDEST_FLOAT32}"
+        return None
+
+    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
+        return ForwardConfig.choose(_describe(batch), DEVICES[target.arch])
+
+    def decode_step(self, target: Target, batch: Batch) -> Operands:
+        config_for = functools.partial(
+            ForwardConfig.for_decode, _describe(batch), DEVICES[target.arch]
+        )
+        return sm80_decode.run(config_for, target, batch)
+
+    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
+        tiles = BackwardConfig.choose(_describe(batch), DEVICES[target.arch])
+        (rows, heads, _), widths = batch.q.shape, (tiles.key_width, tiles.value_width)
+        query_tiles = most_tiles(batch.queries, rows, tiles.queries)
+        parts = [config.WarpGrid.of(tiles.keys, width) for width in widths]
+        return backward.Tiling(
+            tiles,
+            tiles.queries,
+            tiles.keys,
+            dq_accum=(query_tiles, heads, 1, tiles.queries * tiles.key_width),
+            dkv_blocks=(2 * BACKWARD_WARPS, max(x.rows * x.columns for x in parts)),
+            scalars={},
+        )
+
+
+def _describe(batch: Batch) -> config.Operands:
+    is_float32 = batch.q.dtype == jnp.float32
+    return config.Operands(
+        batch.q.shape[2],
+        batch.v.shape[2],
+        batch.q.dtype.itemsize,
+        batch.k.dtype.itemsize,
+        tf32_products=1 if batch.allows_tf32 or not is_float32 else 3,
+        is_heavy=batch.mods is not None or batch.softcap is not None,
+    )

@@ -1,0 +1,1 @@
+"""Kernels on `mma.sync` and `cp.async`, which every GPU from compute capability 8.0 has."""

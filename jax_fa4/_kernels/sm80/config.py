@@ -1,0 +1,175 @@
+"""Tile shapes of the `sm80` kernels. The host plans with them, so this does not import the DSL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+SQUARE = 16  # a warp's matrices are made of squares of this size
+BACKWARD_WARPS = 8
+LEAST_SPLIT_KEYS = 256  # in decode. Fewer would not repay the write and the merge of their partial
+_ROW_PADDING = 16  # bytes. Eight rows then start in different banks, with no swizzle
+_SYSTEM_BYTES = 1024  # of an SM's shared memory, for each CTA on it
+_ACCUMULATORS = 192  # of a thread's 255 registers
+_MOST_OUTPUT_COLUMNS = 256
+
+
+class Device(NamedTuple):
+    shared_bytes: int  # the most that one CTA may have
+    converts_fp8: bool  # whether it has an instruction for that
+
+
+_SMALL, _LARGE = 99 << 10, 163 << 10
+# Hopper and Blackwell have more shared memory, but take the A100's tiles, and so can test those.
+DEVICES = {
+    "sm_80": Device(_LARGE, converts_fp8=False),
+    "sm_86": Device(_SMALL, converts_fp8=False),
+    "sm_89": Device(_SMALL, converts_fp8=True),
+    "sm_120": Device(_SMALL, converts_fp8=True),
+    **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), Device(_LARGE, converts_fp8=True)),
+}
+
+
+def row_stride(columns: int, itemsize: int) -> int:
+    """Of a matrix in shared memory, in bytes."""
+    return columns * itemsize + _ROW_PADDING
+
+
+def padded_width(head_dim: int) -> int:
+    """Few values, as each is a compiled variant."""
+    return 96 if 64 < head_dim <= 96 else -(-head_dim // 64) * 64
+
+
+class Operands(NamedTuple):
+    """What the tiles of a call depend on."""
+
+    head_dim: int
+    value_dim: int
+    itemsize: int  # of q
+    kv_itemsize: int
+    tf32_products: int  # in float32, for each product of two matrices: 1 or 3
+    is_heavy: bool  # whether mods need registers of their own
+
+
+@dataclass(frozen=True)
+class ForwardConfig:
+    """Each warp has its own rows of Q and O, and all share the blocks of K and V."""
+
+    has_fragments: ClassVar[bool] = True
+    key_width: int
+    value_width: int  # a wider V takes a launch for each slice of its columns
+    warps: int
+    warp_rows: int
+    keys: int  # in a block
+    tf32_products: int
+    converts_fp8: bool
+    shared_bytes: int
+
+    @property
+    def queries(self) -> int:
+        return self.warps * self.warp_rows
+
+    @classmethod
+    def choose(cls, operands: Operands, device: Device) -> ForwardConfig:
+        """The largest tiles of which an SM holds eight warps, or else the largest that fit."""
+        # With 32 rows, a warp uses each fragment of K and V twice.
+        shapes = [(4, 32, 128), (4, 32, 64), (4, 32, 32)] if _is_light(operands) else []
+        shapes += [(warps, 16, keys) for keys in (64, 32) for warps in (4, 8)]
+        shapes += [(4, 16, 16), (2, 16, 16)]
+        configs = [cls._of(operands, device, *shape) for shape in shapes]
+        configs = [x for x in configs if x._fits(operands, device)]
+        return next((x for x in configs if x.warps * x.ctas_per_sm(device) >= 8), configs[0])
+
+    @classmethod
+    def for_decode(cls, operands: Operands, device: Device, rows: int) -> ForwardConfig:
+        """With the fewest warps that hold `rows`, if they fit. An SM then runs many such CTAs."""
+        most_warps = 1 if rows <= SQUARE else 2 if rows <= 2 * SQUARE else 4
+        key_bytes = padded_width(operands.head_dim) * operands.kv_itemsize
+        most_keys = 64 if key_bytes <= 128 * most_warps else 32
+        configs = (
+            cls._of(operands, device, warps, SQUARE, keys)
+            for warps in (4, 2, 1)
+            for keys in (64, 32, 16)
+            if warps <= most_warps and keys <= most_keys
+        )
+        return next(x for x in configs if x._fits(operands, device))
+
+    def ctas_per_sm(self, device: Device) -> int:
+        """As far as shared memory allows."""
+        return (device.shared_bytes + _SYSTEM_BYTES) // (self.shared_bytes + _SYSTEM_BYTES)
+
+    @classmethod
+    def _of(
+        cls, operands: Operands, device: Device, warps: int, warp_rows: int, keys: int
+    ) -> ForwardConfig:
+        slices = -(-operands.value_dim // _MOST_OUTPUT_COLUMNS)
+        widths = padded_width(operands.head_dim), padded_width(-(-operands.value_dim // slices))
+        size = warps * warp_rows * row_stride(widths[0], operands.itemsize)
+        size += keys * sum(row_stride(width, operands.kv_itemsize) for width in widths)
+        converts_fp8 = device.converts_fp8 and operands.kv_itemsize == 1
+        return cls(*widths, warps, warp_rows, keys, operands.tf32_products, converts_fp8, size)
+
+    def _fits(self, operands: Operands, device: Device) -> bool:
+        scores = self.keys if _is_light(operands) else 3 * self.keys
+        registers = self.warp_rows * (self.value_width + scores) // 32
+        return registers <= _ACCUMULATORS and self.shared_bytes <= device.shared_bytes
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    """The warps divide each of the five products among themselves, as `WarpGrid` says."""
+
+    key_width: int
+    value_width: int
+    keys: int  # in a tile
+    queries: int  # in a block
+    tf32_products: int
+    shared_bytes: int
+
+    @classmethod
+    def choose(cls, operands: Operands, device: Device) -> BackwardConfig:
+        """The most keys that fit, since each tile of keys adds to all of dQ."""
+        widths = padded_width(operands.head_dim), padded_width(operands.value_dim)
+        threads, row_bytes = (
+            32 * BACKWARD_WARPS,
+            sum(row_stride(x, operands.itemsize) for x in widths),
+        )
+        shapes = (128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
+        for keys, queries in shapes:
+            scores = keys * queries * (2 if _is_light(operands) else 4)
+            floats = keys * sum(widths) + max(scores, queries * widths[0])
+            size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, operands.itemsize)
+            size += 8 * queries + 16  # lse and delta, and the work tile's number
+            if floats <= _ACCUMULATORS * threads and size <= device.shared_bytes:
+                return cls(*widths, keys, queries, operands.tf32_products, size)
+        raise ValueError(f"no tile of the sm80 backward fits {device}, for {operands}")
+
+
+class WarpGrid(NamedTuple):
+    """How the backward's warps divide a matrix. Where it is small, the last warps get nothing."""
+
+    rows: int  # of one warp's part
+    columns: int
+    down: int  # parts
+    across: int
+
+    @classmethod
+    def of(cls, rows: int, columns: int) -> WarpGrid:
+        """The most warps, and then the squarest parts, which load the fewest operands."""
+        counts = range(1, BACKWARD_WARPS + 1)
+        grids = [
+            cls(rows // down, columns // across, down, across)
+            for down in counts
+            for across in counts
+            if down * across <= BACKWARD_WARPS
+            and not (rows % (down * SQUARE) or columns % (across * SQUARE))
+        ]
+        return min(grids, key=lambda x: (-x.warps, x.rows + x.columns, x.rows))
+
+    @property
+    def warps(self) -> int:
+        return self.down * self.across
+
+
+def _is_light(operands: Operands) -> bool:
+    return operands.itemsize == operands.kv_itemsize == 2 and not operands.is_heavy

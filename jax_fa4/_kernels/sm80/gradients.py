@@ -1,0 +1,360 @@
+"""A work tile of the `sm80` backward: five products for each block, and the softmax's gradient.
+
+    S' = K Q'     dP' = V dO'     dV += P' dO     dK += dS' Q     dQ += dS K
+
+P and dS go through shared memory, so the warps can divide each product in the way that suits its
+shape. dK and dV stay in registers. Q and dO have one buffer each, and land during the dQ of the
+block before, which needs neither. A block takes three barriers of the whole CTA.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, const_expr
+
+from jax_fa4._core.mods import POSITION
+from jax_fa4._core.tiles import Contributor
+from jax_fa4._kernels.common import semaphore
+from jax_fa4._kernels.common.backward_arguments import Arguments
+from jax_fa4._kernels.common.bits import where_bits
+from jax_fa4._kernels.common.learned import Lanes
+from jax_fa4._kernels.common.query_blocks import QueryBlock
+from jax_fa4._kernels.common.scheduler import WorkTile, read_query_tile
+from jax_fa4._kernels.common.score_hook import ScalarMath
+from jax_fa4._kernels.common.terms import indices, low_bits
+from jax_fa4._kernels.hardware import ptx, wgmma
+from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm80 import mma, sums, tiles
+from jax_fa4._kernels.sm80.config import BACKWARD_WARPS, SQUARE, BackwardConfig, WarpGrid
+from jax_fa4._kernels.sm80.mma import Matrix, Mma
+from jax_fa4._kernels.sm80.scores import row_words, stay_in_branch, where_each
+from jax_fa4._kernels.sm80.sums import Sum
+from jax_fa4._kernels.sm80.tiles import Tile
+
+THREADS = 32 * BACKWARD_WARPS
+_LANES = Lanes(query_bits=2)
+
+
+@dataclass(frozen=True)
+class Storage:
+    k: Tile
+    v: Tile
+    q: Tile
+    dout: Tile
+    p: Tile  # it and dS have a row for each key
+    ds: Tile
+    statistics: Value  # lse in base 2, then delta
+    number: Value  # of the work tile
+
+    @classmethod
+    def allocate(cls, config: BackwardConfig, dtype: Any) -> Storage:
+        memory, widths = SharedMemory.of_kernel(), (config.key_width, config.value_width)
+        shapes = [(rows, width) for rows in (config.keys, config.queries) for width in widths]
+        shapes += [(config.keys, config.queries)] * 2
+        k, v, q, dout, p, ds = (Tile.allocate(memory, *shape, dtype) for shape in shapes)
+        storage = cls(k, v, q, dout, p, ds, memory.reserve(8 * config.queries), memory.reserve(16))
+        assert memory.size == config.shared_bytes
+        return storage
+
+
+@dataclass(frozen=True)
+class Part:
+    """This warp's part of a matrix."""
+
+    grid: WarpGrid
+    row: Value
+    column: Value
+
+    @classmethod
+    def of(cls, rows: int, columns: int) -> Part:
+        grid, warp = WarpGrid.of(rows, columns), ptx.warp()
+        return cls(grid, warp // grid.across * grid.rows, warp % grid.across * grid.columns)
+
+    @cute.jit
+    def if_any(self, action: Constexpr) -> None:
+        """Calls `action`, unless the matrix is too small to give this warp a part."""
+        if const_expr(self.grid.warps == BACKWARD_WARPS):
+            action()
+        elif ptx.warp() < self.grid.warps:
+            action()
+
+    def rows_of(self, tile: Tile) -> Tile:
+        return (tile.column_slice if tile.transposed else tile.row_slice)(self.row, self.grid.rows)
+
+    def columns_of(self, tile: Tile) -> Tile:
+        take = tile.row_slice if tile.transposed else tile.column_slice
+        return take(self.column, self.grid.columns)
+
+    def own_rows(self) -> Fragment:
+        return [self.row + (ptx.lane() >> 2) + x for x in range(0, self.grid.rows, 8)]
+
+    def zeros(self) -> Matrix:
+        return mma.zeros(self.grid.rows, self.grid.columns)
+
+    def sum_at(self, start: Value) -> Sum:
+        return Sum(start + ptx.warp() * (4 * self.grid.rows * self.grid.columns))
+
+    def write(
+        self, array: cute.Tensor, tile: Any, head: Value, matrix: Matrix, end: Value | None = None
+    ) -> None:
+        """Writes the tile's real rows of `array`, and zeros from there to `end`, if there is one."""
+        rows = [row for fragment in matrix for row in wgmma.split_rows(fragment)]
+        for row, values in zip(self.own_rows(), rows, strict=True):
+            is_wanted = row < tile.rows
+            if end is not None:
+                values, is_wanted = [ptx.where(is_wanted, x, 0.0) for x in values], row < end
+            address = ptx.address_of(array, tile.row + row, head, self.column)
+            mma.write_row(
+                address, array.element_type, values, array.shape[2] - self.column, is_wanted
+            )
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """dK or dV, in registers that a visitor can assign."""
+
+    part: Part
+    entries: list[list[Variable]]
+
+    @classmethod
+    def of(cls, rows: int, columns: int) -> Accumulator:
+        part = Part.of(rows, columns)
+        return cls(part, [[Variable(Float32) for _ in fragment] for fragment in part.zeros()])
+
+    def get(self) -> Matrix:
+        return [[x.get() for x in fragment] for fragment in self.entries]
+
+    def add_product(self, product: Mma, left: Tile, right: Tile) -> None:
+        total = product.multiply(self.part.rows_of(left), self.part.columns_of(right), self.get())
+        for variables, values in zip(self.entries, total, strict=True):
+            for variable, value in zip(variables, values, strict=True):
+                variable.set(value)
+
+
+class Pending(NamedTuple):
+    """The block whose dS is in shared memory, and whose dQ is yet to be computed."""
+
+    index: Variable
+    head: Variable
+    rank: Variable
+    contributors: Variable  # 0 before the first block
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The visitor of a work tile's blocks."""
+
+    arguments: Arguments
+    config: BackwardConfig
+    storage: Storage
+    work: WorkTile
+    kv_head: Value
+    product: Mma
+    scores: Part
+    dq: Part
+    dk: Accumulator
+    dv: Accumulator
+    pending: Pending
+
+    @classmethod
+    def start(
+        cls, arguments: Arguments, config: BackwardConfig, storage: Storage, work: WorkTile
+    ) -> Gradients:
+        kv_head = arguments.blocks(config.keys).kv_head(work)
+        for target, array in (storage.k, arguments.k), (storage.v, arguments.v):
+            _start_load(target, array, work.tile, kv_head)
+        return cls(
+            arguments,
+            config,
+            storage,
+            work,
+            kv_head,
+            Mma(storage.q.dtype, config.tf32_products),
+            Part.of(config.keys, config.queries),
+            Part.of(config.queries, config.key_width),
+            Accumulator.of(config.keys, config.key_width),
+            Accumulator.of(config.keys, config.value_width),
+            Pending(*(Variable(Int32) for _ in Pending._fields)),
+        )
+
+    def visit(self, block: QueryBlock) -> None:
+        storage = self.storage
+        cute.arch.sync_threads()
+        self.load(block)
+        self.dq.if_any(self.add_to_dq)
+        for variable, value in zip(
+            self.pending, (block.index, block.head, *block.contributor), strict=True
+        ):
+            variable.set(value)
+        tiles.await_loads()
+        self.scores.if_any(lambda: self.store_p_and_ds(block))
+        cute.arch.sync_threads()
+        self.dv.part.if_any(lambda: self.dv.add_product(self.product, storage.p, storage.dout))
+        self.dk.part.if_any(lambda: self.dk.add_product(self.product, storage.ds, storage.q))
+
+    def load(self, block: QueryBlock) -> None:
+        storage, arguments, thread = self.storage, self.arguments, cute.arch.thread_idx()[0]
+        for target, array in (storage.dout, arguments.dout), (storage.q, arguments.q):
+            _start_load(target, array, block.queries, block.head)
+        source = ptx.address_of(arguments.statistics, block.index, block.head) + 16 * thread
+        text, has_chunk = (
+            "@$2 cp.async.cg.shared.global [$0], [$1], 16;",
+            thread < storage.q.rows // 2,
+        )
+        ptx.asm(text, storage.statistics + 16 * thread, source, has_chunk)
+
+    def store_p_and_ds(self, block: QueryBlock) -> None:
+        storage, part, hook, math = self.storage, self.scores, self.arguments.hook, ScalarMath()
+        key_factors, value_factors = self.fp8_factors()
+        places = self.places(block)
+        qk = _times(self.multiply(part, storage.k, storage.q.T), key_factors)
+        scores = [hook.apply(math, x, place) for x, place in zip(qk, places, strict=True)]
+        minus_lse = [-x for x in self.statistic(0)]
+        p = [list(map(ptx.exp2, math.multiply_add(x, hook.outer, minus_lse))) for x in scores]
+        p = self.masked(p, block)
+        factors = [hook.pull_back(math, *x) for x in zip(p, qk, scores, places, strict=True)]
+        self.store(storage.p, [hook.dropped(*x) for x in zip(p, places, strict=True)])
+
+        dp = _times(self.multiply(part, storage.v, storage.dout.T), value_factors)
+        minus_deltas, ds = [-x for x in self.statistic(1)], []
+        for fragment, factor, place in zip(dp, factors, places, strict=True):
+            kept = hook.dropped(fragment, place)
+            centred = math.multiply_add(kept, hook.after_dropout(1.0), minus_deltas)
+            if factor.learned:
+                terms = [math.multiply(x, centred) for x in factor.learned]
+                self.arguments.learned.add(hook.mods, place, _LANES, terms)
+            ds.append(math.multiply(factor.ds, centred))
+        rescaling = self.arguments.rescaling(self.work)
+        self.store(storage.ds, _all_times(_times(ds, key_factors), rescaling.ds))
+
+    def multiply(self, part: Part, left: Tile, right: Tile) -> Matrix:
+        return self.product.multiply(part.rows_of(left), part.columns_of(right))
+
+    def store(self, tile: Tile, matrix: Matrix) -> None:
+        mma.store(self.scores.columns_of(self.scores.rows_of(tile)), matrix)
+
+    def statistic(self, which: int) -> Fragment:
+        vector = self.storage.statistics + 4 * (which * self.config.queries + self.scores.column)
+        return wgmma.on_both_rows(wgmma.read_columns(vector, self.scores.grid.columns))
+
+    def fp8_factors(self) -> tuple[Fragment | None, Fragment | None]:
+        """What widened K and V still lack, in each of this thread's rows of the scores."""
+        array, tile = self.arguments.kv_factors, self.work.tile
+        if array is None:
+            return None, None
+        rows = [tile.row + ptx.clamp(x, 0, tile.rows - 1) for x in self.scores.own_rows()]
+        pairs = [
+            ptx.load("global.nc", ptx.address_of(array, x, self.kv_head), Float32, 2) for x in rows
+        ]
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    def places(self, block: QueryBlock) -> list[Any]:
+        """The `Place` of each of this thread's fragments of the scores, or None without mods."""
+        hook, part, corner = self.arguments.hook, self.scores, block.corner
+        if not hook.has_mods:
+            return [None] * (part.grid.rows // SQUARE)
+        size, first = part.grid.columns, corner.position + part.column + wgmma.first_column()
+        offsets = wgmma.on_both_rows(wgmma.column_offsets(size))
+        queries, heads = indices(first, offsets, low_bits(size) & ~6), indices(corner.head)
+        rows = [8 * wgmma.row_of(i) for i in range(len(offsets))]
+        return [
+            hook.place(corner.slot, heads, queries, indices(corner.key + upper, rows, clear_bits=8))
+            for upper in part.own_rows()[::2]
+        ]
+
+    @cute.jit
+    def masked(self, p: Matrix, block: QueryBlock) -> Matrix:
+        if block.needs_mask:
+            stay_in_branch(block.first_key)
+            p = self.within_intervals(p, block)
+        if const_expr(block.is_partial is not None):
+            if block.is_partial:
+                stay_in_branch(block.first_key)
+                p = self.shown_by_mods(p, block)
+        return p
+
+    def within_intervals(self, p: Matrix, block: QueryBlock) -> Matrix:
+        part, intervals = self.scores, []
+        first = ptx.address_of(self.arguments.intervals, block.index)
+        first += 8 * (part.column + wgmma.first_column())
+        for column in range(0, part.grid.columns, 8):
+            bounds = ptx.load("global.nc", first + 8 * column, Int32, 4)
+            intervals += [bounds[:2], bounds[2:]]
+        keys = [block.first_key + row for row in part.own_rows()]
+        seen = [[(start <= key) & (key < end) for start, end in intervals] for key in keys]
+        return [where_each(wgmma.join_rows(seen[2 * m :]), x, 0.0) for m, x in enumerate(p)]
+
+    def shown_by_mods(self, p: Matrix, block: QueryBlock) -> Matrix:
+        visible, shown = self.arguments.hook.mods.visible, []
+        for place, fragment in zip(self.places(block), p, strict=True):
+            rows = zip(row_words(place, visible, POSITION), wgmma.split_rows(fragment), strict=True)
+            shown.append(wgmma.join_rows([where_bits([word], row, 0.0) for word, row in rows]))
+        return shown
+
+    @cute.jit
+    def add_to_dq(self) -> None:
+        """That of the pending block. Its only contributor writes the result itself."""
+        arguments, part, warps = self.arguments, self.dq, self.dq.grid.warps
+        index, head, rank, contributors = [x.get() for x in self.pending]
+        if contributors > 0:
+            dq = self.scaled(self.multiply(part, self.storage.ds.T, self.storage.k))
+            if contributors == 1:
+                queries = read_query_tile(arguments.query_table, index, head)
+                part.write(arguments.dq, queries, head, dq)
+            else:
+                finished = ptx.address_of(arguments.dq_semaphores, index, head)
+                if arguments.deterministic != 0:  # the semaphore counts warps
+                    semaphore.acquire(Contributor(rank * warps, 0), finished, True)
+                part.sum_at(ptx.address_of(arguments.dq_accum, index, head)).add(dq)
+                if arguments.deterministic != 0:
+                    sums.release(finished)
+
+    def scaled(self, dq_or_dk: Matrix) -> Matrix:
+        return _all_times(
+            dq_or_dk, self.arguments.rescaling(self.work).dq_and_dk(self.arguments.scale)
+        )
+
+    def finish(self) -> None:
+        """Adds the last dQ, and sums dK and dV with those of the KV head's other work tiles."""
+        arguments = self.arguments
+        self.dq.if_any(self.add_to_dq)
+        self.dk.part.if_any(lambda: self.write(0, self.dk, arguments.dk, self.scaled))
+        self.dv.part.if_any(
+            lambda: self.write(
+                1, self.dv, arguments.dv, lambda x: _all_times(x, arguments.dv_scale)
+            )
+        )
+        ptx.asm("cp.async.wait_all;")  # for K and V, if no query sees them
+
+    @cute.jit
+    def write(self, which: Constexpr, own: Constexpr, array: cute.Tensor, scale: Constexpr) -> None:
+        arguments, work = self.arguments, self.work
+        contributor = arguments.blocks(self.config.keys).dkv_contributor(work)
+        at = work.index, self.kv_head, which * BACKWARD_WARPS + ptx.warp()
+        total = Sum(ptx.address_of(arguments.dkv_accum, *at)).contribute(
+            own.get(),
+            contributor,
+            ptx.address_of(arguments.dkv_semaphores, *at),
+            arguments.deterministic != 0,
+        )
+        if contributor.is_last:
+            own.part.write(array, work.tile, self.kv_head, scale(total), work.tile.slot_rows)
+
+
+def _start_load(target: Tile, array: cute.Tensor, tile: Any, head: Value) -> None:
+    rows = tiles.consecutive_rows(array, tile.row, tile.rows, head)
+    target.start_load(rows, array.shape[2], THREADS)
+
+
+def _times(matrix: Matrix, by_row: Fragment | None) -> Matrix:
+    if by_row is None:
+        return matrix
+    return [wgmma.scale_rows(x, by_row[2 * m :]) for m, x in enumerate(matrix)]
+
+
+def _all_times(matrix: Matrix, factor: Value | None) -> Matrix:
+    return matrix if factor is None else [ScalarMath().multiply(x, factor) for x in matrix]

@@ -1,0 +1,104 @@
+"""Matrices in shared memory, and the `cp.async` copies that fill them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int64, Numeric
+
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm80.config import row_stride
+
+_CHUNK_BYTES = 16
+
+
+class Row(NamedTuple):
+    """A row in global memory. One that is not real is never read."""
+
+    address: Value
+    is_real: Value
+
+
+# Given a thread's first row of a tile and a constant distance from that, where that row is.
+RowFinder = Callable[[Value, int], Row]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A row-major matrix."""
+
+    address: Value
+    rows: int
+    columns: int
+    dtype: type[Numeric]
+    stride: int  # in bytes
+    transposed: bool = False  # only an MMA looks at this: `rows` and `columns` stay as stored
+
+    @classmethod
+    def allocate(cls, memory: SharedMemory, rows: int, columns: int, dtype: type[Numeric]) -> Tile:
+        stride = row_stride(columns, dtype.width // 8)
+        return cls(memory.reserve(rows * stride), rows, columns, dtype, stride)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.width // 8
+
+    @property
+    def T(self) -> Tile:
+        return replace(self, transposed=not self.transposed)
+
+    def at(self, row: Value, column: Value) -> Value:
+        return self.address + row * self.stride + column * self.itemsize
+
+    def row_slice(self, first: Value, rows: int) -> Tile:
+        return replace(self, address=self.at(first, 0), rows=rows)
+
+    def column_slice(self, first: Value, columns: int) -> Tile:
+        return replace(self, address=self.at(0, first), columns=columns)
+
+    def start_load(self, find: RowFinder, columns: Value, threads: int) -> None:
+        """The whole CTA calls this. Rows that are not real, and all past `columns`, become zeros."""
+        chunks = self.columns * self.itemsize // _CHUNK_BYTES
+        lanes = max(math.gcd(chunks, 8), threads // self.rows)  # side by side in a row
+        thread = cute.arch.thread_idx()[0]
+        row, byte = thread // lanes, thread % lanes * _CHUNK_BYTES
+        target, real_bytes = self.at(row, 0) + byte, columns * self.itemsize - byte
+        for distance in range(0, self.rows, threads // lanes):
+            source, is_real = find(row, distance)
+            source += Int64(byte)
+            for first in range(0, chunks, lanes):
+                offset = first * _CHUNK_BYTES
+                copy = (
+                    f"cp.async.cg.shared.global [$0+{distance * self.stride + offset}],"
+                    f" [$1+{offset}], {_CHUNK_BYTES}, $2;"
+                )
+                operands = [target, source, ~(is_real & (real_bytes > offset))]
+                if first + lanes > chunks:
+                    copy = f"@$3 {copy}"
+                    operands.append(byte < (chunks - first) * _CHUNK_BYTES)
+                ptx.asm(copy, *operands)
+
+
+def consecutive_rows(
+    array: cute.Tensor, first: Value, count: Value, head: Value, column: Value = 0
+) -> RowFinder:
+    """Of an array `[rows, heads, dim]`."""
+    stride = array.stride[0] * (array.element_type.width // 8)
+
+    def find(row: Value, distance: int) -> Row:
+        start = ptx.address_of(array, first + row, head, column)
+        return Row(start + distance * stride, count - row > distance)
+
+    return find
+
+
+def await_loads() -> None:
+    """Returns once all the CTA's threads are here, and all their copies have landed."""
+    ptx.asm("cp.async.wait_all;")
+    cute.arch.sync_threads()
