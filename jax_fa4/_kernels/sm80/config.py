@@ -12,6 +12,7 @@ _ROW_PADDING = 16  # bytes. Eight rows then start in different banks, with no sw
 _SYSTEM_BYTES = 1024  # of an SM's shared memory, for each CTA on it
 _ACCUMULATORS = 192  # of a thread's 255 registers
 _MOST_OUTPUT_COLUMNS = 256
+_BACKWARD_SHAPES = (128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
 
 
 class Device(NamedTuple):
@@ -134,8 +135,7 @@ class BackwardConfig:
             32 * BACKWARD_WARPS,
             sum(row_stride(x, operands.itemsize) for x in widths),
         )
-        shapes = (128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
-        for keys, queries in shapes:
+        for keys, queries in _BACKWARD_SHAPES:
             scores = keys * queries * (2 if _is_light(operands) else 4)
             floats = keys * sum(widths) + max(scores, queries * widths[0])
             size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, operands.itemsize)

@@ -107,7 +107,7 @@ class Part:
             is_wanted = row < tile.rows
             if end is not None:
                 values, is_wanted = [ptx.where(is_wanted, x, 0.0) for x in values], row < end
-            address = ptx.address_of(array, tile.row + row, head, self.column)
+            address = tiles.address_in(array, tile.row + row, head, self.column)
             mma.write_row(
                 address, array.element_type, values, array.shape[2] - self.column, is_wanted
             )

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import add, and_, or_
 from typing import Any, NamedTuple
@@ -158,10 +158,10 @@ class MainLoop:
     def load_q(self, target: Tile) -> None:
         q, tile, rows = self.inputs.q, self.blocks.queries, self.rows
 
-        def find(first: Value, distance: int) -> Row:
-            row = first + distance
-            address = ptx.address_of(q, tile.row + rows.query(row), rows.head(row))
-            return Row(address, rows.is_within(row, tile.rows))
+        def find(first: Value, byte: Value, distances: range) -> Iterator[Row]:
+            for row in (first + distance for distance in distances):
+                address = tiles.address_in(q, tile.row + rows.query(row), rows.head(row), 0, byte)
+                yield Row(address, rows.is_within(row, tile.rows))
 
         target.start_load(find, q.shape[2], self.threads)
 
@@ -185,13 +185,12 @@ class MainLoop:
         count = self.blocks.keys_to_load(block.first_key)
         count, head = count if is_wanted is True else ptx.where(is_wanted, count, 0), self.kv_head
 
-        def in_pages(first: Value, distance: int) -> Row:
-            key = first + distance
-            rows = [cute.arch.shuffle_sync(x, key & 31) for x in block.cache_rows[distance // 32 :]]
-            row = rows[0]
-            for later in range(1, min(len(rows), self.threads // 128)):
-                row = ptx.where(first >> 5 == later, rows[later], row)
-            return Row(ptx.address_of(array, row, head, column), key < count)
+        def in_pages(first: Value, byte: Value, distances: range) -> Iterator[Row]:
+            assert distances.step <= 32  # so all of a step's keys are in one of the `cache_rows`
+            for distance in distances:
+                key = first + distance
+                row = cute.arch.shuffle_sync(block.cache_rows[distance // 32], key & 31)
+                yield Row(tiles.address_in(array, row, head, column, byte), key < count)
 
         first_row = self.blocks.queries.key_row + block.first_key
         in_order = tiles.consecutive_rows(array, first_row, count, head, column)
@@ -293,12 +292,14 @@ class MainLoop:
     def within_intervals(self, block: Block) -> Fragment:
         """For each row, a bit for each of its entries."""
         intervals, words = self.inputs.intervals, []
+        zero = ptx.opaque_zero(block.first_key)  # or the addresses would stay in registers
         keys = indices(
             block.first_key + wgmma.first_column(), wgmma.column_offsets(self.config.keys)
         )
         for row in self.own_rows():
-            query = ptx.clamp(self.rows.query(row), 0, intervals.shape[1] - 1)
-            start, end = ptx.load("global", ptx.address_of(intervals, self.index, query), Int32, 2)
+            query = ptx.clamp(self.rows.query(row + zero), 0, intervals.shape[1] - 1)
+            address = ptx.address_of(intervals, self.index + zero, query)
+            start, end = ptx.load("global", address, Int32, 2)
             leaves = {KEY: keys, _START: [Term(start)], _END: [Term(end)]}
             bits = Bits(Emitter({}), leaves)
             words.append(bits.words(KEY < _END)[0] & ~bits.words(KEY < _START)[0])
@@ -313,7 +314,7 @@ class MainLoop:
     ) -> None:
         """One row of O, into this launch's slice of the columns of `array`."""
         column = self.inputs.first_column
-        address, columns = ptx.address_of(array, row, head, column), array.shape[2] - column
+        address, columns = tiles.address_in(array, row, head, column), array.shape[2] - column
         mma.write_row(address, array.element_type, out, columns, is_wanted, self.is_fp8)
 
 

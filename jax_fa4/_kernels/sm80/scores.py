@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
 from jax_fa4._core.expression import Expression
 from jax_fa4._core.tiles import Schedule, locate
+from jax_fa4._kernels.common.emitter import Emitter
 from jax_fa4._kernels.common.score_hook import Place, ScalarMath, ScoreHook
 from jax_fa4._kernels.common.softmax import LOG2_E
+from jax_fa4._kernels.common.terms import Term, Terms
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
@@ -27,8 +31,19 @@ def find_work(table: cute.Tensor, number: Value, heads: Value, descending: Const
     return index, head
 
 
+class _Float32Emitter(Emitter):
+    def _plain(self, x: Expression, row: Sequence[Term]) -> Term:
+        if x.op != "tanh":
+            return super()._plain(x, row)
+        return Term(self.registers.once(x, row, lambda: _tanh(self.registers.of(row[0], x.dtype))))
+
+
 class Float32Hook(ScoreHook):
-    """The hardware's tanh has 11 bits, which are too few for a softcap in float32."""
+    """The hardware's tanh has 11 bits, too few for a softcap or a score function in float32."""
+
+    def place(self, slot: Value, heads: Terms, positions: Terms, keys: Terms) -> Place:
+        emitter = _Float32Emitter(dict(zip(self.mods.arrays, self.arrays, strict=True)))
+        return Place(emitter, super().place(slot, heads, positions, keys).leaves)
 
     def _capped(self, math: ScalarMath, qk: Fragment) -> Fragment:
         return qk if self.inner is None else [_tanh(x) for x in math.multiply(qk, self.inner)]
@@ -54,7 +69,7 @@ def row_words(place: Place, flag: Expression, along: Expression) -> Fragment:
 
 
 def stay_in_branch(not_negative: Value) -> None:
-    """The assembler would turn a mask's branch into predicates, and every block would pay for it."""
+    """The assembler would turn a rare branch into predicates, and every block would pay for it."""
     ptx.complete(not_negative)
 
 

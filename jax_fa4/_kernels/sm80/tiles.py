@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,14 +19,14 @@ _CHUNK_BYTES = 16
 
 
 class Row(NamedTuple):
-    """A row in global memory. One that is not real is never read."""
+    """A place in a row in global memory. A row that is not real is never read."""
 
     address: Value
     is_real: Value
 
 
-# Given a thread's first row of a tile and a constant distance from that, where that row is.
-RowFinder = Callable[[Value, int], Row]
+# Given a thread's first row of a tile and its byte in that, its rows at those distances from there.
+RowFinder = Callable[[Value, Value, range], Iterator[Row]]
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,12 @@ class Tile:
     def start_load(self, find: RowFinder, columns: Value, threads: int) -> None:
         """The whole CTA calls this. Rows that are not real, and all past `columns`, become zeros."""
         chunks = self.columns * self.itemsize // _CHUNK_BYTES
-        lanes = max(math.gcd(chunks, 8), threads // self.rows)  # side by side in a row
+        lanes = max(math.gcd(chunks, 8), threads // min(self.rows, 32))  # side by side in a row
         thread = cute.arch.thread_idx()[0]
         row, byte = thread // lanes, thread % lanes * _CHUNK_BYTES
         target, real_bytes = self.at(row, 0) + byte, columns * self.itemsize - byte
-        for distance in range(0, self.rows, threads // lanes):
-            source, is_real = find(row, distance)
-            source += Int64(byte)
+        distances = range(0, self.rows, threads // lanes)
+        for distance, (source, is_real) in zip(distances, find(row, byte, distances), strict=True):
             for first in range(0, chunks, lanes):
                 offset = first * _CHUNK_BYTES
                 copy = (
@@ -89,13 +88,26 @@ def consecutive_rows(
     array: cute.Tensor, first: Value, count: Value, head: Value, column: Value = 0
 ) -> RowFinder:
     """Of an array `[rows, heads, dim]`."""
-    stride = array.stride[0] * (array.element_type.width // 8)
 
-    def find(row: Value, distance: int) -> Row:
-        start = ptx.address_of(array, first + row, head, column)
-        return Row(start + distance * stride, count - row > distance)
+    def find(row: Value, byte: Value, distances: range) -> Iterator[Row]:
+        address = address_in(array, first + row, head, column, byte)
+        for distance in distances:
+            yield Row(_rows_on(array, address, distance), count - row > distance)
 
     return find
+
+
+def address_in(
+    array: cute.Tensor, row: Value, head: Value, column: Value = 0, byte: Value = 0
+) -> Int64:
+    """As `ptx.address_of`, but within a row in 32 bits, which keeps fewer registers."""
+    within = (head * array.shape[2] + column) * (array.element_type.width // 8) + byte
+    return _rows_on(array, ptx.address_of(array) + Int64(within), row)
+
+
+def _rows_on(array: cute.Tensor, address: Value, rows: Value) -> Int64:
+    stride = array.shape[1] * array.shape[2] * (array.element_type.width // 8)
+    return ptx.asm("mad.wide.u32 $0, $1, $2, $3;", rows, stride, address, results=[Int64])[0]
 
 
 def await_loads() -> None:
