@@ -6,6 +6,8 @@ It adds to dQ atomically and waits for nobody, unless the call is deterministic.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr
@@ -42,26 +44,29 @@ def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given
 @cute.kernel
 def attention_backward(arguments: Arguments, config: Constexpr) -> None:
     storage = Storage.allocate(config, arguments.q.element_type)
-    number, table = cute.arch.block_idx()[0], arguments.key_table
-    # A work tile may wait only for those that have started, and CTAs can start in any order.
-    if (arguments.deterministic != 0) | (arguments.work_tiles_per_kv_head > 1):
-        if cute.arch.thread_idx()[0] == 0:
-            ptx.store("shared", storage.number, [ptx.take_next(ptx.address_of(arguments.counter))])
-        cute.arch.sync_threads()
-        number = ptx.load("shared", storage.number, Int32)[0]
-    index, head = find_work(table, number, arguments.work_tiles_per_key_tile, descending=False)
-    if index >= 0:
-        _work_on(arguments, config, storage, index, head)
+    if cute.arch.thread_idx()[0] == 0:
+        number, heads = cute.arch.block_idx()[0], arguments.work_tiles_per_key_tile
+        # A work tile may wait only for those that have started, and CTAs can start in any order.
+        if (arguments.deterministic != 0) | (arguments.work_tiles_per_kv_head > 1):
+            number = ptx.take_next(ptx.address_of(arguments.counter))
+        found = find_work(arguments.key_table, number, heads, descending=False)
+        ptx.store("shared", storage.work, list(found))
+    cute.arch.sync_threads()
+    if ptx.load("shared", storage.work, Int32)[0] >= 0:
+        _work_on(arguments, config, storage)
 
 
-def _work_on(
-    arguments: Arguments, config: BackwardConfig, storage: Storage, index: Value, head: Value
-) -> None:
+def _work_on(arguments: Arguments, config: BackwardConfig, storage: Storage) -> None:
+    gradients = Gradients.start(arguments, config, storage, _read_work(arguments, storage))
+    arguments.blocks(config.keys).walk(gradients.work, gradients, None)
+    # Read again, since the main loop has no registers to keep it in.
+    replace(gradients, work=_read_work(arguments, storage)).finish()
+
+
+def _read_work(arguments: Arguments, storage: Storage) -> WorkTile:
+    index, head = ptx.load("shared", storage.work, Int32, 2)
     record = ptx.address_of(arguments.key_table, *record_of(arguments.key_table, index, head))
-    work = WorkTile(index, head, read_tile("global.nc", record, KeyTile))
-    gradients = Gradients.start(arguments, config, storage, work)
-    arguments.blocks(config.keys).walk(work, gradients, None)
-    gradients.finish()
+    return WorkTile(index, head, read_tile("global.nc", record, KeyTile))
 
 
 @cute.kernel

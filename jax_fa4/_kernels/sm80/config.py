@@ -139,7 +139,7 @@ class BackwardConfig:
             scores = keys * queries * (2 if _is_light(operands) else 4)
             floats = keys * sum(widths) + max(scores, queries * widths[0])
             size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, operands.itemsize)
-            size += 8 * queries + 16  # lse and delta, and the work tile's number
+            size += 8 * queries + 16  # lse and delta, and the work tile
             if floats <= _ACCUMULATORS * threads and size <= device.shared_bytes:
                 return cls(*widths, keys, queries, operands.tf32_products, size)
         raise ValueError(f"no tile of the sm80 backward fits {device}, for {operands}")

@@ -48,7 +48,7 @@ class Storage:
     p: Tile  # it and dS have a row for each key
     ds: Tile
     statistics: Value  # lse in base 2, then delta
-    number: Value  # of the work tile
+    work: Value  # the work tile's row in its table, and its head
 
     @classmethod
     def allocate(cls, config: BackwardConfig, dtype: Any) -> Storage:
@@ -152,7 +152,6 @@ class Gradients:
     config: BackwardConfig
     storage: Storage
     work: WorkTile
-    kv_head: Value
     product: Mma
     scores: Part
     dq: Part
@@ -172,7 +171,6 @@ class Gradients:
             config,
             storage,
             work,
-            kv_head,
             Mma(storage.q.dtype, config.tf32_products),
             Part.of(config.keys, config.queries),
             Part.of(config.queries, config.key_width),
@@ -180,6 +178,10 @@ class Gradients:
             Accumulator.of(config.keys, config.value_width),
             Pending(*(Variable(Int32) for _ in Pending._fields)),
         )
+
+    @property
+    def kv_head(self) -> Value:
+        return self.arguments.blocks(self.config.keys).kv_head(self.work)
 
     def visit(self, block: QueryBlock) -> None:
         storage = self.storage
