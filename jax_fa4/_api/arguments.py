@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fa4._api import pools
+from jax_fa4._core import kv_layout
 from jax_fa4._core.mods import BATCH, LOWEST_SCORE
-from jax_fa4._core.operands import FP8_DTYPES, OVER_SCORES, TABLE, Operands
+from jax_fa4._core.operands import FP8_DTYPES, OVER_SCORES, TABLE, Operands, key_shape
 from jax_fa4._core.problem import Problem, is_symbolic
 from jax_fa4._mods import dropout
 from jax_fa4._mods.arrays import as_bits, as_loadable
@@ -24,7 +26,6 @@ _PAIRS = {
     "positions": ("q_positions", "k_positions", "of shapes q.shape[:-2] and k.shape[:-2]"),
     "segment_ids": ("q_ids", "k_ids", "of shapes q.shape[:-2] and k.shape[:-2]"),
 }
-_PAGE_MULTIPLE = 16
 _INT32 = np.iinfo(np.int32)
 _HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 
@@ -34,16 +35,27 @@ def is_array_keyword(name: str) -> bool:
     return name in _PAIRS or (name in TABLE and TABLE[name].is_argument)
 
 
-def check_arrays(q: Any, k: Any, v: Any, shards: int = 1, **optional: Any) -> Arrays:
+def check_arrays(
+    q: Any,
+    k: Any,
+    v: Any,
+    shards: int = 1,
+    layout: str = kv_layout.DEFAULT,
+    value_dim: int | None = None,
+    **optional: Any,
+) -> Arrays:
     """The arrays that were given, by operand name, once their shapes and dtypes fit together.
 
     `shards` counts the devices among which the caller's `shard_map` has split the tokens.
     """
+    if layout != kv_layout.DEFAULT or value_dim is not None:
+        k, v = pools.tensors(_unwrap(k), _unwrap(v), layout, value_dim)
     arrays = {"q": _tensor("q", q), "k": _tensor("k", k), "v": _tensor("v", v)}
     readers = {"float32": _floats, "narrow": _floats, "bool": _bools}
     for name, value in _with_pairs_split(optional, arrays["q"].ndim - 2).items():
         if value is not None:
             arrays[name] = readers.get(TABLE[name].dtype, _integers)(name, value)
+    arrays |= {x: pools.scale(x, arrays[x], k, layout) for x in pools.SCALES if x in arrays}
     _check_dtypes(arrays)
     _check_heads(arrays)
     _check_layout(arrays)
@@ -67,6 +79,7 @@ def score_shape(arrays: Arrays, shards: int) -> tuple[int, ...]:
 
 def to_jax(arrays: Arrays) -> Arrays:
     """Narrows the integers that came from the host, which JAX would let wrap around."""
+    arrays = {name: pools.as_stored(array) for name, array in arrays.items()}
     if "q_ids" in arrays:
         arrays = arrays | _renumber_pair(arrays["q_ids"], arrays["k_ids"])
     narrow = {"ids": _renumber, "int32": saturate_to_int32}
@@ -80,14 +93,15 @@ def to_jax(arrays: Arrays) -> Arrays:
 
 def to_operands(problem: Problem, arrays: Arrays) -> Operands:
     """Gives every array the dtype and the axes of its row of the operand table."""
-    arrays = to_jax(arrays)
+    arrays = pools.to_operands(problem, to_jax(arrays))
+    k = pools.Stored(arrays["k"], key_shape(problem, arrays))
     if "dropout_key" in arrays:
-        *shape, keys = score_shape(arrays, problem.context_shards)
+        *shape, keys = score_shape(arrays | {"k": k}, problem.context_shards)
         if problem.queries_are_last:
             shape[2] = keys
         arrays |= dropout.tables(arrays.pop("dropout_key"), (*shape, keys))
     operands = {name: to_operand(name, array) for name, array in arrays.items()}
-    q, k = operands["q"], operands["k"]
+    q = operands["q"]
     for name, array in operands.items():
         row = TABLE[name]
         if "kv_head" in row.logical_axes and array.ndim < k.ndim - 1:  # a scale for all tokens
@@ -143,7 +157,7 @@ def _unwrap(value: Any) -> Any:
 
 def _tensor(name: str, value: Any) -> Any:
     value = _unwrap(value)
-    if not isinstance(value, jax.Array | np.ndarray):
+    if not isinstance(value, jax.Array | np.ndarray | pools.Stored):
         raise TypeError(f"{name} is {_summary(value)}; it must be a JAX or NumPy array")
     if value.ndim not in (3, 4):
         raise ValueError(
@@ -278,10 +292,10 @@ def _check_paged_keys(arrays: Arrays, sequences: int | None) -> None:
         raise ValueError("cu_seqlens_k cannot go with page_table: give the lengths as seqused_k")
     if "seqused_k" not in arrays:
         raise ValueError("page_table needs seqused_k, the number of keys in each sequence")
-    if k.ndim != 4 or k.shape[1] == 0 or k.shape[1] % _PAGE_MULTIPLE:
+    if k.ndim != 4 or k.shape[1] == 0:
         raise ValueError(
             f"k has shape {k.shape}; with page_table it must be [pages, page_size, kv_heads, "
-            f"head_dim], and page_size a multiple of {_PAGE_MULTIPLE}"
+            "head_dim], or as kv_layout says, and page_size at least 1"
         )
     if table.ndim != 2 or table.shape[0] != sequences:
         raise ValueError(f"page_table has shape {table.shape}; it must be [{sequences}, max_pages]")

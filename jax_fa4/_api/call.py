@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_fa4._api import context_parallel as context
-from jax_fa4._api import metadata, mods, options
+from jax_fa4._api import metadata, mods, options, pools
 from jax_fa4._api.arguments import Arrays, check_arrays, is_array_keyword, to_jax, to_operands
 from jax_fa4._api.block_mask import BlockMask
 from jax_fa4._backends import choice
@@ -54,6 +54,9 @@ class _Keywords(TypedDict, total=False):
     balance_shards: bool
     context_parallel: str
     context_axis: str | tuple[str, ...] | None
+    kv_layout: str
+    value_dim: int | None
+    batch_invariant: bool
 
 
 _Tensor = jax.Array | np.ndarray
@@ -61,21 +64,26 @@ _Tensor = jax.Array | np.ndarray
 
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[False] = ..., **_: Unpack[_Keywords]
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor | None,
+    *,
+    return_lse: Literal[False] = ...,
+    **_: Unpack[_Keywords],
 ) -> jax.Array: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[True], **_: Unpack[_Keywords]
+    q: _Tensor, k: _Tensor, v: _Tensor | None, *, return_lse: Literal[True], **_: Unpack[_Keywords]
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: bool, **_: Unpack[_Keywords]
+    q: _Tensor, k: _Tensor, v: _Tensor | None, *, return_lse: bool, **_: Unpack[_Keywords]
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 @entry_point
 def attention(
     q: _Tensor,
     k: _Tensor,
-    v: _Tensor,
+    v: _Tensor | None = None,
     *,
     scale: float | None = None,
     causal: bool = False,
@@ -105,6 +113,9 @@ def attention(
     positions: tuple[Indices, Indices] | None = None,
     context_parallel: str = "auto",
     context_axis: str | tuple[str, ...] | None = None,
+    kv_layout: str = "pthd",
+    value_dim: int | None = None,
+    batch_invariant: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Computes `softmax(scale * q @ k.T) @ v` for each head, in memory linear in tokens.
 
@@ -118,7 +129,7 @@ def attention(
         float32 (`xla` backend only).
       k: `[B, Sk, Hk, D]`, `[Tk, Hk, D]` or, with `page_table`, `[pages, page_size, Hk, D]`.
         `H` is a multiple of `Hk`. It has q's dtype, or float8_e4m3fn or float8_e5m2.
-      v: like `k`, with a head dim `Dv` of its own.
+      v: like `k`, with a head dim `Dv` of its own. None where `k` holds the values too.
       scale: multiplies the scores; `D ** -0.5` by default.
       causal: hides the keys after the diagonal.
       window_size: `(left, right)` keys seen around the diagonal, inclusive. None or -1 is open.
@@ -131,6 +142,7 @@ def attention(
       seqused_q: `[B]`, the real queries at the start of each slot or batch row.
       seqused_k: the same for keys.
       page_table: `[B, max_pages]`, each sequence's pages in order. Needs `seqused_k`. Forward only.
+        An entry that no query of the call can see may be -1.
       k_scale: for fp8, real value = stored value * scale. A scalar, `[Hk]`, or an array of the
         rank of `k.shape[:-1]` that broadcasts to it.
       v_scale: the same for `v`.
@@ -159,6 +171,13 @@ def attention(
         the least, mixing these. Results are the same, and in the caller's order.
       context_axis: inside `jax.shard_map`, the mesh axis or axes along which it has split the
         tokens of q, k and v. Offsets, lengths and indices then describe the whole sequences.
+      kv_layout: the axes of a paged pool: page, token, head, dim, and 2 for K and V in one array,
+        with `v=None`. "pthd", "hptd", "phtd", "p2thd", "2pthd" or "pth2d". The pool is read where
+        it lies. Scales with three axes have these, without d and 2.
+      value_dim: with `v=None`, V is so many of the first columns of K, as in MLA. `v_scale` then
+        defaults to `k_scale`.
+      batch_invariant: gives a query's `out` and `lse` the same bits whatever else is in the batch,
+        however the cache is sized and paged, and however its sequence is divided among calls.
 
     Returns:
       `out`, of shape `q.shape[:-1] + (Dv,)` and q's dtype; with `return_lse`, also `lse`, float32
@@ -200,6 +219,9 @@ def attention(
         positions=positions,
         context_parallel=context_parallel,
         context_axis=context_axis,
+        kv_layout=kv_layout,
+        value_dim=value_dim,
+        batch_invariant=batch_invariant,
     )
     return_lse = options.static_flag("return_lse", return_lse)
     out, lse = _attend(problem, to_jax(arrays))
@@ -207,7 +229,7 @@ def attention(
 
 
 @entry_point
-def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None:
+def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor | None = None, **arguments: Any) -> None:
     """Checks the values of the index arrays of `attention(q, k, v, **arguments)`.
 
     `attention` clamps traced offsets, lengths and page ids, which keeps bad ones harmless but
@@ -218,7 +240,7 @@ def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor, **arguments: Any) -> None
     """
     options.static_flag("return_lse", arguments.pop("return_lse", False))
     problem, arrays = describe_call(q, k, v, **arguments)
-    metadata.check_all_values(arrays, problem.context_shards)
+    metadata.check_all_values(problem, arrays)
 
 
 def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
@@ -241,13 +263,15 @@ def describe_call(
     optional = {name: keywords.pop(name) for name in list(keywords) if is_array_keyword(name)}
     for_mods = {name: keywords.pop(name) for name in mods.KEYWORDS if name in keywords}
     sharding = context.describe(**{x: keywords.pop(x) for x in context.KEYWORDS if x in keywords})
-    arrays = check_arrays(q, k, v, sharding["context_shards"], **optional)
+    for_pool = {name: keywords.pop(name) for name in pools.KEYWORDS if name in keywords}
+    storage = pools.describe(v, optional.get("page_table") is not None, **for_pool)
+    arrays = check_arrays(q, k, v, sharding["context_shards"], *storage.values(), **optional)
     problem = options.describe_problem(arrays["q"].shape[-1], **keywords)
-    problem = dataclasses.replace(problem, backend_keyword=backend_keyword, **sharding)
+    problem = dataclasses.replace(problem, backend_keyword=backend_keyword, **sharding, **storage)
     problem = context.with_layout(problem, arrays, optional)
     problem, arrays = mods.with_mods(problem, arrays, **for_mods)
-    choice.require_support(Pass.FORWARD, problem, arrays)
-    metadata.check_concrete_values(arrays, problem.context_shards)
+    choice.require_support(Pass.FORWARD, problem, arrays | {"k": pools.as_stored(arrays["k"])})
+    metadata.check_concrete_values(problem, arrays)
     return problem, arrays
 
 

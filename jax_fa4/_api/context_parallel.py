@@ -51,6 +51,13 @@ def with_layout(problem: Problem, arrays: Arrays, given: Mapping[str, Any]) -> P
             f'context_parallel="{problem.context_parallel}" needs keys in the order of their '
             'sequences, which a paged cache does not have: use "auto"'
         )
+    if problem.batch_invariant and problem.context_parallel == "ring":
+        raise ValueError(
+            'batch_invariant=True cannot go with context_parallel="ring", whose sums depend on the '
+            'shards: use "auto", "gather" or "all_to_all"'
+        )
+    if problem.batch_invariant and problem.context_parallel == "auto":
+        problem = dataclasses.replace(problem, context_parallel="gather")  # which merges nothing
     if None in problem.window or "page_table" in arrays or _is_on_one_device(arrays["q"]):
         return problem  # which then stays the same for new offsets, and is not compiled again
     is_aligned = arrays["q"].shape[:-2] == arrays["k"].shape[:-2] and all(

@@ -17,7 +17,7 @@ from jax.experimental import checkify
 
 from jax_fa4._api.arguments import Arrays, saturate_to_int32
 from jax_fa4._core.operands import TABLE
-from jax_fa4._core.problem import MAX_ROWS, is_symbolic
+from jax_fa4._core.problem import MAX_ROWS, Problem, is_symbolic
 from jax_fa4._sharding.mesh_types import replicated
 
 # The arrays that describe the layout.
@@ -31,17 +31,18 @@ class _Rule(NamedTuple):
     limit: Any = 0  # broadcasts to `broken`
 
 
-def check_concrete_values(arrays: Arrays, shards: int) -> None:
+def check_concrete_values(problem: Problem, arrays: Arrays) -> None:
     """Raises a `ValueError` for the first rule that the concrete arrays break."""
     known = {name: np.asarray(arrays[name]) for name in _INDEX_NAMES if _concrete(arrays.get(name))}
     values = {name: saturate_to_int32(array) for name, array in known.items()}
-    for rule in _layout_rules(np, arrays, values, shards):
+    for rule in _layout_rules(np, problem, arrays, values):
         _raise_if_broken(rule, known[rule.name])
 
 
-def check_all_values(arrays: Arrays, shards: int) -> None:
+def check_all_values(problem: Problem, arrays: Arrays) -> None:
     """Checks segment ids too, and traced arrays through `checkify`."""
-    check_concrete_values(arrays, shards)
+    check_concrete_values(problem, arrays)
+    shards = problem.context_shards
     values = {name: saturate_to_int32(arrays[name]) for name in _INDEX_NAMES if name in arrays}
     if "segment_ids" in arrays and shards == 1:  # a shard's rows do not line up with the offsets
         values["segment_ids"] = arrays["segment_ids"]
@@ -51,7 +52,7 @@ def check_all_values(arrays: Arrays, shards: int) -> None:
     values = {
         n: np.asarray(x) if on_host else replicated(jnp.asarray(x)) for n, x in values.items()
     }
-    for rule in (*_layout_rules(xp, arrays, values, shards), *_segment_rules(xp, values)):
+    for rule in (*_layout_rules(xp, problem, arrays, values), *_segment_rules(xp, values)):
         (_raise_if_broken if on_host else _checkify)(rule, values[rule.name])
 
 
@@ -80,20 +81,44 @@ def _message(rule: _Rule) -> str:
     return f"{rule.name}[{index}] is {{value}}; it must {rule.demand}"
 
 
-def _layout_rules(xp: ModuleType, arrays: Arrays, values: Arrays, shards: int) -> Iterator[_Rule]:
-    """The rules that `values` suffice to decide; `arrays` gives the shapes, of one of `shards`."""
+def _layout_rules(
+    xp: ModuleType, problem: Problem, arrays: Arrays, values: Arrays
+) -> Iterator[_Rule]:
+    """The rules that `values` suffice to decide; `arrays` gives the shapes, of one shard."""
     for side in "qk":
-        yield from _slot_rules(xp, arrays, values, side, shards)
+        yield from _slot_rules(xp, arrays, values, side, problem.context_shards)
     if "page_table" in values and "seqused_k" in values:
         table, page_size = values["page_table"], arrays["k"].shape[1]
         pages = _limit(xp, arrays["k"].shape[0])
-        in_use = xp.arange(table.shape[1]) * page_size < values["seqused_k"][:, None]
-        outside = in_use & ((table < 0) | (table >= pages))
-        yield _Rule("page_table", outside, "name one of k's {limit} pages, as it holds keys", pages)
+        starts = xp.arange(table.shape[1]) * page_size
+        in_use = starts < values["seqused_k"][:, None]
+        is_freed = (table == -1) & (starts + page_size <= _first_seen(xp, problem, arrays, values))
+        outside = in_use & ((table < 0) | (table >= pages)) & ~is_freed
+        yield _Rule(
+            "page_table",
+            outside,
+            "name one of k's {limit} pages, as it holds keys that a query can see",
+            pages,
+        )
     if "segment_ids" in arrays and values.keys() >= {"cu_seqlens_q", "cu_seqlens_k"}:
         wanted = values["cu_seqlens_q"]
         demand = "equal cu_seqlens_q's {limit}, as segment_ids needs self-attention"
         yield _Rule("cu_seqlens_k", values["cu_seqlens_k"] != wanted, demand, wanted)
+
+
+def _first_seen(xp: ModuleType, problem: Problem, arrays: Arrays, values: Arrays) -> Any:
+    """`[B, 1]`: a bound on the first key that a query sees. Only a window gives a tight one."""
+    has_function = problem.mods is not None and (problem.mods.visible or problem.mods.score)
+    lengths = arrays.keys() & {"seqused_q", "cu_seqlens_q"}
+    if has_function or arrays.keys() & {"key_start", "key_end"}:
+        return 2 * MAX_ROWS - 1
+    if not lengths <= values.keys() or is_symbolic(arrays["q"].shape[-3]):
+        return 2 * MAX_ROWS - 1
+    keys, left = values["seqused_k"], problem.window[0]
+    queries = xp.diff(values["cu_seqlens_q"]) if "cu_seqlens_q" in values else arrays["q"].shape[1]
+    queries = values.get("seqused_q", queries)
+    first = 0 * keys if left is None else keys - queries - left
+    return xp.where(queries == 0, 2 * MAX_ROWS - 1, first)[:, None]
 
 
 def _slot_rules(

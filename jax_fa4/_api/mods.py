@@ -64,7 +64,8 @@ def with_mods(
         masks.append(array_mods.same_ids())
     if "q_positions" in arrays and problem.window != (None, None):
         masks.append(array_mods.within_window(*problem.window))
-        problem = dataclasses.replace(problem, window=(None, None))
+        unseen = -(2**31) if problem.window[1] is None else 2**31 - 1
+        problem = dataclasses.replace(problem, window=(None, None), unseen_position=unseen)
     if masks:
         mods = dataclasses.replace(mods, visible=functools.reduce(operator.and_, masks))
 

@@ -30,6 +30,7 @@ def describe_problem(
     backend: Any = "auto",
     interpret: Any = False,
     queries_are_last: bool = False,
+    batch_invariant: Any = False,
 ) -> Problem:
     left, right = _window(window_size)
     interpret = static_flag("interpret", interpret)
@@ -42,17 +43,18 @@ def describe_problem(
         backend=choice.requested_backend(backend, interpret),
         interpret=interpret,
         queries_are_last=queries_are_last,
+        batch_invariant=static_flag("batch_invariant", batch_invariant),
     )
 
 
 def static_flag(name: str, value: Any) -> bool:
-    value = _static(name, value)
+    value = static(name, value)
     if not isinstance(value, numbers.Integral) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
 
 
-def _static(name: str, value: Any) -> Any:
+def static(name: str, value: Any) -> Any:
     """`value`, with a NumPy or JAX scalar turned into a Python one."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
@@ -65,7 +67,7 @@ def _static(name: str, value: Any) -> Any:
 
 
 def static_float(name: str, value: Any) -> float:
-    value = _static(name, value)
+    value = static(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a float or None")
     if math.isnan(value) or abs(float(value)) > _LARGEST_FLOAT32:
@@ -92,7 +94,7 @@ def _window(window_size: Any) -> tuple[int | None, int | None]:
 
 def _window_side(index: int, side: Any) -> int | None:
     name = f"window_size[{index}]"
-    side = _static(name, side)
+    side = static(name, side)
     if side is None:
         return None
     if isinstance(side, bool) or not isinstance(side, int):

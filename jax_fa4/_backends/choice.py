@@ -132,7 +132,7 @@ def local_architecture() -> str | None:
 def _obstacle(backend: Backend, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
     if backend.name in KERNEL_NAMES and problem.mods is not None and problem.mods.obstacle:
         return f"{problem.mods.obstacle}, which the kernels cannot compile"
-    return backend.obstacle(direction, operands)
+    return backend.obstacle_to(direction, problem, operands)
 
 
 def _named_target(problem: Problem, platform: str) -> Target:

@@ -23,6 +23,8 @@ def run_pass(direction: Pass, problem: Problem, operands: Operands, target: Targ
         return _without_scores(direction, problem, operands)
     if direction is Pass.FORWARD and problem.mods is not None:
         problem = dataclasses.replace(problem, mods=problem.mods.forward())
+    if direction is Pass.BACKWARD:  # these shape only the forward pass
+        problem = dataclasses.replace(problem, value_dim=None, batch_invariant=False)
     backend, batch = backend_for(target.arch), flatten(problem, operands)
     with jax.enable_x64(False):  # backends count on 32-bit indices
         flat = (backend.forward if direction is Pass.FORWARD else backend.backward)(batch, target)

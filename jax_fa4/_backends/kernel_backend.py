@@ -6,10 +6,13 @@ import abc
 import functools
 from typing import ClassVar
 
+import jax
+
 from jax_fa4._backends.backend import Backend
-from jax_fa4._backends.launch import backward, decode, forward, head_padding, mixed
+from jax_fa4._backends.launch import backward, decode, forward, head_padding, mixed, pool
+from jax_fa4._backends.serving import Feature
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
-from jax_fa4._core.problem import Pass
+from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.documents import split_at_documents
@@ -56,6 +59,16 @@ class KernelBackend(Backend):
                 )
         return None
 
+    def obstacle_to(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
+        """The decode kernel takes wider heads than the others, if V is part of K."""
+        dims, widest = (operands[x].shape[-1] for x in "qv"), decode.WIDEST_SHARED
+        fits = all(dim <= most for dim, most in zip(dims, widest, strict=True))
+        if direction is Pass.FORWARD and problem.value_dim is not None and fits:
+            narrow = {x: (*operands[x].shape[:-1], 1) for x in "qv"}
+            cut = {x: jax.ShapeDtypeStruct(shape, operands[x].dtype) for x, shape in narrow.items()}
+            operands = {**operands, **cut}
+        return super().obstacle_to(direction, problem, operands)
+
     def forward(self, batch: Batch, target: Target) -> Operands:
         if decode.applies(batch, self.decode_limits) or mixed.applies(batch):
             head_padding.warn_if_cache_is_copied(batch)
@@ -65,8 +78,12 @@ class KernelBackend(Backend):
         return head_padding.run(functools.partial(self._backward, target), batch)
 
     def _forward(self, target: Target, batch: Batch) -> Operands:
+        if Feature.POOL_LAYOUTS in self.serves:
+            batch = pool.addressed(batch)
         decoding = functools.partial(decode.run, f"{self.name}.decode", self.decode_limits, target)
         if decode.applies(batch, self.decode_limits):
+            return decoding(batch)
+        if batch.is_invariant or batch.k.shape[2] > self.widest_forward:
             return decoding(batch)
         config = self.forward_config(batch, target)
         general = functools.partial(

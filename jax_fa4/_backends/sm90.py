@@ -6,6 +6,7 @@ import dataclasses
 
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
+from jax_fa4._backends.serving import Feature
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._core.variant import Target
@@ -21,6 +22,7 @@ _CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
 class Sm90(KernelBackend):
     name = "sm90"
     runs_on = "Hopper"
+    serves = frozenset(Feature)
     architectures = ("sm_90a",)
     widest_forward = widest_backward = 512
     tuning = Tuning(  # measured on an H200

@@ -24,7 +24,10 @@ from jax_fa4._conformance.case import (
     differentiable_names,
 )
 from jax_fa4._conformance.judge import Verdict, judge
-from jax_fa4._core.problem import Pass
+from jax_fa4._conformance.stored import as_stored
+from jax_fa4._core.problem import Pass, Problem
+
+_SERVING_OPTIONS = ("kv_layout", "value_dim", "batch_invariant")
 
 
 def program(call: Call, backend: str, interpret: bool = False) -> Any:
@@ -45,7 +48,7 @@ def as_keywords(arrays: Named, options: Mapping[str, Any]) -> Named:
             keywords[name] = functools.partial(function.body, jnp, captured)
             if function.block_mask_axes is not None:
                 keywords[name] = _block_mask(keywords[name], function.block_mask_axes, arrays)
-    return keywords
+    return as_stored(keywords)
 
 
 def _block_mask(mask_mod: Callable[..., Any], axes: str, arrays: Named) -> Any:
@@ -58,8 +61,12 @@ def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
     """The case's calls, less the passes that `backend` lacks, and why it lacks them."""
 
     def obstacle(direction: Pass, call: Call) -> str | None:
-        tensors = {name: call.arrays[name] for name in "qkv"}
-        return BACKENDS[backend].obstacle(direction, tensors) if backend in BACKENDS else None
+        if backend not in BACKENDS:
+            return None
+        fields = {x: call.options[x] for x in _SERVING_OPTIONS if x in call.options}
+        tensors = {x: call.arrays[x] for x in ("q", "k", "v", "page_table") if x in call.arrays}
+        tensors["k"] = as_stored(tensors | fields)["k"]
+        return BACKENDS[backend].obstacle_to(direction, Problem(1.0, **fields), tensors)
 
     calls, skipped = [], None
     for call in case.calls():

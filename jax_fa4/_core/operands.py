@@ -18,6 +18,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._core import kv_layout
 from jax_fa4._core.problem import Pass, Problem, is_symbolic
 
 FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
@@ -30,6 +31,7 @@ Operands = dict[str, jax.Array]
 Shapes = Mapping[str, Any]
 # What an axis runs along. A mapped axis has its number, and one that is never divided has None.
 LogicalAxis = int | Literal["row", "key", "page", "head", "kv_head"] | None
+_POOL_AXES: dict[str, LogicalAxis] = {"p": "page", "h": "kv_head"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +143,14 @@ def pool_shape(operands: Shapes) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:count] for x in pool))
 
 
+def key_shape(problem: Problem, operands: Shapes) -> tuple[int, ...]:
+    """That of "k", which ends in keys (of a page), KV heads and the head dim in every layout."""
+    shape = operands["k"].shape
+    if problem.kv_layout == kv_layout.DEFAULT:
+        return shape
+    return kv_layout.in_default_order(shape, problem.kv_layout)
+
+
 def result_types(
     direction: Pass, problem: Problem, operands: Shapes
 ) -> dict[str, jax.ShapeDtypeStruct]:
@@ -160,12 +170,13 @@ def result_types(
     } | {f"d{x}": jax.ShapeDtypeStruct(operands[x].shape, jnp.float32) for x in problem.learned}
 
 
-def logical_axes_of(name: str, shapes: Shapes) -> tuple[LogicalAxis, ...]:
+def logical_axes_of(name: str, problem: Problem, shapes: Shapes) -> tuple[LogicalAxis, ...]:
     """What each axis of `shapes[name]` runs along. That is an operand or a result."""
     logical_axes = row_of(name).logical_axes
     if "key" in logical_axes:
         if "page_table" in shapes:  # a page's rows are no stretch of any sequence's keys
-            logical_axes = ("page", None, *logical_axes[1:])
+            letters = kv_layout.letters_of(name, problem.kv_layout)
+            logical_axes = tuple(_POOL_AXES.get(letter) for letter in letters)
         else:  # after a cache's sequences
             logical_axes = (None,) * (shapes["k"].ndim - shapes["q"].ndim) + logical_axes
     logical_axes = (*range(shapes["q"].ndim - 3), *logical_axes)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jax_fa4._core.kv_layout import DEFAULT
 from jax_fa4._core.mods import Mods
 
 # Rows and window sides stay below this, so that a position plus a window side fits an int32.
@@ -39,6 +40,10 @@ class Problem:
     unsharded_keys: int | None = None  # likewise from "first_key" on; of a pool, the pages
     shard_stride: int = 1  # from one token of such a shard to its next
     overlaps_transfers: bool = False  # whether a collective runs beside the kernels
+    kv_layout: str = DEFAULT  # of a pool. If that holds both K and V, it is both operands
+    value_dim: int | None = None  # if set, the operand "v" is so many of the first columns of "k"
+    batch_invariant: bool = False
+    unseen_position: int = 0  # with `positions`, one for the keys of a freed page
 
     @property
     def learned(self) -> tuple[str, ...]:

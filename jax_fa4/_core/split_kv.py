@@ -10,6 +10,10 @@ merges the partials of a tile.
 
 Cost is counted in blocks. A position in this picture is the cost of everything to its left.
 
+For equal bits in any batch, a sequence's keys are also cut into segments of one length, counted
+from its first key. Splits then end where segments do, and each segment of a tile that an earlier
+split has begun is a partial of its own.
+
 Nothing here imports the DSL: the same functions run on registers, JAX arrays and Python integers.
 """
 
@@ -27,6 +31,9 @@ TILE_OVERHEAD = 2
 # unless one split alone needs more.
 MAX_CTAS = 480
 
+# Part of the results' bits. Shorter ones cost more partials, and longer ones make splits uneven.
+SEGMENT_KEYS = 1024
+
 
 @dataclass(frozen=True)
 class DecodeConfig:
@@ -39,6 +46,12 @@ class DecodeConfig:
     box_rows: int  # of k or v in one copy
     ctas_per_sm: int  # at most: they hide each other's waits
     token_scales: bool  # whether an fp8 cache's scales vary along the keys
+    shares_value: bool = False  # whether a block of V is the first columns of K's
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a warp copies the rows one by one. TMA is slow with such small boxes."""
+        return self.box_rows == 1
 
 
 def ceil_div(dividend: Int, divisor: Int) -> Int:
@@ -64,10 +77,16 @@ def splits_of_tile(cost_end: Int, blocks: Int, split_cost: Int) -> tuple[Int, In
     return (cost_end - blocks) // split_cost, (cost_end - 1) // split_cost
 
 
+def segment_start(key: Int) -> Int:
+    """That of the first segment that starts at `key` or later."""
+    return ceil_div(key, SEGMENT_KEYS) * SEGMENT_KEYS
+
+
 def spare_row(query_rows: Int, split: Int, tile_queries: Int) -> Int:
     """The first row, in the arrays of partials, for a tile that an earlier split has begun.
 
     A tile's first partial takes the rows that its queries have in q. Any later one is the first
     partial of its split, so one set of rows for each split, after those of q, holds them all.
+    With segments, `split` numbers the sets as `SplitPlan.segment_set` does.
     """
     return query_rows + split * tile_queries

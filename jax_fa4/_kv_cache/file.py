@@ -3,6 +3,9 @@
 It is a NumPy `.npz` archive, whose members have checksums. That format has no bfloat16 or fp8, so
 the pages are stored as unsigned integers beside the name of their dtype. A change to what is
 written needs a new version, and `read` must go on opening every earlier one.
+
+Version 2 added caches whose V is part of K, other page sizes and freed pages. It reads version 1's
+arrays as they are. A cache that needs none of those is written as version 1, for earlier releases.
 """
 
 from __future__ import annotations
@@ -19,7 +22,8 @@ from typing import Any, BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
-_VERSION = 1
+_VERSION = 2
+_FIRST_PAGE_MULTIPLE = 16  # in version 1
 _VERSION_KEY = "jax_fa4_kv_cache_version"
 _PAGES = ("k_pages", "v_pages")
 
@@ -28,9 +32,17 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     arrays: dict[str, Any] = {name: np.asarray(field) for name, field in fields.items()}
     dtype = arrays["k_pages"].dtype
     arrays.update({name: arrays[name].view(_bits_of(dtype)) for name in _PAGES})
-    arrays.update({_VERSION_KEY: np.int32(_VERSION), "dtype": dtype.name})
+    arrays.update({_VERSION_KEY: np.int32(_least_version(arrays)), "dtype": dtype.name})
     with _replacing(Path(os.path.realpath(path))) as file:
         np.savez(file, **arrays)
+
+
+def _least_version(arrays: dict[str, np.ndarray]) -> int:
+    table, page_size = arrays["page_table"], arrays["k_pages"].shape[1]
+    holds_tokens = np.arange(table.shape[1]) * page_size < arrays["lengths"][:, None]
+    has_freed_pages = (holds_tokens & (table < 0)).any()
+    is_new = arrays["v_pages"].ndim == 1 or page_size % _FIRST_PAGE_MULTIPLE or has_freed_pages
+    return 2 if is_new else 1
 
 
 @contextlib.contextmanager

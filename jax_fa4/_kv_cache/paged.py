@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fa4._api.arguments import saturate_to_int32
 from jax_fa4._api.call import attention_with_lse
 from jax_fa4._api.options import static_flag
 from jax_fa4._core.jax_flags import default_promotion, entry_point
+from jax_fa4._core.kv_layout import DEFAULT as DEFAULT_LAYOUT
 from jax_fa4._core.operands import FP8_DTYPES
 from jax_fa4._core.problem import is_symbolic
 from jax_fa4._kv_cache import file
@@ -36,12 +38,14 @@ class PagedKVCache(NamedTuple):
 
     Attributes:
         k_pages: `[pages, page_size, Hk, D]`.
-        v_pages: `[pages, page_size, Hk, Dv]`.
-        page_table: int32 `[B, max_pages]`. A sequence has room up to its first -1.
+        v_pages: `[pages, page_size, Hk, Dv]`. Where V is the first columns of K, it is `[Dv]`, and
+            only its length matters.
+        page_table: int32 `[B, max_pages]`. A sequence has room up to the first -1 after its tokens.
+            An earlier -1 is a freed page, which no query may see.
         lengths: int32 `[B]`, the tokens that each sequence holds.
         overflowed: bool `[B]`, set where an append did not fit.
         k_scale: For fp8 pages, float32 `[pages, page_size, Hk]` (per token) or `[Hk]` (fixed).
-        v_scale: Likewise.
+        v_scale: Likewise, unless V is part of K.
     """
 
     k_pages: jax.Array
@@ -66,6 +70,7 @@ class PagedKVCache(NamedTuple):
         num_pages: int | None = None,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
+        shared_value: bool = False,
     ) -> PagedKVCache:
         """An empty cache.
 
@@ -77,12 +82,14 @@ class PagedKVCache(NamedTuple):
             head_dim: D.
             value_dim: Dv, if it is not D.
             dtype: What the pages hold: bfloat16, float16, float32 or an fp8 dtype.
-            page_size: A multiple of 16.
+            page_size: The tokens in a page. Multiples of 16 are the fastest.
             num_pages: For callers who allocate pages themselves: the pool has this size, and the
                 table starts as all -1.
             k_scale: For fp8, a fixed scale (a scalar or `[Hk]`), beyond which keys saturate.
                 Without it each token of each head gets its own.
             v_scale: Likewise.
+            shared_value: Whether V is the first `value_dim` columns of K, as in MLA. Only K is
+                then stored and appended.
         """
         dtype = jnp.dtype(dtype)
         _require_page_format(dtype, page_size)
@@ -92,14 +99,17 @@ class PagedKVCache(NamedTuple):
         else:
             table[:] = -1
         rows = (num_pages, page_size, num_kv_heads)
+        value_dim = head_dim if value_dim is None else value_dim
+        if shared_value := static_flag("shared_value", shared_value):
+            _require_shared_value(head_dim, value_dim, v_scale)
         return cls(
             k_pages=jnp.zeros((*rows, head_dim), dtype),
-            v_pages=jnp.zeros((*rows, head_dim if value_dim is None else value_dim), dtype),
+            v_pages=jnp.zeros(value_dim if shared_value else (*rows, value_dim), dtype),
             page_table=jnp.asarray(table, jnp.int32),
             lengths=jnp.zeros(batch_size, jnp.int32),
             overflowed=jnp.zeros(batch_size, bool),
             k_scale=_first_scale("k_scale", k_scale, rows, dtype),
-            v_scale=_first_scale("v_scale", v_scale, rows, dtype),
+            v_scale=None if shared_value else _first_scale("v_scale", v_scale, rows, dtype),
         )
 
     @property
@@ -107,16 +117,24 @@ class PagedKVCache(NamedTuple):
         return self.k_pages.shape[1]
 
     @property
+    def shared_value(self) -> bool:
+        """Whether V is the first columns of K."""
+        return self.v_pages.ndim == 1
+
+    @property
     def capacity(self) -> jax.Array:
-        """int32 `[B]`: the tokens that each sequence's pages can hold."""
-        in_pool = (self.page_table >= 0) & (self.page_table < self.k_pages.shape[0])
-        return jnp.cumprod(in_pool, axis=1, dtype=jnp.int32).sum(1, jnp.int32) * self.page_size
+        """int32 `[B]`: the length that each sequence can reach with the pages that it has."""
+        table, entries = self.page_table, self.page_table.shape[1]
+        entry = jnp.arange(entries, dtype=jnp.int32)[None]
+        is_behind = entry < self.lengths[:, None] // self.page_size
+        is_usable = is_behind | ((table >= 0) & (table < self.k_pages.shape[0]))
+        return jnp.where(is_usable, entries, entry).min(1, initial=entries) * self.page_size
 
     @default_promotion()
     def append(
         self,
         k: ArrayLike,
-        v: ArrayLike,
+        v: ArrayLike | None = None,
         *,
         cu_seqlens: ArrayLike | None = None,
         seqused: ArrayLike | None = None,
@@ -129,19 +147,19 @@ class PagedKVCache(NamedTuple):
 
         Args:
             k: `[B, S, Hk, D]`, or `[T, Hk, D]` with `cu_seqlens`. It is cast to the pages' dtype.
-            v: Likewise.
+            v: Likewise, or None where V is part of K.
             cu_seqlens: int `[B + 1]`, the offsets of each sequence's slot in packed `k` and `v`.
             seqused: int `[B]`, the real tokens at the start of each slot. By default all are.
 
         Raises:
             ValueError: Outside `jit`, where a sequence has no room. The cache is then unchanged.
         """
-        k, v = jnp.asarray(k), jnp.asarray(v)
+        k, v = jnp.asarray(k), None if v is None else jnp.asarray(v)
         _check_fields(self)
         _check_tokens(self, k, v, packed=cu_seqlens is not None)
         offsets, counts = _slots(self.lengths.size, k.shape[:-2], cu_seqlens, seqused)
         capacity = self.capacity
-        fits = self.lengths + counts <= capacity
+        fits = (self.lengths + counts <= capacity) | (counts == 0)
         if _is_concrete(fits) and not fits.all():
             full = int(jnp.argmin(fits))
             raise ValueError(
@@ -152,7 +170,9 @@ class PagedKVCache(NamedTuple):
         counts = jnp.where(fits, counts, 0)
         places = (self.page_table, self.lengths, offsets, counts)
         k_pages, k_scale = _write((self.k_pages, self.k_scale), k, *places)
-        v_pages, v_scale = _write((self.v_pages, self.v_scale), v, *places)
+        v_pages, v_scale = self.v_pages, self.v_scale
+        if v is not None:
+            v_pages, v_scale = _write((v_pages, v_scale), v, *places)
         lengths, overflowed = self.lengths + counts, self.overflowed | ~fits
         return PagedKVCache(
             k_pages, v_pages, self.page_table, lengths, overflowed, k_scale, v_scale
@@ -169,7 +189,9 @@ class PagedKVCache(NamedTuple):
         out, lse = attention_with_lse(
             q,
             self.k_pages,
-            self.v_pages,
+            None if self.shared_value else self.v_pages,
+            kv_layout=DEFAULT_LAYOUT,
+            value_dim=len(self.v_pages) if self.shared_value else None,
             page_table=self.page_table,
             seqused_k=self.lengths,
             k_scale=self.k_scale,
@@ -179,6 +201,21 @@ class PagedKVCache(NamedTuple):
             **options,
         )
         return (out, lse) if return_lse else out
+
+    @default_promotion()
+    def truncate(self, lengths: ArrayLike) -> PagedKVCache:
+        """Takes back each sequence's tokens after its first `lengths`, such as rejected drafts.
+
+        The sequences keep their pages and their `overflowed` flags. Traced lengths are clamped.
+
+        Args:
+            lengths: int `[B]`, each from 0 to the tokens that its sequence holds.
+        """
+        wanted = _indices("lengths", lengths, self.lengths.size)
+        held = np.asarray(self.lengths) if _is_concrete(self.lengths) else np.inf
+        if _is_concrete(wanted) and ((wanted < 0) | (wanted > held)).any():
+            raise ValueError(f"lengths must be from 0 to the {self.lengths} held, got {wanted}")
+        return self._replace(lengths=jnp.clip(saturate_to_int32(wanted), 0, self.lengths))
 
     def reset(self, sequences: ArrayLike) -> PagedKVCache:
         """Empties the sequences where the bool `[B]` `sequences` is set. They keep their pages."""
@@ -309,28 +346,36 @@ def _first_scale(
     return jnp.broadcast_to(scale, rows[2:])
 
 
-def _check_tokens(cache: PagedKVCache, k: jax.Array, v: jax.Array, *, packed: bool) -> None:
+def _check_tokens(cache: PagedKVCache, k: jax.Array, v: jax.Array | None, *, packed: bool) -> None:
+    if cache.shared_value and v is not None:
+        raise ValueError("this cache's V is the first columns of its K, so v must be None")
+    if not cache.shared_value and v is None:
+        raise TypeError("v is None; only a cache with shared_value=True takes k alone")
     if k.ndim != (3 if packed else 4):
         raise ValueError(f"k must be [B, S, Hk, D], or [T, Hk, D] with cu_seqlens, got {k.shape}")
     tokens = k.shape[:1] if packed else (cache.lengths.size, k.shape[1])
     for name, x, pages in (("k", k, cache.k_pages), ("v", v, cache.v_pages)):
-        require_unquantized(name, x)
-        _require_shape(name, x, (*tokens, *pages.shape[2:]))
+        if x is not None:
+            require_unquantized(name, x)
+            _require_shape(name, x, (*tokens, *pages.shape[2:]))
 
 
 def _check_fields(cache: PagedKVCache) -> None:
     """Fields come from files and `_replace` as well as from `create`."""
-    if cache.k_pages.ndim != 4 or cache.v_pages.ndim != 4 or cache.page_table.ndim != 2:
-        raise ValueError("k_pages and v_pages must have 4 axes, and page_table 2")
+    if cache.k_pages.ndim != 4 or cache.v_pages.ndim not in (1, 4) or cache.page_table.ndim != 2:
+        raise ValueError("k_pages and v_pages must have 4 axes (a shared V 1), and page_table 2")
     dtype, rows, batch = cache.k_pages.dtype, cache.k_pages.shape[:3], cache.page_table.shape[:1]
     _require_page_format(dtype, cache.page_size)
+    value_dim, is_shared = cache.v_pages.shape[-1], cache.shared_value
+    if is_shared:
+        _require_shared_value(cache.k_pages.shape[3], value_dim, cache.v_scale)
     expected: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
-        "v_pages": (dtype, (*rows, cache.v_pages.shape[3])),
+        "v_pages": (dtype, (value_dim,) if is_shared else (*rows, value_dim)),
         "page_table": (jnp.int32, cache.page_table.shape),
         "lengths": (jnp.int32, batch),
         "overflowed": (bool, batch),
     }
-    for name in ("k_scale", "v_scale"):
+    for name in ("k_scale",) if is_shared else ("k_scale", "v_scale"):
         scale = getattr(cache, name)
         if (scale is None) == (dtype in FP8_DTYPES):
             raise TypeError(f"{name} must be given for fp8 pages and no others; these are {dtype}")
@@ -347,8 +392,15 @@ def _require_page_format(dtype: np.dtype, page_size: int) -> None:
     if dtype not in _PLAIN_DTYPES + FP8_DTYPES:
         choices = ", ".join(map(str, _PLAIN_DTYPES + FP8_DTYPES))
         raise TypeError(f"the pages' dtype must be one of {choices}, got {dtype}")
-    if page_size <= 0 or page_size % 16:
-        raise ValueError(f"page_size must be a positive multiple of 16, got {page_size}")
+    if page_size <= 0:
+        raise ValueError(f"page_size must be at least 1, got {page_size}")
+
+
+def _require_shared_value(head_dim: int, value_dim: int, v_scale: ArrayLike | None) -> None:
+    if not 1 <= value_dim <= head_dim:
+        raise ValueError(f"a shared V must have 1 to {head_dim} of K's columns, got {value_dim}")
+    if v_scale is not None:
+        raise ValueError("a shared V has the scales of K, so v_scale must be None")
 
 
 def _require_shape(name: str, x: jax.Array | np.ndarray, shape: tuple[int, ...]) -> None:

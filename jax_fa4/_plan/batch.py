@@ -61,7 +61,8 @@ class Batch:
 
     Row `r` of `k` takes row `r // (Tk // R)` of an operand with keys, so R is 1, the number of
     slots or pages, or Tk. A paged cache has `page_table`: `k` and `v` are then the pool, with
-    `pages * page_size` rows, and `keys` describes the table's rows.
+    `pages * page_size` rows, and `keys` describes the table's rows. In a layout other than the
+    default, each operand with keys may be a `PoolView`.
 
     Under `jit` the scale, the softcap and the window's sides are traced, so layers
     that differ only in those share the function's trace and its code.
@@ -77,7 +78,11 @@ class Batch:
     # Each row's `[start, end)` by its segment ids alone, where all rows of q and k are real.
     documents: tuple[jax.Array, jax.Array] | None = None
     page_table: jax.Array | None = None  # int32 [N, max_pages], clamped into the pool
+    freed_pages: jax.Array | None = None  # bool, like the table: where the caller's was negative
     page_size: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    # Whether v is the first columns of k. A forward pass then reads nothing of v but its shape.
+    shares_value: bool = dataclasses.field(default=False, metadata=_STATIC)
+    is_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)  # `batch_invariant`
     softcap: float | None = None
     # In a backend's own indices. Each array that they read has one axis for its mapped elements or,
     # if it has a value for each token, is flat.

@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fa4._core.operands import TABLE, Operands, mapped_shape, pool_shape
+from jax_fa4._core import kv_layout
+from jax_fa4._core.operands import TABLE, Operands, key_shape, mapped_shape, pool_shape
 from jax_fa4._core.problem import Problem, is_symbolic
+from jax_fa4._plan import pool_view
 from jax_fa4._plan.batch import Batch, Slots
 from jax_fa4._plan.localize import with_mods
 from jax_fa4._plan.scans import run_bounds, running_max
@@ -35,7 +37,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
     keys = _key_slots(problem, operands)
     own = (x for x in operands if not (TABLE[x].is_metadata or TABLE[x].is_read_by_mods))
     batch = Batch(
-        operands={x: _flat(x, operands) for x in own},
+        operands={x: _flat_or_view(x, problem, operands) for x in own},
         queries=queries,
         keys=keys,
         scale=problem.scale,
@@ -44,7 +46,10 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         key_end=segments and segments[1],
         documents=None if operands.keys() & _LENGTHS else segments,
         page_table=_page_table(problem, operands) if paged else None,
-        page_size=operands["k"].shape[-3] if paged else None,
+        freed_pages=_by_slot(operands["page_table"] < 0, operands) if paged else None,
+        page_size=key_shape(problem, operands)[-3] if paged else None,
+        shares_value=problem.value_dim is not None,
+        is_invariant=problem.batch_invariant,
         softcap=problem.softcap,
         first_queries=keys.used - queries.used if problem.queries_are_last else None,
         deterministic=problem.deterministic,
@@ -56,7 +61,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         batch = (narrow_pages if paged else narrow_keys)(batch, key_shard(problem, operands))
     if problem.mods is None:
         return batch
-    return with_mods(batch, problem.mods, operands, problem.shard_stride)
+    return with_mods(batch, problem.mods, operands, problem.shard_stride, problem.unseen_position)
 
 
 def row_shard(problem: Problem, operands: Operands) -> Shard:
@@ -68,7 +73,7 @@ def row_shard(problem: Problem, operands: Operands) -> Shard:
 def key_shard(problem: Problem, operands: Operands) -> Shard:
     assert problem.unsharded_keys is not None
     first = operands["first_key"].reshape(())
-    count = operands["k"].shape[-4 if "page_table" in operands else -3]
+    count = key_shape(problem, operands)[-4 if "page_table" in operands else -3]
     return Shard(first, count, problem.unsharded_keys, problem.shard_stride)
 
 
@@ -78,6 +83,12 @@ def query_slots(problem: Problem, operands: Operands) -> Slots:
     if "cu_seqlens_q" in operands:
         return _packed_slots(operands["cu_seqlens_q"], operands.get("seqused_q"), mapped, rows)
     return _dense_slots(operands.get("seqused_q"), mapped, rows)
+
+
+def _flat_or_view(name: str, problem: Problem, operands: Operands) -> Any:
+    if problem.kv_layout != kv_layout.DEFAULT and "key" in TABLE[name].logical_axes:
+        return pool_view.view(name, problem, operands)
+    return _flat(name, operands)
 
 
 def _flat(name: str, operands: Operands) -> jax.Array:
@@ -146,7 +157,8 @@ def _after_gap(array: jax.Array) -> jax.Array:
 
 
 def _key_slots(problem: Problem, operands: Operands) -> Slots:
-    mapped, used, size = mapped_shape(operands), operands.get("seqused_k"), operands["k"].shape[-3]
+    mapped, used = mapped_shape(operands), operands.get("seqused_k")
+    size = key_shape(problem, operands)[-3]
     if "page_table" in operands:
         size *= operands["page_table"].shape[-1]
     else:
@@ -170,10 +182,15 @@ def _key_slots(problem: Problem, operands: Operands) -> Slots:
 
 def _page_table(problem: Problem, operands: Operands) -> jax.Array:
     table, pools = operands["page_table"], pool_shape(operands)
-    pages = problem.unsharded_keys or operands["k"].shape[-4]
+    pages = problem.unsharded_keys or key_shape(problem, operands)[-4]
     first_pages = _numpy_for(*pools, pages).arange(math.prod(pools), dtype=np.int32) * pages
     first_pages = first_pages.reshape(pools + (1,) * (table.ndim - len(pools)))
-    table = _by_element(jnp.clip(table, 0, pages - 1) + first_pages, mapped_shape(operands))
+    return _by_slot(jnp.clip(table, 0, pages - 1) + first_pages, operands)
+
+
+def _by_slot(table: jax.Array, operands: Operands) -> jax.Array:
+    """An array like the page table, with a row for each slot."""
+    table = _by_element(table, mapped_shape(operands))
     if "cu_seqlens_q" in operands:
         table = _after_gap(table)
     return table.reshape(-1, table.shape[-1])

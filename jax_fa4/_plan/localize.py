@@ -21,7 +21,9 @@ from jax_fa4._plan.bounds import StaticBounds
 _PAGE_ORIGINS = "page_origins"
 
 
-def with_mods(batch: Batch, mods: Mods, operands: Operands, stride: int = 1) -> Batch:
+def with_mods(
+    batch: Batch, mods: Mods, operands: Operands, stride: int = 1, unseen_position: int = 0
+) -> Batch:
     """`stride` is the step in the user's indices from one query or key of a slot to its next."""
     mapped = mapped_shape(operands)
     columns: dict[str, jax.Array] = {}  # of ORIGINS
@@ -75,6 +77,10 @@ def with_mods(batch: Batch, mods: Mods, operands: Operands, stride: int = 1) -> 
     if not is_symbolic(*sizes):
         mods = mods.map(functools.partial(simplified, queries=sizes[0], keys=sizes[1]))
     arrays = {x: _flat(x, operands, batch) for x in operands if TABLE[x].is_read_by_mods}
+    for name, unseen in ("k_positions", unseen_position), ("k_ids", -1):
+        if name in arrays and batch.freed_pages is not None:  # such a page has none of its own
+            by_page = arrays[name].reshape(batch.freed_pages.size, -1)
+            arrays[name] = jnp.where(batch.freed_pages.reshape(-1, 1), unseen, by_page).ravel()
     if batch.first_keys is not None and _PAGE_ORIGINS in mods.arrays:
         arrays[_PAGE_ORIGINS] = batch.first_keys
     if columns:

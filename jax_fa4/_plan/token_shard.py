@@ -77,10 +77,11 @@ def narrow_pages(whole: Batch, shard: Shard) -> Batch:
     Each sequence becomes a shorter one, of the pages that it has here.
     """
     assert whole.page_table is not None and whole.page_size is not None
+    assert whole.freed_pages is not None
     table, page_size = whole.page_table, whole.page_size
     pool, page = jnp.divmod(table, shard.total)
     page -= shard.first
-    is_own = (page >= 0) & (page < shard.size)
+    is_own = (page >= 0) & (page < shard.size) & ~whole.freed_pages
     pages_before = jnp.cumsum(jnp.pad(is_own, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
     slots, columns = jnp.indices(table.shape, jnp.int32)
     places = jnp.where(is_own, pages_before[:, :-1], table.shape[1])
@@ -98,6 +99,7 @@ def narrow_pages(whole: Batch, shard: Shard) -> Batch:
         _renumber_keys(whole, count_before),
         keys=dataclasses.replace(whole.keys, used=used),
         page_table=compact(pool * shard.size + page),
+        freed_pages=jnp.zeros_like(is_own),
         first_keys=compact((columns - places) * page_size),
     )
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jax_fa4._core.operands import (
     LogicalAxis,
     Shapes,
+    key_shape,
     logical_axes_of,
     mapped_shape,
     result_types,
@@ -28,6 +29,7 @@ AxesByLogical = Mapping[LogicalAxis, MeshAxes]
 class Division:
     """The mesh axes that shard each logical axis."""
 
+    problem: Problem
     shapes: Shapes  # global, of operands and results
     mesh_shape: Mapping[str, int]
     axes: AxesByLogical
@@ -71,11 +73,14 @@ class Division:
             wanted = k.get("kv_head" if logical == "head" else logical, ())
             if not axes[logical] and _flat(axes).isdisjoint(wanted):
                 axes[logical] = _dividing(wanted, size, mesh_shape)
-        axes["kv_head"] = _dividing(axes["head"], shapes["k"].shape[-2], mesh_shape)
+        keys, kv_heads = key_shape(problem, shapes)[-3:-1]
+        axes["kv_head"] = _dividing(axes["head"], kv_heads, mesh_shape)
         rows = axes.setdefault("row", ())
-        key_axes = _dividing(k.get("key", ()), shapes["k"].shape[-3], mesh_shape)
+        key_axes = _dividing(k.get("key", ()), keys, mesh_shape)
         axes["key"], axes["page"] = rows if key_axes == rows else (), ()
-        return cls({**shapes, **result_types(direction, problem, shapes)}, mesh_shape, axes)
+        return cls(
+            problem, {**shapes, **result_types(direction, problem, shapes)}, mesh_shape, axes
+        )
 
     @property
     def used_axes(self) -> set[str]:
@@ -86,7 +91,8 @@ class Division:
 
     def spec(self, name: str) -> PartitionSpec:
         """How the operand or result `name` must be sharded."""
-        axes = (self.axes.get(logical, ()) for logical in logical_axes_of(name, self.shapes))
+        logical_axes = logical_axes_of(name, self.problem, self.shapes)
+        axes = (self.axes.get(logical, ()) for logical in logical_axes)
         pairs = zip(axes, self.shapes[name].shape, strict=True)
         # Only an axis that broadcasts fails to divide.
         return PartitionSpec(*(() if size % self.count(names) else names for names, size in pairs))
@@ -99,9 +105,9 @@ class Division:
         return array.size * array.dtype.itemsize // self.count(tuple(self.axes_of(name)))
 
 
-def mesh_axes_of(name: str, shapes: Shapes) -> dict[LogicalAxis, MeshAxes]:
+def mesh_axes_of(name: str, problem: Problem, shapes: Shapes) -> dict[LogicalAxis, MeshAxes]:
     """The mesh axes in the sharding of `shapes[name]`."""
-    logical_axes = logical_axes_of(name, shapes)
+    logical_axes = logical_axes_of(name, problem, shapes)
     axes: dict[LogicalAxis, MeshAxes] = dict.fromkeys(logical_axes, ())
     for logical, entry in zip(logical_axes, shapes[name].sharding.spec, strict=False):
         axes[logical] += entry_axes(entry)
@@ -138,7 +144,7 @@ def _with_cache_in_place(
 ) -> Division:
     """If merging the devices' results moves less than the keys would."""
     logical: LogicalAxis = "page" if "page_table" in operands else "key"
-    size = operands["k"].shape[-4 if logical == "page" else -3]
+    size = key_shape(problem, operands)[-4 if logical == "page" else -3]
     cache_axes = _dividing(given["k"].get(logical, ()), size, division.mesh_shape)
     if division.count(cache_axes) == 1 or "segment_ids" in operands:
         return division

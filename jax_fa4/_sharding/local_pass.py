@@ -15,6 +15,7 @@ from jax_fa4._core.operands import (
     LogicalAxis,
     Operands,
     Shapes,
+    key_shape,
     logical_axes_of,
     result_types,
     row_of,
@@ -34,15 +35,15 @@ class Axes(NamedTuple):
     is_of_keys: bool  # so these are keys and KV heads, not queries and their heads
 
 
-def axes_by_name(shapes: Shapes) -> dict[str, Axes]:
+def axes_by_name(problem: Problem, shapes: Shapes) -> dict[str, Axes]:
     def find(name: str, logical: LogicalAxis, size: int) -> int | None:
-        found = logical_axes_of(name, shapes)
+        found = logical_axes_of(name, problem, shapes)
         is_there = logical in found and shapes[name].shape[found.index(logical)] == size
         return found.index(logical) if is_there else None
 
     def axes(name: str) -> Axes:
         if "key" in row_of(name).logical_axes:
-            keys, heads = shapes["k"].shape[-3:-1]
+            keys, heads = key_shape(problem, shapes)[-3:-1]
             return Axes(find(name, "key", keys), find(name, "kv_head", heads), True)
         rows, heads = shapes["q"].shape[-3:-1]
         return Axes(find(name, "row", rows), find(name, "head", heads), False)
@@ -63,7 +64,7 @@ class LocalPass:
     @classmethod
     def of(cls, run: RunPass, direction: Pass, problem: Problem, operands: Operands) -> LocalPass:
         shapes = {**operands, **result_types(direction, problem, operands)}
-        return cls(run, direction, problem, operands, axes_by_name(shapes))
+        return cls(run, direction, problem, operands, axes_by_name(problem, shapes))
 
     @property
     def rows(self) -> int:
@@ -71,7 +72,7 @@ class LocalPass:
 
     @property
     def keys(self) -> int:
-        return self.operands["k"].shape[-3]
+        return key_shape(self.problem, self.operands)[-3]
 
     @property
     def heads(self) -> int:
@@ -79,7 +80,7 @@ class LocalPass:
 
     @property
     def kv_heads(self) -> int:
-        return self.operands["k"].shape[-2]
+        return key_shape(self.problem, self.operands)[-2]
 
     @property
     def result_types(self) -> dict[str, jax.ShapeDtypeStruct]:

@@ -61,7 +61,7 @@ def run_pass(run: RunPass, direction: Pass, problem: Problem, operands: Operands
         return run(direction, problem, operands)
 
     types = {name: jax.typeof(array) for name, array in operands.items()}
-    given = {name: mesh_axes_of(name, types) for name in "qkv"}
+    given = {name: mesh_axes_of(name, problem, types) for name in "qkv"}
     if mesh.manual_axes:
         given["q"] = _with_auto_axes_placed(mesh, given["q"], divisible_sizes(problem, types))
         if "key" in given["k"]:  # guessed to lie as the queries do
@@ -190,7 +190,7 @@ def _partition(
 ) -> tuple[Mesh, Callable[[Operands], Operands], Any, Any]:
     """States the shardings that we require; XLA moves whatever has another."""
     (operands,) = arguments
-    given = {name: mesh_axes_of(name, operands) for name in "qkv"}
+    given = {name: mesh_axes_of(name, problem, operands) for name in "qkv"}
     division = Division.following(direction, problem, operands, given, mesh.shape)
 
     def local(operands: Operands) -> Operands:
@@ -209,7 +209,7 @@ def _sharding_rule(direction: Pass, problem: Problem, operands: Operands) -> Sdy
     kin: dict[LogicalAxis, LogicalAxis] = {"key": "row", "kv_head": "head"}
 
     def factors(name: str, array: Any) -> tuple[str, ...]:
-        logical_axes = logical_axes_of(name, {**operands, name: array})
+        logical_axes = logical_axes_of(name, problem, {**operands, name: array})
         return tuple(
             f"{name}_{axis}" if logical is None else f"logical_{kin.get(logical, logical)}_{size}"
             for axis, (logical, size) in enumerate(zip(logical_axes, array.shape, strict=True))

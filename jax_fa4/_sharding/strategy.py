@@ -88,7 +88,7 @@ class Costs:
         return kv_head_copies(heads, kv_heads, strategy.head_parts * strategy.rounds)
 
     def _bytes(self, arrays: Shapes, of_keys: bool, itemsize: int | None = None) -> int:
-        axes = axes_by_name({**self.operands, **arrays})
+        axes = axes_by_name(self.problem, {**self.operands, **arrays})
         return sum(
             math.prod(x.shape) * (itemsize or x.dtype.itemsize)
             for name, x in arrays.items()

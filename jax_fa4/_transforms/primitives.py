@@ -13,8 +13,9 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from jax_fa4._backends import choice, dispatch
+from jax_fa4._core import kv_layout
 from jax_fa4._core.lowering import register_lowering, run_eagerly
-from jax_fa4._core.operands import Operands, Shapes, mapped_shape, result_types
+from jax_fa4._core.operands import Operands, Shapes, key_shape, mapped_shape, result_types
 from jax_fa4._core.problem import MAX_ROWS, Pass, Problem, is_symbolic
 from jax_fa4._sharding.mesh_types import without_mesh
 
@@ -44,7 +45,9 @@ def _check_size(problem: Problem, operands: Shapes) -> None:
     if "page_table" in operands:
         *sequences, pages = operands["page_table"].shape[len(mapped) :]
         slots = math.prod(mapped) * math.prod(count + 1 for count in sequences)
-        rows |= {"k": math.prod(k.shape[:-2]), "page_table": slots * pages * k.shape[-3]}
+        # In any other layout, each head of a token is addressed as a row.
+        rows["k"] = math.prod(k.shape[: -2 if problem.kv_layout == kv_layout.DEFAULT else -1])
+        rows["page_table"] = slots * pages * key_shape(problem, operands)[-3]
     else:
         keys = problem.unsharded_keys or k.shape[-3]
         rows["k"] = math.prod((*mapped, *k.shape[len(mapped) : -3], keys))

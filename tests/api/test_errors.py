@@ -69,7 +69,7 @@ VALUE_ERRORS = [
     (PAGED | {"seqused_k": None}, "page_table needs seqused_k"),
     (PAGED | {"cu_seqlens_k": [0, 1, 2]}, "cu_seqlens_k cannot go with page_table"),
     (PAGED | {"q": shaped(8, 4, 64)}, "page_table needs a batch"),
-    (PAGED | kv(5, 24, 2, 64), "page_size a multiple of 16"),
+    (PAGED | kv(5, 0, 2, 64), "page_size at least 1"),
     (PAGED | {"page_table": indices(3, 2)}, r"it must be \[2, max_pages\]"),
     (DENSE | {"segment_ids": indices(8)}, r"segment_ids has shape \(8,\); it must be \(2, 8\)"),
     (DENSE | kv(2, 9, 2, 64) | {"segment_ids": indices(2, 8)}, "segment_ids needs self-attention"),

@@ -243,6 +243,26 @@ def assert_oracle_accepts(workload):
     return oracle, results
 
 
+@pytest.mark.broadcasts
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"queries": {"1": 1, "5": 1}, "value_dim": 8},
+        pytest.param({"queries": 3}, marks=pytest.mark.sweep),
+    ],
+)
+def test_served_workloads_match_their_reference(tmp_path, keys):
+    listed = workloads.load(write(tmp_path, serving=[{**DECODE, "page_size": 24, **keys}]))
+    assert_oracle_accepts(dataclasses.replace(listed[1], kv_layout="hptd"))
+
+
+def test_served_workloads_count_their_own_bytes_and_scores():
+    assert LISTED["mla-16-heads"].cache_bytes() == 32 * 16384 * 576 * 2
+    assert LISTED["mla-16-heads"].is_bound_by_memory > LISTED["mla-128-heads"].is_bound_by_memory
+    parts = (LISTED[f"mixed-part{queries}"].flops("forward") for queries in (1, 1024))
+    assert LISTED["mixed"].flops("forward") == sum(parts)
+
+
 def test_the_oracle_refuses_wrong_gradients_and_our_unwritten_padding(tmp_path):
     packed = workloads.load(write(tmp_path, packed=[PACKED]))[0]
     oracle, (out, dq, dk, dv) = assert_oracle_accepts(packed)

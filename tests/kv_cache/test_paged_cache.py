@@ -140,7 +140,7 @@ K, PACKED = tokens(2, 4), tokens(8)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: create(2, 16, page_size=24), ValueError, "multiple of 16"),
+        (lambda: create(2, 16, page_size=0), ValueError, "at least 1"),
         (lambda: create(2, 16, dtype=jnp.int8), TypeError, "got int8"),
         (lambda: create(2, [16]), ValueError, "max_length"),
         (lambda: create(2, -1), ValueError, "max_length"),

@@ -38,7 +38,7 @@ def assert_same(got, wanted):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"jax_fa4_kv_cache_version": 2}, "needs a newer jax_fa4"),
+        ({"jax_fa4_kv_cache_version": 3}, "needs a newer jax_fa4"),
         ({"jax_fa4_kv_cache_version": None}, "not written by"),
         ({"dtype": "bfloat16"}, "not the bits of bfloat16"),
         ({"v_scale": None}, "v_scale must be given"),

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._backends.launch import pool
 from jax_fa4._backends.launch.mod_arrays import KernelMods
+from jax_fa4._backends.serving import PAGE_MULTIPLE
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
@@ -35,6 +38,7 @@ def run_attention_kernel(
         inputs={**batch.operands, **mods.arrays, **inputs},
         scalars={
             **scalars,
+            **pool.scalars(batch),
             "scale": float(batch.scale),
             **softcap,
             "reserved_sms": target.reserved_sms,
@@ -47,7 +51,7 @@ def forward_inputs(batch: Batch) -> dict[str, jax.Array | None]:
     """The page table and an fp8 cache's scales: always both, which saves three variants."""
     ones = jnp.ones((1, 1), jnp.float32) if batch.is_fp8 else None
     scales = {name: batch.operands.get(name, ones) for name in ("k_scale", "v_scale")}
-    return {"page_table": batch.page_table, **scales}
+    return {"page_table": batch.page_table, **scales, **pool.arrays(batch)}
 
 
 def forward_outputs(batch: Batch) -> dict[str, jax.ShapeDtypeStruct]:
@@ -62,11 +66,15 @@ def box_rows(batch: Batch, block_keys: int) -> int:
     """The rows of k or v that one TMA copy brings. Few values, as each is a compiled variant."""
     if batch.page_size is None:
         return block_keys
-    return 64 if batch.page_size % 64 == 0 and block_keys % 64 == 0 else 16
+    if batch.page_size % 64 == 0 and block_keys % 64 == 0:
+        return 64
+    return math.gcd(batch.page_size, PAGE_MULTIPLE)
 
 
 def key_alignment(batch: Batch, block_keys: int) -> int:
-    """What a tile's first key is a multiple of. Mods count on whole blocks, and pages on boxes."""
-    if batch.mods is not None:
+    """What a tile's first key is a multiple of. Pages count on whole boxes, and mods and equal bits
+    on whole blocks.
+    """
+    if batch.mods is not None or batch.is_invariant:
         return block_keys
     return box_rows(batch, block_keys) if batch.page_size else 1

@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.launch import attention, mod_arrays
+from jax_fa4._backends.serving import PAGE_MULTIPLE
 from jax_fa4._core import split_kv
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.split_kv import DecodeConfig, ceil_div
-from jax_fa4._core.tiles import tile_width
+from jax_fa4._core.tiles import QueryTile, tile_width
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.scans import running_total
-from jax_fa4._plan.tables import plan_decode
+from jax_fa4._plan.tables import plan_decode, tiles_of
 
 MAX_QUERIES = 16
+WIDEST_SHARED = 576, 512  # the head dims of K and of V, where V is part of K
 
 _WIDE_COLUMNS = 32  # the most, beside a head dim above 128. Above 256, half as many
+# Of scratch for segments. A batch that would need more has tiles enough to keep each in one split.
+_MOST_SEGMENT_BYTES = 512 << 20
 _INDEX_LIMIT = 2**30  # `split_kv`'s running cost, and rows of the output, are 32-bit
 
 
@@ -40,13 +44,17 @@ class _CtaShape(NamedTuple):
 
 def applies(batch: Batch, limits: MmaLimits) -> bool:
     """Whether `batch` is a decode step. `run` is right on others too, but not fast."""
-    (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
+    query_rows, key_rows = batch.q.shape[0], batch.k.shape[0]
     if _queries_per_sequence(batch) > MAX_QUERIES:
         return False
     # Packed self-attention may have few rows per slot only because most of its slots are spare.
     if batch.queries.size is None and batch.page_table is None and key_rows <= query_rows:
         return False
-    config, shape = _choose_shape(batch, limits)
+    return _fits_indices(batch, *_choose_shape(batch, limits))
+
+
+def _fits_indices(batch: Batch, config: DecodeConfig, shape: _CtaShape) -> bool:
+    (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
     tiles = query_rows // shape.queries + batch.queries.count
     longest = split_kv.tile_cost(ceil_div(batch.keys.size or key_rows, config.keys))
     return tiles * max(longest, shape.queries * heads) < _INDEX_LIMIT
@@ -54,12 +62,25 @@ def applies(batch: Batch, limits: MmaLimits) -> bool:
 
 def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operands:
     config, shape = _choose_shape(batch, limits)
+    if not _fits_indices(batch, config, shape):
+        raise ValueError(
+            f"{len(batch.q):,} queries on up to {batch.keys.size or len(batch.k):,} keys are too "
+            "many for one call with batch_invariant=True or heads this wide: split the batch, or "
+            "its queries"
+        )
     alignment = attention.key_alignment(batch, config.keys)
     query_plan, blocks = plan_decode(batch, shape.queries, config.keys, alignment)
-    costs = split_kv.tile_cost(blocks)
     (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
     max_splits = max(1, split_kv.MAX_CTAS // (kv_heads * ceil_div(batch.group, shape.heads)))
-    partial_rows = split_kv.spare_row(rows, max_splits, shape.queries)
+    spare_sets, scalars = max_splits, {}
+    if batch.is_invariant:
+        blocks = split_kv.block_count(tiles_of(query_plan.table, QueryTile), config.keys)
+        segments = ceil_div(batch.keys.size or len(batch.k), split_kv.SEGMENT_KEYS)
+        spare_sets = min(len(blocks), max_splits) * segments
+        if spare_sets * shape.queries * heads * value_dim * 4 > _MOST_SEGMENT_BYTES:
+            spare_sets = segments = 0
+        scalars = {"segments": segments}
+    partial_rows = split_kv.spare_row(rows, spare_sets, shape.queries)
     results = attention.run_attention_kernel(
         kernel,
         target,
@@ -68,7 +89,7 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
         inputs={
             **attention.forward_inputs(batch),
             **query_plan._asdict(),
-            "cost_ends": running_total(costs),
+            "cost_ends": running_total(split_kv.tile_cost(blocks)),
         },
         mods=mod_arrays.prepare(batch),
         outputs={
@@ -80,6 +101,7 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
             "cta_heads": shape.heads,
             "max_splits": max_splits,
             "page_size": batch.page_size or 0,
+            **scalars,
         },
     )
     return {name: results[name] for name in ("out", "lse")}
@@ -95,20 +117,26 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaSh
     value_width = ceil_div(batch.v.shape[2], limits.rows) * limits.rows
     width = max(key_width, value_width)
     most_columns = limits.most_columns if width <= 128 else _WIDE_COLUMNS // ceil_div(width, 256)
+    if batch.shares_value:
+        key_width = width  # so that a block of K holds all that the MMAs read as V
+        if width > 256:  # widening takes the registers of half the columns
+            most_columns = _WIDE_COLUMNS // (1 + batch.is_fp8)
     # What does not fit is divided by heads: those CTAs run side by side, and share K and V in L2.
-    queries = min(_queries_per_sequence(batch), MAX_QUERIES)
+    queries = min(_queries_per_sequence(batch), max(MAX_QUERIES, most_columns // batch.group))
     heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
     columns = max(limits.least_columns, 1 << (heads * queries - 1).bit_length())
     # A block of so few bytes takes longer to attend to than to load, and needs few registers.
     is_light = key_width + value_width <= 128 and columns <= 16 and batch.is_fp8
+    box_rows = attention.box_rows(batch, limits.rows)
     config = DecodeConfig(
         keys=limits.rows,
         columns=columns,
         key_width=key_width,
         value_width=value_width,
-        box_rows=attention.box_rows(batch, limits.rows),
+        box_rows=box_rows if box_rows >= PAGE_MULTIPLE else 1,
         ctas_per_sm=3 if is_light else 2,
         token_scales=batch.scales_vary_by_key,
+        shares_value=batch.shares_value,
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
         queries = config.columns // heads

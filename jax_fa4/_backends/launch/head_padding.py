@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from jax_fa4._core.operands import Operands, row_of
 from jax_fa4._plan.batch import Batch
+from jax_fa4._plan.pool_view import PoolView
 
 _TMA_STRIDE_BYTES = 16
 # Each array with a head dim, and the operand whose head dim that is.
@@ -66,17 +67,24 @@ def _missing_columns(batch: Batch) -> dict[str, int]:
 
 
 def _without_spare_pages(batch: Batch) -> Batch:
-    """With a pool of only the pages in the table, if those are fewer to copy."""
+    """With a pool of only the pages in the table, if those are fewer to copy or need reordering."""
     table, page_size, pool_rows = batch.page_table, batch.page_size, len(batch.k)
-    if table is None or page_size is None or table.size * page_size >= pool_rows:
+    if table is None or page_size is None:
+        return batch
+    if table.size * page_size >= pool_rows and not isinstance(batch.k, PoolView):
         return batch
 
-    def take_pages(array: jax.Array) -> jax.Array:
+    def take_pages(array: jax.Array | PoolView) -> jax.Array:
+        if isinstance(array, PoolView):
+            return array.take((table[..., None] * page_size + jnp.arange(page_size)).ravel())
         pages = array.reshape(pool_rows // page_size, -1, *array.shape[1:])
         return pages[table.ravel()].reshape(-1, *array.shape[1:])
 
+    def is_in_pool(array: jax.Array | PoolView) -> bool:
+        return isinstance(array, PoolView) or len(array) > 1
+
     operands = {
-        name: take_pages(x) if "key" in row_of(name).logical_axes and len(x) > 1 else x
+        name: take_pages(x) if "key" in row_of(name).logical_axes and is_in_pool(x) else x
         for name, x in batch.operands.items()
     }
     in_order = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)

@@ -8,6 +8,7 @@ so that it can take arrays over all scores and JAX can differentiate it.
 from __future__ import annotations
 
 from jax_fa4._backends.backend import Backend
+from jax_fa4._backends.serving import Feature
 from jax_fa4._backends.xla import passes
 from jax_fa4._core.operands import Operands, Shapes
 from jax_fa4._core.problem import Pass
@@ -19,6 +20,7 @@ class Xla(Backend):
     name = "xla"
     runs_on = "any device, in plain JAX"
     takes = "everything"
+    serves = frozenset(Feature)
 
     def obstacle(self, direction: Pass, operands: Shapes) -> None:
         return None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fa4._backends.xla.block import BackwardRows, Block, BlockAttention, Softmax
-from jax_fa4._backends.xla.walk import Span, Style, Tile, Walk
+from jax_fa4._backends.xla.walk import INVARIANT_ROWS, Span, Style, Tile, Walk
 from jax_fa4._core.operands import Operands, row_of
 from jax_fa4._plan.batch import Batch, Slots
 
@@ -25,7 +25,17 @@ _ACCELERATOR = Style(
 
 def run(body: Callable[[Walk], Operands], batch: Batch, on_cpu: bool) -> Operands:
     """`body` is `forward` or `backward`."""
-    return _run(body, _CPU if on_cpu else _ACCELERATOR, batch)
+    style = _CPU if on_cpu else _ACCELERATOR
+    if not batch.is_invariant:
+        return _run(body, style, batch)
+    results = _run(body, style._replace(lockstep=False), _with_a_whole_tile(batch))
+    return {name: x[: batch.q.shape[0]] for name, x in results.items()}
+
+
+def _with_a_whole_tile(batch: Batch) -> Batch:
+    """With rows after the last slot, so that q has those of one tile at least."""
+    rows = jnp.arange(jax.core.max_dim(batch.q.shape[0], INVARIANT_ROWS), dtype=jnp.int32)
+    return batch.take_rows(rows, batch.queries)
 
 
 @jax.jit(static_argnames=("body", "style"))

@@ -6,6 +6,9 @@ accelerator a dense batch's sequences go in lockstep, over the blocks that any o
 
 Tiles and blocks are slices of the flat arrays, and may cover rows of a neighbouring sequence or of
 padding. Those rows are zeroed when read and left alone when written, so no NaN crosses over.
+
+For equal bits in any batch, tiles and blocks have one size whatever the arrays', and blocks count
+from a sequence's first key. A block that a row does not see leaves that row exactly as it was.
 """
 
 from __future__ import annotations
@@ -21,9 +24,12 @@ from jax.custom_batching import custom_vmap
 
 from jax_fa4._backends.xla.block import Block, BlockAttention, Indices
 from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._plan.pool_view import take_keys
 from jax_fa4._plan.scans import count_up_to
 
 State = TypeVar("State")
+
+INVARIANT_ROWS = 32  # in a tile: a decode step computes them all, and a prompt reads K for each
 
 
 class Style(NamedTuple):
@@ -71,7 +77,9 @@ class Walk:
 
     def over_tiles(self, body: Callable[[Tile, State], State], state: State) -> State:
         batch, queries = self.batch, self.batch.queries
-        height = self._block_size(queries, batch.q.shape[0])
+        height = (
+            INVARIANT_ROWS if batch.is_invariant else self._block_size(queries, batch.q.shape[0])
+        )
         tile_counts = _greatest((queries.used + height - 1) // height)
         tile_ends = jnp.cumsum(tile_counts)
 
@@ -91,6 +99,9 @@ class Walk:
         width = self._block_size(self.batch.keys, self.batch.k.shape[0])
         end = _greatest(tile.key_end.max())
         start = _least(jnp.where(tile.key_end > 0, tile.key_start, end).min())
+        if self.batch.is_invariant:
+            width = self.style.block
+            start = start // width * width
 
         def iteration(index: jax.Array, state: State) -> State:
             span, block = self._block(tile, start + index * width, width)
@@ -115,27 +126,35 @@ class Walk:
 
     def _block(self, tile: Tile, position: jax.Array, width: int) -> tuple[Span, Block]:
         batch = self.batch
+        cache = (batch.k,) if batch.shares_value else (batch.k, batch.v)
         if self.style.converts_whole_arrays:
             # Tied to the position, the conversion stays in the loop and shrinks to one block.
-            k, v, position = lax.optimization_barrier((batch.k, batch.v, position))
-            batch = dataclasses.replace(batch, operands=batch.operands | {"k": k, "v": v})
-        if batch.page_table is None or batch.page_size is None:
+            cache, position = lax.optimization_barrier((cache, position))
+        if batch.page_table is None and not batch.is_invariant:
             span = _span(batch.keys, tile.sequence, position, width, batch.k.shape[0])
             rows = span.first + _iota(width)
             positions = rows - batch.keys.offsets[tile.sequence]
-            k, v = span.read(batch.k), span.read(batch.v)
+            blocks = [span.read(x) for x in cache]
         else:
             positions = position + _iota(width)
-            span = Span(position, positions < batch.keys.used[tile.sequence])
-            pages = _take(batch.page_table[tile.sequence], positions // batch.page_size)
-            rows = pages * batch.page_size + positions % batch.page_size
-            k, v = (
-                span.keep_wanted(_take(x, rows).astype(jnp.float32)) for x in (batch.k, batch.v)
-            )
+            rows, exists = self._rows(tile.sequence, positions)
+            span = Span(position, exists)
+            blocks = [span.keep_wanted(take_keys(x, rows).astype(jnp.float32)) for x in cache]
+        k, v = blocks[0], blocks[-1][..., : batch.v.shape[2]]
         k, v = self._scaled(k, "k_scale", rows, span), self._scaled(v, "v_scale", rows, span)
         visible = (tile.key_start[:, None] <= positions) & (positions < tile.key_end[:, None])
         indices = self._indices(tile, positions)
         return span, Block(k.swapaxes(0, 1), v.swapaxes(0, 1), visible & span.wanted, indices)
+
+    def _rows(self, sequence: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The rows of k that hold these keys of a sequence, and which of the keys exist."""
+        batch = self.batch
+        exists = keys < batch.keys.used[sequence]
+        if batch.page_table is None or batch.freed_pages is None or batch.page_size is None:
+            return batch.keys.offsets[sequence] + keys, exists
+        tables = batch.page_table, batch.freed_pages
+        pages, is_freed = (_take(x[sequence], keys // batch.page_size) for x in tables)
+        return pages * batch.page_size + keys % batch.page_size, exists & ~is_freed
 
     def _indices(self, tile: Tile, keys: jax.Array) -> Indices | None:
         batch = self.batch
@@ -149,7 +168,7 @@ class Walk:
     def _scaled(self, stored: jax.Array, name: str, rows: jax.Array, span: Span) -> jax.Array:
         if (scale := self.batch.operands.get(name)) is None:
             return stored
-        factors = _take(scale, rows // (self.batch.k.shape[0] // scale.shape[0]))
+        factors = take_keys(scale, rows // (self.batch.k.shape[0] // scale.shape[0]))
         return stored * span.keep_wanted(factors)[..., None]
 
 

@@ -24,8 +24,8 @@ flags.DEFINE_list(
     "workloads",
     "*",
     "Names, shell patterns or groups: dense, packed, segments, window, deterministic, long, "
-    "decode, prefill, models, features, block-mask, cta-pairs. A variation brings its baseline "
-    "along. sweep-dims and sweep-lengths run only for a pattern that starts with sweep.",
+    "decode, serving, prefill, models, features, block-mask, cta-pairs. A variation brings its "
+    "baseline along. sweep-dims and sweep-lengths run only for a pattern that starts with sweep.",
     flag_values=FLAGS,
 )
 flags.DEFINE_list(

@@ -15,6 +15,7 @@ import numpy as np
 from jax_fa4._cli.bench import expressions
 from jax_fa4._cli.bench.features import grid
 from jax_fa4._cli.bench.workloads import Workload
+from jax_fa4._conformance.stored import as_stored
 
 Inputs = dict[str, jax.Array]
 
@@ -32,12 +33,13 @@ def metadata(workload: Workload) -> dict[str, np.ndarray]:
     if workload.layout != "dense":
         arrays |= {"offsets": workload.offsets(), "segment_ids": workload.document_ids()}
     if workload.page_size:
-        pages = np.random.default_rng(0).permutation(
-            workload.batch * workload.keys // workload.page_size
-        )
+        count = workload.batch * -(-workload.keys // workload.page_size)
+        pages = np.random.default_rng(0).permutation(count)
         arrays["page_table"] = pages.astype(np.int32).reshape(workload.batch, -1)
         arrays["page_order"] = np.argsort(pages).astype(np.int32)
         arrays.setdefault("used", np.full(workload.batch, workload.keys, np.int32))
+    if workload.query_counts:
+        arrays["query_offsets"] = np.cumsum([0, *workload.query_counts], dtype=np.int32)
     return arrays
 
 
@@ -52,6 +54,8 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
     """All that a contender may take, from `metadata(workload)` and `noise()`."""
     batch = (workload.batch,) if workload.layout == "dense" else ()
     q_rows = (*batch, workload.queries, workload.heads)
+    if workload.query_counts:
+        q_rows = (sum(workload.query_counts), workload.heads)
     kv_rows = (*batch, workload.keys, workload.kv_heads)
     kv_dtype = jnp.float8_e4m3fn if workload.fp8 else jnp.bfloat16
 
@@ -67,9 +71,11 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
         if workload.scales:
             shape = kv_shape[:-1] if workload.scales == "token" else kv_shape[-2:-1]
             inputs[f"{name}_scale"] = 1 + jnp.tanh(fill(name, shape)) / 2
-        if workload.page_size:
-            pages = inputs[name].reshape(-1, workload.page_size, *kv_shape[-2:])
-            inputs[f"{name}_pages"] = pages[integers["page_order"]]
+    if workload.shares_value:
+        inputs["v"] = inputs["k"][..., : workload.value_dim]
+        inputs |= {"v_scale": inputs["k_scale"]} if workload.scales else {}
+    if workload.page_size:
+        inputs |= _pool(workload, workload.page_size, inputs)
     if features := workload.features:
         # Every peer gets the same values, in whichever type it takes them.
         for name, shape in features.shapes().items():
@@ -82,6 +88,23 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
         if features.dropout:
             inputs["dropout_key"] = jax.random.PRNGKey(0)
     return inputs
+
+
+def _pool(workload: Workload, page_size: int, inputs: Inputs) -> Inputs:
+    """The cache as jax_fa4 gets it: "k_pages" and, unless that holds V too, "v_pages"."""
+
+    def pages(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, ((0, 0), (0, -workload.keys % page_size), (0, 0), (0, 0)))
+        return x.reshape(-1, page_size, *x.shape[2:])[inputs["page_order"]]
+
+    stored = as_stored({name: pages(inputs[name]) for name in "kv"} | storage(workload))
+    return {f"{name}_pages": stored[name] for name in "kv" if stored[name] is not None}
+
+
+def storage(workload: Workload) -> dict[str, Any]:
+    """`attention`'s keywords for how the cache is stored."""
+    value_dim = workload.value_dim if workload.shares_value else None
+    return {"kv_layout": workload.kv_layout, "value_dim": value_dim}
 
 
 def input_shapes(workload: Workload) -> Inputs:

@@ -100,7 +100,7 @@ def _program(contender: str, workload: Workload, timed_pass: str) -> Program:
         def attend(*primals: jax.Array) -> jax.Array:
             return attention(inputs | dict(zip(learned, primals[3:], strict=True)), *primals[:3])
 
-        q, k, v = (inputs.get(f"{name}_pages", inputs[name]) for name in "qkv")
+        q, k, v = (inputs[name] for name in "qkv")
         if contender != OURS:
             k, v = k.astype(q.dtype), v.astype(q.dtype)
         primals = (q, k, v, *(inputs[name] for name in learned))
@@ -114,6 +114,10 @@ def _program(contender: str, workload: Workload, timed_pass: str) -> Program:
 
 def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
     options: dict[str, Any] = {"seqused_k": inputs.get("used")}
+    cache: Sequence[Any] = qkv[1:]
+    if workload.page_size:
+        cache = inputs["k_pages"], inputs.get("v_pages")
+        options |= {"cu_seqlens_q": inputs.get("query_offsets"), **arrays.storage(workload)}
     if workload.layout == "packed":
         options = arrays.packing(inputs)
     elif workload.layout == "segments":
@@ -129,7 +133,9 @@ def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
             "dropout_key": inputs.get("dropout_key"),
         }
     return jax_fa4.attention(
-        *qkv,
+        qkv[0],
+        *cache,
+        batch_invariant=workload.batch_invariant,
         causal=workload.causal,
         window_size=workload.window_size,
         page_table=inputs.get("page_table"),

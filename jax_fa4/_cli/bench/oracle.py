@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_fa4
 from jax_fa4._cli.bench import arrays, expressions
@@ -85,6 +87,8 @@ def _relative_error(result: jax.Array, expected: jax.Array, skip_padding: Any) -
 
 def reference(workload: Workload, dropout: float, inputs: Inputs) -> tuple[jax.Array, ...]:
     """`out`, and for a step the gradients: textbook attention, one KV head at a time."""
+    if workload.query_counts:
+        return _with_packed_queries(workload, inputs)
     q, dout = (inputs[name].astype(jnp.float32) for name in ("q", "dout"))
     k, v = (dequantize(inputs[name], inputs.get(f"{name}_scale")) for name in "kv")
     batch, kv_heads = workload.batch, workload.kv_heads
@@ -120,6 +124,15 @@ def reference(workload: Workload, dropout: float, inputs: Inputs) -> tuple[jax.A
         for x, like in zip(results, (dout, q, k, v), strict=False)
     )
     return *merged, *total.values()
+
+
+def _with_packed_queries(workload: Workload, inputs: Inputs) -> tuple[jax.Array, ...]:
+    rows = np.arange(workload.queries)
+    is_real = rows < np.array(workload.query_counts)[:, None]
+    places = inputs["query_offsets"][:-1, None] + rows[None]
+    padded = {name: jnp.take(inputs[name], places, axis=0, mode="clip") for name in ("q", "dout")}
+    (out,) = reference(dataclasses.replace(workload, query_counts=None), 0.0, inputs | padded)
+    return (out[is_real],)
 
 
 def _modify(

@@ -47,7 +47,7 @@ def _blank_row(workload: Workload, timed_pass: str) -> Row:
         "dim": max(workload.dims),
         "keys": workload.keys,
         "flops": workload.flops(timed_pass),
-        "cache_bytes": workload.cache_bytes() if workload.group == "decode" else None,
+        "cache_bytes": workload.cache_bytes() if workload.is_bound_by_memory else None,
         "contenders": {},
     }
 

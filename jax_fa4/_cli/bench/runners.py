@@ -42,7 +42,8 @@ def repeats(workload: Workload, timed_pass: str) -> int:
     """The calls in one program or CUDA graph: the same for every contender."""
     if jax.default_backend() == "cpu":
         return 1
-    q_bytes = 2 * workload.batch * workload.queries * workload.heads * workload.dim
+    rows = sum(workload.query_counts or (workload.batch * workload.queries,))
+    q_bytes = 2 * rows * workload.heads * workload.dim
     moved = (2 * q_bytes + workload.cache_bytes()) * (3 if timed_pass == "step" else 1)
     seconds = max(workload.flops(timed_pass) / _FLOPS, moved / _BYTES_PER_SECOND)
     return min(_MOST_REPEATS, math.ceil(_LAUNCH_SECONDS / seconds))

@@ -120,7 +120,7 @@ def _plain_flash_attn_4(workload: Workload) -> Attend:
         causal=workload.causal,
         window_size=workload.window_size or (None, None),
         deterministic=workload.deterministic,
-        num_splits=0 if workload.group == "decode" else 1,  # 0 lets it choose
+        num_splits=0 if workload.group in ("decode", "serving") else 1,  # 0 lets it choose
     )
     if workload.layout == "packed":
         longest = int(np.diff(workload.offsets()).max())

@@ -15,6 +15,7 @@ from jax_fa4._backends import cta_pairs
 from jax_fa4._cli import UsageError
 from jax_fa4._cli.bench import features
 from jax_fa4._cli.bench.features import Features
+from jax_fa4._core import kv_layout
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 # cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
@@ -28,6 +29,8 @@ _SWEEP = "sweep"
 DIM_SWEEP, LENGTH_SWEEP = f"{_SWEEP}-dims", f"{_SWEEP}-lengths"
 PASSES = ("forward", "step")
 _STEP_IN_FORWARDS = 3.5
+_FLOPS_PER_BYTE = 150  # where an H200's tensor cores and its memory take as long
+_GROUPS = ("dense", "packed", "decode", "models", "features", "serving")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Workload:
     fp8: bool = False
     scales: Literal["head", "token"] | None = None
     page_size: int | None = None
+    kv_layout: str = kv_layout.DEFAULT
+    shares_value: bool = False
+    batch_invariant: bool = False
+    query_counts: tuple[int, ...] | None = None  # if q is packed; `queries` is then the most
     passes: tuple[str, ...] = PASSES
     peers: tuple[str, ...] = _PLAIN_PEERS
     features: Features | None = None
@@ -90,6 +97,9 @@ class Workload:
         if self.layout == "dense":
             used = np.array(self.lengths or (self.keys,), np.int32)[:, None]
             start, end, diagonal = 0 * rows, 0 * rows + used, rows + used - self.queries
+            if self.query_counts:
+                counts = np.array(self.query_counts, np.int32)[:, None]
+                end, diagonal = np.where(rows < counts, end, 0), rows + used - counts
         else:
             ids = self.document_ids()[None]
             start, diagonal = self.offsets()[ids], rows
@@ -116,7 +126,14 @@ class Workload:
 
     def cache_bytes(self) -> int:
         keys = sum(self.lengths) if self.lengths else self.batch * self.keys
-        return keys * self.kv_heads * sum(self.dims) * (1 if self.fp8 else 2)
+        columns = self.dim if self.shares_value else sum(self.dims)
+        return keys * self.kv_heads * columns * (1 if self.fp8 else 2)
+
+    @property
+    def is_bound_by_memory(self) -> bool:
+        """Whether its speed is told in bytes a second."""
+        is_light = self.flops("forward") < _FLOPS_PER_BYTE * self.cache_bytes()
+        return self.group == "decode" or (self.group == "serving" and is_light)
 
 
 def load(path: Path, both_ways: bool = False) -> list[Workload]:
@@ -159,15 +176,20 @@ def _parse(
     **sizes: Any,
 ) -> Workload:
     expected = {"tokens", "lengths", "slot_multiple"} if group == "packed" else {"batch", "seq"}
-    if group not in ("dense", "packed", "decode", "models", "features"):
-        raise ValueError(f"the group {group!r} is not dense, packed, decode, models or features")
+    if group not in _GROUPS:
+        raise ValueError(f"the group {group!r} is not one of {', '.join(_GROUPS)}")
     shape = {key: sizes.pop(key) for key in _MODEL_KEYS if key in sizes and group == "models"}
+    counts: tuple[int, ...] = ()
+    if group == "serving":
+        expected |= {"page_size"}
+        shape = {"value_dim": sizes.pop("value_dim")} if "value_dim" in sizes else {}
+        counts = _query_counts(sizes.pop("queries", 1), sizes.get("batch", 1))
     extras = {key: sizes.pop(key) for key in features.KEYS if key in sizes and group == "features"}
     if set(sizes) != expected:
         raise ValueError(f"{name} gives {sorted(sizes)}, where it needs {sorted(expected)}")
     lengths = tuple(sizes.pop("lengths", ()))
     named = {"heads": heads, "kv_heads": kv_heads, "dim": dim, **sizes, **shape}
-    for key, size in [*named.items(), *(("a length", length) for length in lengths)]:
+    for key, size in [*named.items(), *(("a length", length) for length in lengths + counts)]:
         if type(size) is not int or size <= 0:
             raise ValueError(f"{key} of {name} is {json.dumps(size)}, and not a positive integer")
     if not isinstance(name, str) or not isinstance(causal, bool):
@@ -178,6 +200,8 @@ def _parse(
     )
     if group == "decode":
         return dataclasses.replace(workload, queries=1, causal=False, passes=("forward",))
+    if group == "serving":
+        return _served(dataclasses.replace(workload, page_size=sizes["page_size"], **shape), counts)
     if group == "models":
         if "window" in shape:  # the file counts the keys before a query's own
             if not causal:
@@ -194,6 +218,30 @@ def _parse(
         if not lengths or workload.offsets()[-1] > keys:
             raise ValueError(f"{name} needs one or more lengths, whose slots fit {keys} tokens")
     return workload
+
+
+def _query_counts(queries: Any, batch: int) -> tuple[int, ...]:
+    """From one number for all sequences, or from how many sequences have each number."""
+    if not isinstance(queries, dict):
+        return (queries,) * batch
+    return tuple(int(count) for count, sequences in queries.items() for _ in range(sequences))
+
+
+def _served(workload: Workload, counts: tuple[int, ...]) -> Workload:
+    """The peers get the same cache without pages. Only two line a draft up with its last keys."""
+    if len(counts) != workload.batch or max(counts) > workload.keys:
+        raise ValueError(f"{workload.name} needs at most `seq` queries for each of its `batch`")
+    is_mixed, is_shared = len(set(counts)) > 1, workload.value_dim is not None
+    peers = _PLAIN_PEERS if max(counts) == 1 else _PLAIN_PEERS[:2]
+    return dataclasses.replace(
+        workload,
+        queries=max(counts),
+        query_counts=counts if is_mixed else None,
+        causal=max(counts) > 1,
+        shares_value=is_shared,
+        passes=("forward",),
+        peers=() if is_mixed or is_shared else peers,
+    )
 
 
 def _with_plain_peers(workload: Workload) -> Workload:
@@ -218,6 +266,7 @@ def _variations(base: Workload) -> Iterator[Workload]:
         yield _vary(base, "segments", "segments", layout="segments")
     if base.group == "decode":
         yield from _decode_variations(base)
+    yield from _serving_variations(base)
     if base.name in ("d128-4k-causal", "gqa-8k-causal", "packed-mixed"):
         rivals = {"peers": ("flash-attn-4",), "baseline": None, "passes": ("step",)}
         yield _vary(base, "deterministic", "deterministic", deterministic=True, **rivals)
@@ -261,6 +310,21 @@ def _pair_variations(base: Workload) -> Iterator[Workload]:
     if "step" in base.passes and cta_pairs.is_a_choice(*base.dims):
         for suffix, pairs in ("one-cta", False), ("pairs", True):
             yield _vary(base, suffix, "cta-pairs", cta_pairs=pairs, passes=("step",))
+
+
+def _serving_variations(base: Workload) -> Iterator[Workload]:
+    if base.group == "serving":
+        yield _vary(base, "fp8", "serving", fp8=True, scales="head")
+    counts = base.query_counts or ()
+    for count in sorted(set(counts)):  # a mixed batch's parts, run apart
+        sizes = {"batch": counts.count(count), "queries": count, "query_counts": None}
+        yield _vary(base, f"part{count}", "serving", **sizes)
+    if base.name in ("decode-b64-8k", "decode-b4-128k", "gqa-8k-causal"):
+        yield _vary(base, "invariant", "serving", batch_invariant=True, passes=("forward",))
+    if base.name == "decode-b64-8k":
+        yield (paged := _vary(base, "page64", "serving", page_size=64))
+        yield from (_vary(paged, x, "serving", kv_layout=x) for x in kv_layout.LAYOUTS[1:])
+        yield dataclasses.replace(paged, name=f"{base.name}-page1", page_size=1, baseline=paged)
 
 
 def _decode_variations(base: Workload) -> Iterator[Workload]:

@@ -27,6 +27,12 @@ class BlockList(NamedTuple):
         address = ptx.address_of(self.words, tile, self.head, number)
         return BlockWord(*ptx.load("global.nc", address, Int32, 4))
 
+    def count_through(self, tile: Value, block: Value) -> Value:
+        """How many of a tile's blocks are that one or earlier. `block` may be -1."""
+        word = self.word(tile, ptx.clamp(block // WORD_BLOCKS, 0, self.words.shape[2] - 1))
+        count = word.before + cute.arch.popc(word.seen << 31 - (block & 31))
+        return ptx.where(block < 0, 0, count)
+
     @cute.jit
     def nth(self, tile: Value, first_block: Value, n: Value) -> tuple[Int32, Boolean]:
         """A tile's nth block, and whether it is partial. A warp searches 32 words at a time."""

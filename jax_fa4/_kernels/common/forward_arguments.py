@@ -9,6 +9,7 @@ from cutlass import Int32
 
 from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common.pool import Cache, PoolScales
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.hardware import tma
 from jax_fa4._kernels.hardware.ptx import Value
@@ -26,8 +27,8 @@ class Arguments(NamedTuple):
     counter: cute.Tensor  # of the work tiles claimed so far
     page_table: cute.Tensor | None
     page_size: Int32
-    k_scale: Scales | None
-    v_scale: Scales | None
+    k_scale: Scales | PoolScales | None
+    v_scale: Scales | PoolScales | None
     hook: ScoreHook
     group: Int32  # query heads for each KV head
     # The host passes an operand by its name in the operand table, and only if the call has it.
@@ -46,14 +47,15 @@ class Arguments(NamedTuple):
 
 def describe(given: dict[str, Value], query_rows: int, key_rows: int) -> Arguments:
     """`given` is what the host passes, and the rows are those of one TMA copy."""
-    q, k, v = (given[name] for name in "qkv")
+    q, given = given["q"], dict(given)
+    k, v, k_scale, v_scale = Cache.take_from(given)
     described: dict[str, Value] = given | {
         "q": tma.describe(q, query_rows),
         "k": tma.describe(k, key_rows),
         "v": tma.describe(v, key_rows),
         "out": tma.describe(given["out"], query_rows),
-        "k_scale": Scales.of(given["k_scale"], k),
-        "v_scale": Scales.of(given["v_scale"], v),
+        "k_scale": k_scale,
+        "v_scale": v_scale,
     }
     hook = ScoreHook.take_from(described)
     del described["scale"]

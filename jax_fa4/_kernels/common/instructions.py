@@ -15,6 +15,7 @@ _SUFFIXES = {"bool": "pred", "int32": "s32", "uint32": "u32", "float32": "f32"}
 _FORMATS = {"bfloat16": BFloat16, "float16": Float16}
 _FLOAT = {
     **{name: f"{name}.f32" for name in ("add", "sub", "mul", "neg", "abs")},
+    **{f"unfused_{name}": f"{name}.rn.f32" for name in ("add", "sub")},
     **{name: f"{name}.NaN.f32" for name in ("min", "max")},
     **{name: f"{name}.approx.ftz.f32" for name in ("sqrt", "rsqrt", "sin", "cos")},
     **{name: f"setp.{name}.f32" for name in ("eq", "lt", "le")},

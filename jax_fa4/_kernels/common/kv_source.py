@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 
-from jax_fa4._core.tiles import QueryTile
+from jax_fa4._core.tiles import KeyBlocks, QueryTile
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
+
+_LEAST_UNROLLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class KeyRows:
     """Maps a query tile's keys to rows of k and v.
 
     A paged block is copied in TMA boxes that never straddle a page: `box_rows` divides the page
-    size, the block, and the tile's `start`. Otherwise the box is the whole block.
+    size, the block, and the tile's `start`. Otherwise the box is the whole block. A freed page has
+    negative rows, for which TMA fills in zeros.
     """
 
     box_rows: int
@@ -33,8 +37,39 @@ class KeyRows:
         page = ptx.clamp(key // self.page_size, 0, self.page_table.shape[1] - 1)
         return self.page_table[queries.sequence, page] * self.page_size + key % self.page_size
 
+    def holds(self, is_loaded: Value, row: Value) -> Value:
+        """Whether a key has scales. Those of any other row may be NaN."""
+        return is_loaded if self.page_table is None else is_loaded & (row >= 0)
+
+    @property
+    def has_small_boxes(self) -> bool:
+        """A block then has too many for `box_starts` and `copy`, and takes `copy_by_lanes`."""
+        return self.box_rows < _LEAST_UNROLLED_ROWS
+
+    @cute.jit
+    def copy_by_lanes(
+        self,
+        array: tma.Rows,
+        block: SharedTile,
+        blocks: KeyBlocks,
+        first_key: Value,
+        head: Value,
+        full: Barrier,
+    ) -> None:
+        """Loads a block, as `copy`. Each lane looks up a box of its own, and copies it."""
+        cute.arch.sync_warp()
+        for start in cutlass.range(0, block.rows, 32 * self.box_rows, unroll=1):
+            first = start + ptx.lane() * self.box_rows
+            if first < block.rows:
+                key, box = first_key + first, block.row_slice(first, self.box_rows)
+                row = self.row_of(blocks.queries, key)
+                array.load_in_lane(box, row, blocks.keys_to_load(key), head, full)
+        cute.arch.sync_warp()
+
     def box_starts(self, queries: QueryTile, first_key: Value, keys: int) -> list[Value]:
         """The first row of each box of a block of `keys` keys."""
+        if self.has_small_boxes:
+            return []
         if self.page_table is None:
             return [self.row_of(queries, first_key)]
         by_lane = self.row_of(queries, first_key + ptx.lane() * self.box_rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
-from jax_fa4._core.expression import Expression, in_order, leaf, substitute
+from jax_fa4._core.expression import Expression, in_order, leaf, rewrite, substitute
 from jax_fa4._core.mods import KEY, ORIGINS, OWN_HEAD, POSITION, SCORE, SLOT, Mods
 from jax_fa4._kernels.common.array_access import Array, take_arrays
 from jax_fa4._kernels.common.bits import Bits
@@ -140,6 +140,8 @@ class ScoreHook(NamedTuple):
         """What the score function returns, times `factor`."""
         assert self.mods.score is not None
         score = _times(_of_qk(self.mods.score), factor)
+        if not math.fuses:
+            score = rewrite(score, _unfused)
         return self._with_qk(place, self._capped(math, qk)).evaluate(score)
 
     def pull_back(
@@ -195,6 +197,11 @@ def _times(x: Expression, factor: float) -> Expression:
     return x * factor
 
 
+def _unfused(x: Expression) -> Expression:
+    is_sum = x.op in ("add", "sub") and x.dtype == "float32"
+    return Expression(f"unfused_{x.op}", x.dtype, x.inputs) if is_sum else x
+
+
 @functools.cache
 def _variety(x: Expression) -> int:
     return 3 * ("qk" in x.leaves) + len(x.leaves & {"position", "key"})
@@ -210,6 +217,9 @@ def _weighted(p: Fragment, derivative: Expression, place: Place) -> Fragment:
 
 class ScalarMath:
     """Arithmetic on a thread's registers. An operand after the first may be one value for all."""
+
+    def __init__(self, fuses: bool = True) -> None:
+        self.fuses = fuses  # whether the assembler may fuse a score function's products and sums
 
     def multiply(self, a: Fragment, b: Fragment | Value) -> Fragment:
         return [x * y for x, y in zip(*_broadcast(a, b), strict=True)]

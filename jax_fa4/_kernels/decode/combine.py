@@ -2,7 +2,8 @@
 
 An output here is 128 dims of one query and head. With many queries each has few partials, and one
 warp takes an output. With few, each may have hundreds, and all the warps of a CTA divide them. The
-order of the additions is fixed, so the result repeats bit for bit.
+order of the additions is fixed, so the result repeats bit for bit. With segments it is also the
+same in any batch: one warp folds them from first to last.
 """
 
 from __future__ import annotations
@@ -11,10 +12,13 @@ import functools
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
 
 from jax_fa4._core import split_kv
+from jax_fa4._core.split_kv import SEGMENT_KEYS
+from jax_fa4._core.tiles import QueryTile
 from jax_fa4._kernels.common.softmax import LOWEST, finish_row, read_sink
+from jax_fa4._kernels.decode.segments import Fold
 from jax_fa4._kernels.decode.splits import Partials, SplitPlan
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -54,6 +58,16 @@ class _Partial(NamedTuple):
         maximum, total = ptx.load("shared", address + 4 * _WIDTH, Float32, 2)
         return cls(maximum, total, ptx.load("shared", address, Float32, _WIDTH))
 
+    def followed_by(self, later: _Partial, exists: Value) -> _Partial:
+        later = _Partial(
+            ptx.where(exists, later.maximum, LOWEST),
+            ptx.where(exists, later.total, 0.0),
+            [ptx.where(exists, x, 0.0) for x in later.out],
+        )
+        fold = Fold.of(self.maximum, later.maximum)
+        out = list(map(fold.join, self.out, later.out))
+        return _Partial(fold.maximum, fold.join(self.total, later.total), out)
+
     def store_shared(self, address: Value) -> None:
         ptx.store("shared", address, self.out)
         ptx.store("shared", address + 4 * _WIDTH, [self.maximum, self.total])
@@ -77,6 +91,8 @@ def launch(
     _, heads, value_dim = results.out.shape
     outputs = plan.tiles * plan.tile_queries * heads
     warps_per_output = ptx.where(plan.splits > _AT_ONCE * plan.tiles, _WARPS, 1)
+    if plan.segments is not None:
+        warps_per_output = Int32(1)
     attention_combine(plan, partials, results, warps_per_output, block_keys).launch(
         grid=(
             split_kv.ceil_div(outputs, _WARPS // warps_per_output),
@@ -117,15 +133,51 @@ def attention_combine(
         if (query < tile.rows) & (blocks > 0) & (dim < value_dim):
             if warp == 0:
                 merged = _Partial.load(partials, tile.row + query, head, dim)
-            split = first_split + 1 + warp * _AT_ONCE
-            while split <= last_split:
-                more = _load_several(partials, plan, (rows + query, head, dim), split, last_split)
-                merged = _merge([merged, *more], last_split - split + 2)
-                split += warps_per_output * _AT_ONCE
+            spare = rows + query, head, dim
+            if const_expr(plan.segments is None):
+                split = first_split + 1 + warp * _AT_ONCE
+                while split <= last_split:
+                    more = _load_several(partials, plan, spare, split, last_split)
+                    merged = _merge([merged, *more], last_split - split + 2)
+                    split += warps_per_output * _AT_ONCE
+            else:
+                left = plan.cost_ends[index] - (first_split + 1) * split_cost
+                key = tile.start + ptx.clamp(blocks - left, 0, blocks) * block_keys
+                merged = _fold_segments(
+                    merged, partials, plan, spare, (index, first_split), tile, plan.cut(tile, key)
+                )
         if warps_per_output > 1:
             merged = _merge_warps(merged)
         if (query < tile.slot_rows) & (dim < value_dim) & (warp == 0):
             _write(results, merged, (tile.row + query, head, dim), query < tile.rows)
+
+
+@cute.jit
+def _fold_segments(
+    merged: _Partial,
+    partials: Partials,
+    plan: SplitPlan,
+    coordinates: tuple[Value, Value, Value],
+    owner: tuple[Value, Value],
+    tile: QueryTile,
+    key: Value,
+) -> _Partial:
+    """With the segments from `key` on, which the tile's first split has left to others."""
+    last = plan.segment_set(*owner, tile.end - 1)
+    while key < tile.end:
+        first = plan.segment_set(*owner, key)
+        merged = _fold(
+            merged, _load_several(partials, plan, coordinates, first, last), last - first
+        )
+        key += _AT_ONCE * SEGMENT_KEYS
+    # An empty segment turns -0 into 0, so every result ends with one.
+    return merged.followed_by(merged, Boolean(False))
+
+
+def _fold(merged: _Partial, parts: list[_Partial], last: Value) -> _Partial:
+    for i, part in enumerate(parts):
+        merged = merged.followed_by(part, last >= i)
+    return merged
 
 
 def _load_several(

@@ -89,23 +89,32 @@ class Consumer:
 
     @cute.jit
     def run(self) -> None:
-        storage = self.storage
-        pipelines = storage.k_pipeline, storage.v_pipeline, storage.scale_pipeline
-        states = tuple(pipeline.consumer() for pipeline in pipelines)
+        states = self.pipeline_states()
         partial = self.split.first()
         while partial.exists:
             k_scale, v_scale = self.sequence_scales(partial)
             self.load_q(partial)
             softmax = ColumnSoftmax.empty(len(self.mmas.layout.columns))
-            o = self.mmas.zero_o()
-            blocks = self.split.key_blocks(partial)
-            cursor = blocks.start
-            while blocks.includes(cursor):
-                softmax, o = self.attend_block(states, blocks, cursor, k_scale, softmax, o)
-                cursor = blocks.after(cursor)
-            v_scale = self.arguments.hook.after_dropout(v_scale)
-            self.write_partials(softmax, self.mmas.read_o(o), v_scale)
+            softmax, out = self.attend(states, partial, k_scale, softmax)
+            self.write_partials(softmax, out, self.arguments.hook.after_dropout(v_scale))
             partial = self.split.after(partial)
+
+    def pipeline_states(self) -> tuple[PipelineState, ...]:
+        storage = self.storage
+        pipelines = storage.k_pipeline, storage.v_pipeline, storage.scale_pipeline
+        return tuple(pipeline.consumer() for pipeline in pipelines)
+
+    @cute.jit
+    def attend(
+        self, states: tuple[PipelineState, ...], keys: PartialRange, k_scale: Value, softmax: Any
+    ) -> tuple[Any, ThreadMatrix]:
+        o = self.mmas.zero_o()
+        blocks = self.split.key_blocks(keys)
+        cursor = blocks.start
+        while blocks.includes(cursor):
+            softmax, o = self.attend_block(states, blocks, cursor, k_scale, softmax, o)
+            cursor = blocks.after(cursor)
+        return softmax, self.mmas.read_o(o)
 
     def sequence_scales(self, partial: PartialRange) -> list[Value]:
         """The scales of K and V, if each is the same for all keys of the sequence, or else 1."""
@@ -157,17 +166,18 @@ class Consumer:
         blocks: KeyBlocks,
         cursor: Value,
         k_scale: Value,
-        softmax: ColumnSoftmax,
+        softmax: Any,
         o: Any,
-    ) -> tuple[ColumnSoftmax, Any]:
+    ) -> tuple[Any, Any]:
         storage, mmas = self.storage, self.mmas
         k_consumer, v_consumer, scale_consumer = states
         first_key, is_partial = blocks.at(cursor)
-        k_stage = k_consumer.wait()
+        k_stage = self.wait_for_block(k_consumer)
         scores = mmas.qk(storage.k[k_stage])
-        if const_expr(self.footprint.types.is_fp8):
-            ptx.fence_shared_for_async()
-        storage.k_pipeline.empty(k_stage).arrive()
+        if const_expr(not self.footprint.config.shares_value):
+            if const_expr(self.footprint.types.is_fp8):
+                ptx.fence_shared_for_async()
+            storage.k_pipeline.empty(k_stage).arrive()
 
         k_scales, v_scales = self.block_scales(scale_consumer, k_scale)
         logits = self.logits(scores, k_scales, self.places(blocks, first_key))
@@ -186,10 +196,20 @@ class Consumer:
         if const_expr(self.footprint.config.token_scales):
             p = [[x * by for x in row] for row, by in zip(p, v_scales, strict=True)]
 
-        v_stage = v_consumer.wait()
-        o = mmas.pv(o, storage.v[v_stage], p)
-        storage.v_pipeline.empty(v_stage).arrive()
+        if const_expr(self.footprint.config.shares_value):
+            o = mmas.pv(o, storage.k[k_stage].first_columns(storage.v.columns), p)
+            storage.k_pipeline.empty(k_stage).arrive()
+        else:
+            v_stage = self.wait_for_block(v_consumer)
+            o = mmas.pv(o, storage.v[v_stage], p)
+            storage.v_pipeline.empty(v_stage).arrive()
         return softmax, o
+
+    def wait_for_block(self, state: PipelineState) -> Value:
+        stage = state.wait()
+        if self.footprint.config.gathers and not self.footprint.types.is_fp8:
+            ptx.fence_shared_for_async()  # the MMAs read what `cp.async` wrote
+        return stage
 
     def block_scales(
         self, state: PipelineState, sequence_scale: Value
@@ -223,9 +243,8 @@ class Consumer:
     def logits(self, qk: ThreadMatrix, k_scales: Fragment, places: list[Any]) -> ThreadMatrix:
         hooks = (self.arguments.hook.times(k_scale) for k_scale in k_scales)
         terms = zip(hooks, qk, places, strict=True)
-        return [
-            [x * hook.outer for x in hook.apply(ScalarMath(), row, at)] for hook, row, at in terms
-        ]
+        scalar = ScalarMath(fuses=self.split.plan.segments is None)
+        return [[x * hook.outer for x in hook.apply(scalar, row, at)] for hook, row, at in terms]
 
     def masked_by_mods(self, logits: ThreadMatrix, places: list[Any]) -> ThreadMatrix:
         shown = (place.evaluate(self.arguments.hook.mods.visible) for place in places)
@@ -243,21 +262,32 @@ class Consumer:
         return [list(row) for row in zip(*columns, strict=True)]
 
     def write_partials(self, softmax: ColumnSoftmax, out: ThreadMatrix, v_scale: Value) -> None:
-        storage, layout, partials = self.storage, self.mmas.layout, self.arguments.partials
+        storage, layout = self.storage, self.mmas.layout
         # Read before the reduction's barrier, after which a warp may overwrite them in `load_q`.
         targets = [
             ptx.load("shared", storage.column_address(i, 2), Int32)[0] for i in layout.columns
         ]
         totals = layout.reduce(softmax.totals, operator.add, storage.scratch)
-        is_first = (layout.warp == 0) & (ptx.lane() < layout.column_lanes)
         for i, target in enumerate(targets):
-            address = ptx.address_of(partials.softmax, 0, target)
-            text = "@$3 st.global.v2.f32 [$0], {$1, $2};"
-            ptx.asm(text, address, softmax.references[i], totals[i], (target >= 0) & is_first)
+            self.store_softmax(target, softmax.references[i], totals[i])
             for dim, row in zip(self.mmas.o_rows, out, strict=True):
-                wanted = (target >= 0) & (dim < partials.out.shape[2])
-                address = ptx.address_of(partials.out, 0, target, dim)
-                ptx.asm("@$2 st.global.f32 [$0], $1;", address, row[i] * v_scale, wanted)
+                self.store_out(*self.place_in_partials(target, dim), row[i] * v_scale)
+
+    def store_softmax(self, target: Value, maximum: Value, total: Value) -> None:
+        layout = self.mmas.layout
+        is_first = (layout.warp == 0) & (ptx.lane() < layout.column_lanes)
+        address = ptx.address_of(self.arguments.partials.softmax, 0, target)
+        text = "@$3 st.global.v2.f32 [$0], {$1, $2};"
+        ptx.asm(text, address, maximum, total, (target >= 0) & is_first)
+
+    def place_in_partials(self, target: Value, dim: Value) -> tuple[Value, Value]:
+        """The address of an entry of O', and whether it has one."""
+        out = self.arguments.partials.out
+        wanted = (target >= 0) & (dim < out.shape[2])
+        return ptx.address_of(out, 0, target, dim), wanted
+
+    def store_out(self, address: Value, wanted: Value, x: Value) -> None:
+        ptx.asm("@$2 st.global.f32 [$0], $1;", address, x, wanted)
 
 
 def _load_or_zeros(address: Value, words: int, wanted: Value) -> Fragment:

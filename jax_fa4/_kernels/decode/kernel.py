@@ -10,6 +10,9 @@
     v_pipeline        warp 5 (TMA)        after V' P'
     scale_pipeline    warp 6 (cp.async)   once it has read the scales
 
+Warps 4 and 5 gather small pages with cp.async instead. Where V is part of K, warp 5 is idle, and
+K's stage is released after V' P'.
+
 The loaders run on into the next tile while the consumer finishes one. The CTAs of a split are
 neighbours in the grid and keep the same pace, so together they read whole rows of the cache.
 """
@@ -24,12 +27,13 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from jax_fa4._core.split_kv import DecodeConfig, ceil_div
-from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common import pool
 from jax_fa4._kernels.common.kv_source import KeyRows
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.decode import combine
 from jax_fa4._kernels.decode.consumer import Consumer, ConsumerArguments, Heads, Mmas
 from jax_fa4._kernels.decode.loaders import load_blocks, load_scales
+from jax_fa4._kernels.decode.segment_consumer import SegmentConsumer
 from jax_fa4._kernels.decode.splits import Partials, Split, SplitPlan
 from jax_fa4._kernels.decode.storage import THREADS, WARPS, Footprint, Storage, Types
 from jax_fa4._kernels.hardware import ptx, tma
@@ -44,8 +48,8 @@ _REGISTERS = {2: (200, 56), 3: (120, 40)}
 
 
 class Cache(NamedTuple):
-    k: cute.CopyAtom
-    v: cute.CopyAtom
+    k: cute.CopyAtom | cute.Tensor
+    v: cute.CopyAtom | cute.Tensor
     page_table: cute.Tensor | None
     page_size: Int32
 
@@ -73,10 +77,6 @@ def launch(
     *,
     config: DecodeConfig,
     q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    k_scale: cute.Tensor | None,
-    v_scale: cute.Tensor | None,
     page_table: cute.Tensor | None,
     table: cute.Tensor,
     intervals: cute.Tensor,
@@ -90,8 +90,10 @@ def launch(
     max_splits: Int32,
     page_size: Int32,
     sinks: cute.Tensor | None = None,
+    segments: Int32 | None = None,
     **given: Value,
 ) -> None:
+    k, v, *scales = pool.Cache.take_from(given)
     types = Types(q.element_type, k.element_type)
     footprint = Footprint.choose(config, types, paged=page_table is not None)
     groups = HeadGroups(q.shape[1] // k.shape[1], cta_heads)
@@ -99,12 +101,11 @@ def launch(
     splits = sm_count * footprint.ctas_per_sm // ctas_per_split
     splits = ptx.where(splits > max_splits, max_splits, ptx.where(splits > 0, splits, 1))
     plan, partials = (
-        SplitPlan(table, intervals, block_words, cost_ends, splits),
+        SplitPlan(table, intervals, block_words, cost_ends, splits, segments),
         Partials(partial_out, partial_softmax),
     )
-    scales = Scales.of(k_scale, k), Scales.of(v_scale, v)
-    arguments = ConsumerArguments(q, ScoreHook.take_from(given), scales, partials)
-    k_rows, v_rows = (tma.describe(x, config.box_rows) for x in (k, v))
+    arguments = ConsumerArguments(q, ScoreHook.take_from(given), (scales[0], scales[1]), partials)
+    k_rows, v_rows = (x if config.gathers else tma.describe(x, config.box_rows) for x in (k, v))
     cache = Cache(k_rows, v_rows, page_table, page_size)
     attention_decode(plan, cache, arguments, groups, footprint, open_mmas).launch(
         grid=(ctas_per_split, splits, 1),
@@ -115,6 +116,10 @@ def launch(
         preferred_smem_carveout=100,
     )
     combine.launch(stream, plan, partials, combine.Results(out, lse, sinks), config.keys)
+
+
+def _rows(array: cute.CopyAtom | cute.Tensor) -> tma.Rows | cute.Tensor:
+    return array if isinstance(array, cute.Tensor) else tma.Rows.of(array)
 
 
 @cute.kernel
@@ -140,17 +145,16 @@ def attention_decode(
     if warp < WARPS:
         cute.arch.setmaxregister_increase(consumer_registers)
         with open_mmas(storage, warp) as mmas:
-            Consumer(mmas, storage, footprint, arguments, split, heads).run()
+            consumer = Consumer if const_expr(plan.segments is None) else SegmentConsumer
+            consumer(mmas, storage, footprint, arguments, split, heads).run()
     else:
         cute.arch.setmaxregister_decrease(loader_registers)
         if warp == WARPS:
-            load_blocks(
-                split, key_rows, tma.Rows.of(cache.k), heads.kv, storage.k_pipeline, storage.k
-            )
+            load_blocks(split, key_rows, _rows(cache.k), heads.kv, storage.k_pipeline, storage.k)
         elif warp == WARPS + 1:
-            load_blocks(
-                split, key_rows, tma.Rows.of(cache.v), heads.kv, storage.v_pipeline, storage.v
-            )
+            if const_expr(not footprint.config.shares_value):
+                v = _rows(cache.v)
+                load_blocks(split, key_rows, v, heads.kv, storage.v_pipeline, storage.v)
         elif warp == WARPS + 2:
             if const_expr(footprint.config.token_scales):
                 load_scales(split, key_rows, arguments.scales, heads.kv, storage)

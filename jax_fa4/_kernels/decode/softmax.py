@@ -29,7 +29,8 @@ ThreadMatrix = list[Fragment]  # a thread's part of a matrix, by row and then co
 _BARRIER = 1
 # A new reference gives the largest P this exponent. With RESCALE_THRESHOLD on top it stays below
 # 2^15, and a P that is 2^21 times smaller still has all its bits in float16.
-_LARGEST_EXPONENT = 7.0
+LARGEST_EXPONENT = 7.0
+LARGEST_LEAD = LARGEST_EXPONENT + RESCALE_THRESHOLD  # of a logit over its reference
 # Keeps the float32 total finite where a key's scale is zero.
 _LEAST_SCALE_EXPONENT = -90.0
 
@@ -89,7 +90,7 @@ class ColumnSoftmax(NamedTuple):
             functools.reduce(ptx.maximum, map(operator.sub, row, self.references)) + exponent
             for row, exponent in zip(logits, exponents, strict=True)
         ]
-        return functools.reduce(ptx.maximum, excesses) > _LARGEST_EXPONENT + RESCALE_THRESHOLD
+        return functools.reduce(ptx.maximum, excesses) > LARGEST_LEAD
 
     def raised(
         self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, scratch: Value
@@ -100,7 +101,7 @@ class ColumnSoftmax(NamedTuple):
             for column in zip(*logits, strict=True)
         ]
         pairs = zip(self.references, layout.reduce(mine, ptx.maximum, scratch), strict=True)
-        references = [ptx.maximum(old, largest - _LARGEST_EXPONENT) for old, largest in pairs]
+        references = [ptx.maximum(old, largest - LARGEST_EXPONENT) for old, largest in pairs]
         factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
         return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors
 

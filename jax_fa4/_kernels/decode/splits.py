@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from jax_fa4._core import split_kv
+from jax_fa4._core.split_kv import SEGMENT_KEYS
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
 from jax_fa4._kernels.common.block_list import BlockList, NumberedBlocks
 from jax_fa4._kernels.common.scheduler import read_tile
@@ -25,6 +26,9 @@ class SplitPlan(NamedTuple):
     block_words: cute.Tensor | None  # block lists, which all heads share
     cost_ends: cute.Tensor  # [tiles]: the running total of `split_kv.tile_cost`
     splits: Int32
+    # With segments, the most in a sequence; or 0, if no tile may be divided among splits. Costs
+    # then count a tile's unlisted blocks too.
+    segments: Int32 | None = None
 
     @property
     def tiles(self) -> Int32:
@@ -38,9 +42,22 @@ class SplitPlan(NamedTuple):
         return self.cost_ends[self.tiles - 1]
 
     def block_count(self, tile: QueryTile, block_keys: int) -> Value:
-        if self.block_words is None:
+        if self.block_words is None or self.segments is not None:
             return split_kv.block_count(tile, block_keys)
         return tile.listed_blocks
+
+    def first_split(self, cost_end: Value, blocks: Value) -> Value:
+        split_cost = split_kv.split_cost(self.total_cost(), self.splits)
+        return split_kv.splits_of_tile(cost_end, blocks, split_cost)[0]
+
+    def segment_set(self, index: Value, first_split: Value, key: Value) -> Value:
+        """The set of spare rows for a tile's segment. A split begins one divided tile at most."""
+        owner = ptx.where(self.tiles <= self.splits, index, first_split)
+        return owner * self.segments + key // SEGMENT_KEYS
+
+    def cut(self, tile: QueryTile, key: Value) -> Value:
+        """With segments, where a split ends that would end at `key`. It may be past the tile."""
+        return ptx.where(self.segments == 0, tile.end, split_kv.segment_start(key))
 
     def tile(self, index: Value) -> QueryTile:
         return read_tile("global.nc", ptx.address_of(self.table, index), QueryTile)
@@ -74,6 +91,10 @@ class PartialRange(NamedTuple):
     def is_first(self) -> Value:
         return self.start == self.tile.start
 
+    def segment_from(self, key: Value) -> PartialRange:
+        """The rest of the segment that holds `key`. Past this range, that does not exist."""
+        return self._replace(start=key, end=ptx.clamp(split_kv.segment_start(key + 1), 0, self.end))
+
 
 @dataclass(frozen=True)
 class Split:
@@ -90,14 +111,21 @@ class Split:
         total_cost = plan.total_cost()
         split_cost = split_kv.split_cost(total_cost, plan.splits)
         end = ptx.clamp((index + 1) * split_cost, 0, total_cost)
-        return cls(plan, index, index * split_cost, end, block_keys)
+        begin = index * split_cost
+        if plan.segments is not None:
+            begin, end = (_at_a_cut(plan, position, block_keys) for position in (begin, end))
+        return cls(plan, index, begin, end, block_keys)
 
     def key_blocks(self, partial: PartialRange) -> KeyBlocks:
         tile, size, words = partial.tile, self.block_keys, self.plan.block_words
         listed = None if words is None else BlockList.of(words, 0)
         if listed is None:
             return KeyBlocks(tile, size, partial.start, partial.end)
-        start, end = ((key - tile.start) // size for key in (partial.start, partial.end))
+        keys = partial.start, partial.end
+        if self.plan.segments is None:
+            start, end = ((key - tile.start) // size for key in keys)
+        else:
+            start, end = (listed.count_through(partial.index, key // size - 1) for key in keys)
         return NumberedBlocks(tile, size, start, end, partial.index, listed, is_reversed=False)
 
     def first(self) -> PartialRange:
@@ -113,6 +141,17 @@ class Split:
         first, last = (ptx.clamp(x - (cost_end - blocks), 0, blocks) for x in (position, self.end))
         start, end = (tile.start + block * self.block_keys for block in (first, last))
         return PartialRange(index, tile, start, end, cost_end)
+
+
+def _at_a_cut(plan: SplitPlan, position: Value, block_keys: int) -> Value:
+    """The first position from this one on that lies inside no segment."""
+    index = _tile_at(plan, position)
+    tile = plan.tile(index)
+    blocks = plan.block_count(tile, block_keys)
+    origin = plan.cost_ends[index] - blocks
+    key = plan.cut(tile, tile.start + ptx.clamp(position - origin, 0, blocks) * block_keys)
+    moved = origin + ptx.clamp(split_kv.ceil_div(key - tile.start, block_keys), 0, blocks)
+    return ptx.where(position > origin, moved, position)
 
 
 @cute.jit

@@ -22,6 +22,8 @@ _RESERVED_BYTES = 1024  # of shared memory, by the system, for each CTA
 # a split drift apart, and DRAM is fastest when they ask for neighbouring heads at the same time.
 _STAGES = {3: (4,), 2: (4,), 1: (6, 5, 4, 3, 2)}
 _PAGED_STAGES = _STAGES | {2: (6, 5, 4)}  # more, to hide the look-up in the page table
+# Where V is part of K, a stage holds both. One stage is for a block of over half the memory.
+_SHARED_STAGES = {3: (4,), 2: (4, 3, 2), 1: (3, 2, 1)}
 
 
 class Types(NamedTuple):
@@ -45,9 +47,10 @@ class Footprint:
     @classmethod
     def choose(cls, config: DecodeConfig, types: Types, paged: bool) -> Footprint:
         """As many CTAs on an SM as fit. Where only one does, loads are so long that it keeps up."""
+        choices = _SHARED_STAGES if config.shares_value else _PAGED_STAGES if paged else _STAGES
         for ctas in range(config.ctas_per_sm, 0, -1):
             room = (SHARED_MEMORY_BYTES + _RESERVED_BYTES) // ctas - _RESERVED_BYTES
-            for stages in (_PAGED_STAGES if paged else _STAGES)[ctas]:
+            for stages in choices[ctas]:
                 footprint = cls(config, types, stages, ctas)
                 if footprint.fits(room):
                     return footprint
@@ -68,7 +71,7 @@ class Footprint:
 @dataclass(frozen=True)
 class Storage:
     k: SharedTile
-    v: SharedTile
+    v: SharedTile  # with no stages, if it is part of K
     q: SharedTile  # [columns, key width]
     p: SharedTile  # [columns, keys]
     scales: Value  # float32 [stages, keys, 2]: of K, and of V
@@ -84,7 +87,9 @@ class Storage:
     @classmethod
     def allocate(cls, memory: SharedMemory, footprint: Footprint) -> Storage:
         config, types = footprint.config, footprint.types
-        value_stages = footprint.stages // 2
+        value_stages = 0 if config.shares_value else footprint.stages // 2
+        # TMA has one arrival. With `cp.async`, each lane of the loader arrives for its own copies.
+        producers = 32 if config.gathers else 1
         key_stages = footprint.stages - value_stages
         return cls(
             k=memory.tile(config.keys, config.key_width, types.cache, key_stages),
@@ -98,9 +103,8 @@ class Storage:
             tmem_holder=memory.reserve(WORD_BYTES),
             qk_done=memory.barrier(1),
             pv_done=memory.barrier(1),
-            k_pipeline=memory.pipeline(key_stages, 1, WARPS),
-            v_pipeline=memory.pipeline(value_stages, 1, WARPS),
-            # Each lane of the loader arrives for its own copies.
+            k_pipeline=memory.pipeline(key_stages, producers, WARPS),
+            v_pipeline=memory.pipeline(max(value_stages, 1), producers, WARPS),
             scale_pipeline=memory.pipeline(key_stages, 32, WARPS),
         )
 

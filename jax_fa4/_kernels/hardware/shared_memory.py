@@ -53,7 +53,7 @@ class SharedTile:
         return replace(self, address=self.address + stage * (self.panels * self.panel_bytes))
 
     def row_slice(self, first: Value, rows: int) -> SharedTile:
-        """`first` is a multiple of 8."""
+        """`first` is a multiple of 8, unless only TMA writes the slice."""
         return replace(self, address=self.address + first * PANEL_ROW_BYTES, rows=rows)
 
     def panel_slice(self, first: Value, panels: int) -> SharedTile:

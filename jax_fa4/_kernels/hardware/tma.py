@@ -80,6 +80,15 @@ class Rows:
             (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
             ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
 
+    @cute.jit
+    def load_in_lane(
+        self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier
+    ) -> None:
+        """As `load`, but every lane that calls this copies a tile of its own."""
+        for i in cutlass.range(tile.panels, unroll=1):
+            (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
+            ptx.asm(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+
     def load_for_pair(
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value, full: Barrier
     ) -> None:

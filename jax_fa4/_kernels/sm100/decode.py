@@ -32,7 +32,6 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.hardware.tmem import LANES, TmemTile
 
-_TMEM_COLUMNS = tmem.COLUMNS // 2  # two CTAs share an SM
 _CHUNK_BYTES = 16
 _STORE_COLUMNS = 32  # widened and stored at a time, which bounds the registers that this takes
 
@@ -53,10 +52,8 @@ class BlackwellMmas:
 
     @classmethod
     def lay_out(cls, storage: Storage, warp: Value, start: Value) -> BlackwellMmas:
-        columns, parts = storage.q.rows, storage.v.columns // LANES
-        widths = [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
-        assert sum(widths) <= _TMEM_COLUMNS
-        widened, s, *o = (TmemTile(start + x.address, x.columns) for x in tmem.lay_out(*widths))
+        tiles = tmem.lay_out(*_widths(storage))
+        widened, s, *o = (TmemTile(start + x.address, x.columns) for x in tiles)
         states = (
             PipelineState(x, 1, 0, Variable(Int32)) for x in (storage.qk_done, storage.pv_done)
         )
@@ -170,6 +167,12 @@ class BlackwellMmas:
                 yield from widening.adjacent(four_keys)
 
 
+def _widths(storage: Storage) -> list[int]:
+    """Of the tiles in tensor memory."""
+    columns, parts = storage.q.rows, storage.v.columns // LANES
+    return [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
+
+
 def _issue(mmas: list[_Mma], done: Barrier, accumulate: bool) -> None:
     tmem.acquire()
     for mma in mmas:
@@ -185,13 +188,15 @@ def _in_first_warp(warp: Value, action: Callable[[], None]) -> None:
 
 @contextmanager
 def _open_mmas(storage: Storage, warp: Value) -> Iterator[BlackwellMmas]:
-    _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_holder, _TMEM_COLUMNS))
+    half = tmem.COLUMNS // 2  # two CTAs share an SM, unless a block is too large for that anyway
+    columns = half if sum(_widths(storage)) <= half else tmem.COLUMNS
+    _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_holder, columns))
     sync_consumer()
     tmem.acquire()
     (start,) = ptx.load("shared", storage.tmem_holder, Int32)
     yield BlackwellMmas.lay_out(storage, warp, start)
     sync_consumer()
-    _in_first_warp(warp, functools.partial(tmem.free, start, _TMEM_COLUMNS))
+    _in_first_warp(warp, functools.partial(tmem.free, start, columns))
 
 
 launch = functools.partial(kernel.launch, _open_mmas)

@@ -82,6 +82,8 @@ class BlockLoader:
             self.array.load(
                 boxes, self.key_rows.row_of(blocks.queries, first_key), keys, head, full
             )
+        elif const_expr(self.key_rows.has_small_boxes):
+            self.key_rows.copy_by_lanes(self.array, boxes, blocks, first_key, head, full)
         else:  # unrolled, this takes so many uniform registers that every role spills
             for box in cutlass.range(stored.rows // box_rows, unroll=1):
                 first, row = box * box_rows, cute.arch.shuffle_sync(rows, box)

@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from jax_fa4._kernels.common import fp8_blocks
 from jax_fa4._kernels.common.fp8_blocks import Scales, SplitScale
 from jax_fa4._kernels.common.kv_source import KeyRows
+from jax_fa4._kernels.common.pool import PoolScales
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.fp8 import Widening
@@ -22,7 +23,7 @@ from jax_fa4._kernels.sm100.forward.storage import WARPS, BlockStages, Storage, 
 class WideningWarpgroup:
     storage: Storage
     key_rows: KeyRows
-    scales: tuple[Scales | None, Scales | None]
+    scales: tuple[Scales | PoolScales | None, ...]
     group: Value
     warp: Value
 
@@ -69,7 +70,8 @@ class WideningWarpgroup:
         place = self.key_rows.row_of(work.tile, key), work.head // self.group
         loaded = [scales.at(*place) for scales in self.scales if scales]
         self.widen(storage.k, k_consumer, None)  # while the scales are on their way
-        k_scale, v_scale = (ptx.where(blocks.is_loaded(key), scale, 0.0) for scale in loaded)
+        is_real = self.key_rows.holds(blocks.is_loaded(key), place[0])
+        k_scale, v_scale = (ptx.where(is_real, scale, 0.0) for scale in loaded)
         split = SplitScale.of(v_scale, self.widening)
         self.send_scales(scale_producer, k_scale, split.for_p)
         return split.for_v

@@ -147,7 +147,10 @@ def load_blocks(
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)
-            key_rows.copy(array, target, rows, key_blocks.keys_to_load(first_key), head, landed)
+            if const_expr(key_rows.has_small_boxes):
+                key_rows.copy_by_lanes(array, target, key_blocks, first_key, head, landed)
+            else:
+                key_rows.copy(array, target, rows, key_blocks.keys_to_load(first_key), head, landed)
         work = work_tiles.next()
 
 
@@ -178,10 +181,10 @@ class Widener:
         """Widens one key's K and V, and leaves its scales for the consumers if it has its own."""
         storage, power = self.storage, None
         if const_expr(storage.config.scales_by_key):
-            scales = self.arguments.scales_at(self.key_rows.row_of(work.tile, key), work.head)
-            key_scale, value_scale = [
-                ptx.where(storage.key_blocks(work).is_loaded(key), x, 0.0) for x in scales
-            ]
+            row = self.key_rows.row_of(work.tile, key)
+            scales = self.arguments.scales_at(row, work.head)
+            is_real = self.key_rows.holds(storage.key_blocks(work).is_loaded(key), row)
+            key_scale, value_scale = [ptx.where(is_real, x, 0.0) for x in scales]
             for_p, power = SplitScale.of(value_scale, self.widening)
         stage = self.k_consumer.wait()
         if const_expr(storage.config.scales_by_key):

@@ -1,0 +1,81 @@
+"""The consumer warpgroup under `batch_invariant`. `segments` says what it has to keep the same."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32, cute
+
+from jax_fa4._core import split_kv
+from jax_fa4._kernels.common.softmax import LOWEST
+from jax_fa4._kernels.decode.consumer import Consumer
+from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
+from jax_fa4._kernels.decode.softmax import ThreadMatrix, sync_consumer
+from jax_fa4._kernels.decode.splits import PartialRange
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Value
+
+
+@dataclass(frozen=True)
+class SegmentConsumer(Consumer):
+    """It takes the loaders' blocks in their order, and starts afresh with each segment."""
+
+    @cute.jit
+    def run(self) -> None:
+        states = self.pipeline_states()
+        partial = self.split.first()
+        while partial.exists:
+            k_scale, v_scale = self.sequence_scales(partial)
+            v_scale = self.arguments.hook.after_dropout(v_scale)
+            self.load_q(partial)
+            segment = partial.segment_from(partial.start)
+            while segment.exists:
+                softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
+                softmax, out = self.attend(states, segment, k_scale, softmax)
+                self.fold_into_partials(softmax, out, v_scale, partial, segment)
+                segment = partial.segment_from(segment.end)
+            partial = self.split.after(partial)
+
+    def first_partial_row(self, partial: PartialRange) -> Value:
+        """A later split's is that of the sequence's first segment, from which the others count."""
+        plan = self.split.plan
+        blocks = plan.block_count(partial.tile, self.split.block_keys)
+        spare_set = plan.segment_set(partial.index, plan.first_split(partial.cost_end, blocks), 0)
+        spare_row = split_kv.spare_row(self.arguments.q.shape[0], spare_set, plan.tile_queries)
+        return ptx.where(partial.is_first, partial.tile.row, spare_row)
+
+    def fold_into_partials(
+        self,
+        softmax: SegmentSoftmax,
+        out: ThreadMatrix,
+        v_scale: Value,
+        partial: PartialRange,
+        segment: PartialRange,
+    ) -> None:
+        storage, layout, partials = self.storage, self.mmas.layout, self.arguments.partials
+        sets = ptx.where(partial.is_first, 0, segment.start // split_kv.SEGMENT_KEYS)
+        shift = sets * self.split.plan.tile_queries * self.arguments.q.shape[1]
+        continues = partial.is_first & (segment.start != partial.start)
+        firsts = [
+            ptx.load("shared", storage.column_address(i, 2), Int32)[0] for i in layout.columns
+        ]
+        targets = [ptx.where(first < 0, -1, first + shift) for first in firsts]
+
+        def load(address: Value, wanted: Value, otherwise: float) -> Value:
+            text = "@$2 ld.global.f32 $0, [$1];"
+            return ptx.asm(text, address, wanted & continues, updated=[Float32(otherwise)])[0]
+
+        # All warps read these before the reduction's barrier, and the first writes them after it.
+        softmaxes = [(ptx.address_of(partials.softmax, 0, x), x >= 0) for x in targets]
+        earlier = [(load(x, real, LOWEST), load(x + 4, real, 0.0)) for x, real in softmaxes]
+        totals = layout.reduce(softmax.totals, operator.add, storage.scratch)
+        folds = [Fold.of(old[0], new) for old, new in zip(earlier, softmax.references, strict=True)]
+        for i, fold in enumerate(folds):
+            self.store_softmax(targets[i], fold.maximum, fold.join(earlier[i][1], totals[i]))
+        for dim, row in zip(self.mmas.o_rows, out, strict=True):
+            places = [self.place_in_partials(target, dim) for target in targets]
+            olds = [load(*place, 0.0) for place in places]
+            for place, fold, old, new in zip(places, folds, olds, row, strict=True):
+                self.store_out(*place, fold.join(old, new * v_scale))
+        sync_consumer()  # a segment may have no block, and so no barrier before these reads
