@@ -2,19 +2,22 @@
 
     python examples/generate.py "What is the capital of France?" "Explain gravity to a child."
 
-Prompts of uneven length are packed end to end with no padding, and each gets only the pages that
-it needs. This needs jax_fa4's `examples` extra, whose `transformers` reads the model's settings,
-tokenizer and chat template, without PyTorch.
+The batch is continuous: a finished answer's slot and pages go to the next prompt, which is read in
+chunks beside the others' decode steps. This needs jax_fa4's `examples` extra, whose
+`transformers` reads the model's settings, tokenizer and chat template, without PyTorch.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +38,7 @@ from jax_fa4 import PagedKVCache
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPTS = ["What is the capital of France?", "In one sentence, why is the sky blue by day?"]
 CACHE_DTYPES = ["float8_e4m3fn", "float8_e5m2", "bfloat16"]
+PAGE_SIZE = 16
 
 _PROJECTIONS = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
 _PROJECTIONS += [f"self_attn.{n}_proj" for n in "qkvo"]
@@ -68,12 +72,18 @@ class Model:
         shape = (len(lengths), np.array(lengths), self.config.kv_heads, self.config.head_dim)
         return [PagedKVCache.create(*shape, dtype=dtype) for _ in self.layers]
 
-    def feed(self, caches: list[PagedKVCache], tokens: Sequence[Sequence[int]]) -> jax.Array:
-        """Adds each sequence's new tokens to `caches`, and returns their final states, packed."""
+    def feed(
+        self, caches: list[PagedKVCache], tokens: Sequence[Sequence[int]], rows: int = 0
+    ) -> jax.Array:
+        """Adds each sequence's new tokens to `caches`, and returns their final states, packed.
+
+        They are padded to `rows`, so that steps of different sizes share a compiled program.
+        """
         offsets = np.cumsum([0, *map(len, tokens)])
         held = np.asarray(caches[0].lengths)
         positions = np.concatenate([held[b] + np.arange(len(new)) for b, new in enumerate(tokens)])
-        packed = np.concatenate(tokens)
+        packed = np.array([token for new in tokens for token in new])
+        packed, positions = (np.pad(x, (0, max(rows - len(x), 0))) for x in (packed, positions))
         if packed.max(initial=0) >= len(self.embedding):
             raise ValueError(f"the model has no embedding for token {packed.max()}")
         x = self.embedding[packed]
@@ -127,27 +137,87 @@ def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def generate(
-    model: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int, cache_dtype: str
-) -> list[list[int]]:
-    """The most likely tokens after each prompt, one at a time, up to its end token."""
-    caches = model.empty_caches([len(prompt) + max_new_tokens for prompt in prompts], cache_dtype)
-    answers: list[list[int]] = [[] for _ in prompts]
-    running = np.ones(len(prompts), bool)
-    tokens = prompts
-    for _ in range(max_new_tokens):
+@dataclasses.dataclass
+class Request:
+    unread: list[int]  # the rest of the prompt, and then the newest token of the answer
+    pages: list[int]
+    answer: list[int]
+
+
+class Server:
+    """Slots for the requests that are running, and one pool of pages for all of them."""
+
+    def __init__(self, model: Model, cache_dtype: str, slots: int, needs: Sequence[int]) -> None:
+        """`needs` are the pages of each request. The pool has room for an average batch."""
+        pages = max(*needs, slots * sum(needs) // len(needs))
+        shape = (slots, max(needs) * PAGE_SIZE, model.config.kv_heads, model.config.head_dim)
+        options: dict[str, Any] = {"dtype": cache_dtype, "page_size": PAGE_SIZE, "num_pages": pages}
+        self.model, self.caches = (
+            model,
+            [PagedKVCache.create(*shape, **options) for _ in model.layers],
+        )
+        self.table = np.full((slots, max(needs)), -1, np.int32)
+        self.free_pages = list(range(pages))
+        self.running: dict[int, Request] = {}  # by slot
+
+    def has_room(self, pages: int) -> bool:
+        return len(self.running) < len(self.table) and pages <= len(self.free_pages)
+
+    def admit(self, prompt: Sequence[int], pages: int) -> Request:
+        """A request gets all its pages now, so none ever has to wait for one."""
+        slot = next(slot for slot in range(len(self.table)) if slot not in self.running)
+        request = Request(list(prompt), [self.free_pages.pop() for _ in range(pages)], [])
+        self.running[slot] = request
+        self.table[slot] = request.pages + [-1] * (self.table.shape[1] - pages)
+        is_new = np.arange(len(self.table)) == slot
+        self.caches = [
+            x.reset(is_new)._replace(page_table=jnp.array(self.table)) for x in self.caches
+        ]
+        return request
+
+    def release(self, slot: int) -> None:
+        """The slot has no queries until it is reused, so its old pages are never read."""
+        self.free_pages += self.running.pop(slot).pages
+
+    def step(self, chunk: int) -> dict[int, int]:
+        """Feeds each request a token, and `chunk` more of prompts. Returns the next tokens."""
+        tokens: list[list[int]] = [[] for _ in self.table]
+        spare = chunk
+        for slot, request in self.running.items():
+            count = min(len(request.unread), 1 + spare)
+            tokens[slot], request.unread = request.unread[:count], request.unread[count:]
+            spare -= count - 1
+        rows = len(tokens) + (chunk if spare < chunk else 0)
         last = np.cumsum([len(new) for new in tokens]) - 1
-        logits = model.logits(model.feed(caches, tokens)[last])
+        logits = self.model.logits(self.model.feed(self.caches, tokens, rows)[last])
         if not jnp.isfinite(logits).all():
             raise ValueError("the logits are not finite: check the model's weights and config.json")
         chosen = np.asarray(logits.argmax(-1))
-        running &= ~np.isin(chosen, model.config.end_tokens)
-        if not running.any():
-            break
-        for b in np.flatnonzero(running):
-            answers[b].append(int(chosen[b]))
-        tokens = chosen[:, None].tolist()
-    return answers
+        return {slot: int(chosen[slot]) for slot, x in self.running.items() if not x.unread}
+
+
+def generate(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    cache_dtype: str,
+    slots: int = 32,
+    chunk: int = 128,
+) -> list[list[int]]:
+    """The most likely tokens after each prompt, one at a time, up to its end token."""
+    needs = [-(-(len(prompt) + max_new_tokens) // PAGE_SIZE) for prompt in prompts]
+    server = Server(model, cache_dtype, min(slots, len(prompts)), needs)
+    waiting, requests = collections.deque(zip(prompts, needs, strict=True)), []
+    while waiting or server.running:
+        while waiting and server.has_room(waiting[0][1]):
+            requests.append(server.admit(*waiting.popleft()))
+        for slot, token in server.step(min(chunk, sum(map(len, prompts)))).items():
+            request, ends = server.running[slot], token in model.config.end_tokens
+            request.answer += [] if ends else [token]
+            request.unread = [token]
+            if ends or len(request.answer) == max_new_tokens:
+                server.release(slot)
+    return [request.answer for request in requests]
 
 
 def find_model(name: str) -> Path:
@@ -307,20 +377,28 @@ def main() -> None:
     parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, default=CACHE_DTYPES[0])
     parser.add_argument("--backend", choices=["auto", "sm100", "sm90", "xla"], default="auto")
     parser.add_argument("--interpret", action="store_true", help="run the kernels in the simulator")
+    parser.add_argument("--slots", type=int, default=32, help="the most requests that run at once")
+    parser.add_argument("--chunk", type=int, default=128, help="tokens of prompts in one step")
     args = parser.parse_args()
-    if args.max_new_tokens < 1:
-        parser.error("--max-new-tokens must be at least 1")
+    for name in ("max_new_tokens", "slots", "chunk"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
 
     try:
         folder = find_model(args.model)
         model = load_model(folder, args.backend, args.interpret)
         tokenizer = Tokenizer(folder)
         prompts = [encode_prompt(folder, tokenizer, prompt) for prompt in args.prompts]
-        answers = generate(model, prompts, args.max_new_tokens, args.cache_dtype)
+        started = time.perf_counter()
+        answers = generate(
+            model, prompts, args.max_new_tokens, args.cache_dtype, args.slots, args.chunk
+        )
+        rate = sum(map(len, answers)) / (time.perf_counter() - started)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
     for prompt, answer in zip(args.prompts, answers, strict=True):
         print(f"> {prompt}\n{tokenizer.decode(answer)}\n")
+    print(f"{rate:.1f} new tokens a second, compiling included", file=sys.stderr)
 
 
 if __name__ == "__main__":

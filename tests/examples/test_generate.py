@@ -65,6 +65,24 @@ def test_each_sequence_stops_at_its_own_end_token(tiny):
 
 
 @pytest.mark.verify
+def test_later_prompts_reuse_the_slots_and_pages_of_finished_ones(tiny, monkeypatch):
+    reference, model, handed_out = recorded("tiny"), generate.load_model(tiny), []
+    admit = generate.Server.admit
+
+    def admit_and_record(server, *request):
+        admitted = admit(server, *request)
+        handed_out.extend(admitted.pages)
+        return admitted
+
+    monkeypatch.setattr(generate.Server, "admit", admit_and_record)
+    order = [0, 1, 1, 0, 1]
+    prompts = [reference["prompts"][i] for i in order]
+    answers = generate.generate(model, prompts, 3, "bfloat16", slots=2, chunk=7)
+    assert answers == reference["chosen"][:3, order].T.tolist()
+    assert len(set(handed_out)) < len(handed_out) / 1.5
+
+
+@pytest.mark.verify
 def test_smollm2_matches_transformers(smollm2):
     reference, tokenizer = recorded("smollm2"), generate.Tokenizer(smollm2)
     prompts = [generate.encode_prompt(smollm2, tokenizer, p) for p in generate.DEFAULT_PROMPTS]
