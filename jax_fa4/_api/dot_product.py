@@ -34,6 +34,8 @@ def dot_product_attention(
     return_residual: bool = False,
     mask_is_intervals: bool = False,
     interpret: bool = False,
+    precision: jax.lax.Precision | str | None = None,
+    forward_mode: bool = False,
 ) -> Any:
     """A replacement for `jax.nn.dot_product_attention`, with its arguments and their meanings.
 
@@ -55,7 +57,9 @@ def dot_product_attention(
       implementation: None, or one of `attention`'s backends.
       return_residual: also return the log-sum-exp of the scores, `[B, T, N]`. It has no gradient.
       mask_is_intervals: has no effect, since the kernels take every mask.
-      interpret: runs the "sm100" or "sm90" kernels on the CPU simulator.
+      interpret: runs the "sm100", "sm90" or "sm80" kernels on the CPU simulator.
+      precision: as in `attention`.
+      forward_mode: allows `jvp`, `hessian` and gradients of gradients, as in `attention`.
     """
     if implementation is not None and implementation not in NAMES:
         raise ValueError(
@@ -89,6 +93,8 @@ def dot_product_attention(
         backend=backend,
         backend_keyword="implementation",
         interpret=interpret,
+        precision=precision,
+        forward_mode=forward_mode,
         **lengths,
         **top_left_window(q, is_causal, local_window_size, is_square=is_square),
     )

@@ -82,14 +82,13 @@ def static_float(name: str, value: Any) -> float:
 def _allows_tf32(precision: Any) -> bool:
     if precision is None:
         return False
-    if isinstance(precision, str):
-        precision = jax.lax.Precision.__members__.get(precision.upper(), precision)
-    if not isinstance(precision, jax.lax.Precision):
+    try:
+        return jax.lax.Precision(precision) == jax.lax.Precision.DEFAULT
+    except (ValueError, TypeError):
         raise ValueError(
-            f"precision is {precision!r}; it must be None, a jax.lax.Precision, or the name of one: "
-            '"default", "high" or "highest"'
-        )
-    return precision == jax.lax.Precision.DEFAULT
+            f"precision is {precision!r}; it must be None, a jax.lax.Precision, or the name of "
+            'one, such as "default" or "highest"'
+        ) from None
 
 
 def _softcap(value: Any) -> float | None:

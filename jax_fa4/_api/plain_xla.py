@@ -18,7 +18,7 @@ from jax_fa4._sharding.mesh_types import sharded_like
 
 Results = tuple[jax.Array, jax.Array]
 
-_NO_FLOAT64 = "q has dtype float64, and the kernels take bfloat16 or float16"
+_NO_FLOAT64 = "q has dtype float64, and the kernels take at most 32 bits"
 
 
 def describe(

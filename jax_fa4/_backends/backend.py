@@ -22,6 +22,7 @@ class Backend(abc.ABC):
     architectures: ClassVar[tuple[str, ...]] = ()
     # GPUs with a backend of their own, where "auto" takes this one for what that one lacks.
     also_runs_on: ClassVar[tuple[str, ...]] = ()
+    takes_float32: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

@@ -17,6 +17,7 @@ from jax_fa4._backends.registry import (
     BACKENDS,
     KERNEL_NAMES,
     NAMES,
+    XLA,
     backend_for,
     kernels_for,
 )
@@ -49,8 +50,10 @@ def require_support(direction: Pass, problem: Problem, operands: Shapes) -> None
     """Raises where the problem names a backend that cannot run it."""
     if problem.backend == "auto":
         return
-    if reason := _obstacle(BACKENDS[problem.backend], direction, problem, operands):
-        error = TypeError if operands["q"].dtype == jnp.float32 else ValueError
+    backend = BACKENDS[problem.backend]
+    if reason := _obstacle(backend, direction, problem, operands):
+        is_dtype = operands["q"].dtype == jnp.float32 and not backend.takes_float32
+        error = TypeError if is_dtype else ValueError
         named = f'{problem.backend_keyword}="{problem.backend}"'
         raise error(f'{named} cannot run this call: {reason}; "xla" can')
 
@@ -86,7 +89,7 @@ def _target(direction: Pass, problem: Problem, operands: Shapes, platform: str) 
         )
     reason = None
     for backend in kernels_for(arch):
-        if not (reason := _obstacle(backend, direction, problem, operands)):
+        if not (reason := _obstacle(backend, direction, problem, operands) or _lacks(backend)):
             return Target(arch, backend=backend.name)
     if reason:
         warn_of_fallback(reason, problem.backend_keyword)
@@ -130,7 +133,8 @@ def warn_of_fallback(reason: str, keyword: str) -> None:
 def default_backend() -> str:
     """What "auto" picks on JAX's default device, for a call that the kernels support."""
     on_gpu = jax.default_backend() == "gpu" and toolkit.gpu_architecture()
-    return backend_for(_architecture() if on_gpu else None).name
+    backend = backend_for(_architecture() if on_gpu else None)
+    return XLA.name if _lacks(backend) else backend.name
 
 
 def local_architecture() -> str | None:
@@ -143,6 +147,13 @@ def _obstacle(backend: Backend, direction: Pass, problem: Problem, operands: Sha
     if backend.name in KERNEL_NAMES and problem.mods is not None and problem.mods.obstacle:
         return f"{problem.mods.obstacle}, which the kernels cannot compile"
     return backend.obstacle_to(direction, problem, operands)
+
+
+def _lacks(backend: Backend) -> str | None:
+    """Programs that ran on `xla` before there was an `sm80` must not come to need the DSL."""
+    if backend.name == "sm80" and toolkit.gpu_architecture() and not toolkit.runtime_library():
+        return f"its kernels need the CuTe DSL, which is missing: {toolkit.INSTALL_HINT}"
+    return None
 
 
 def _named_target(problem: Problem, platform: str) -> Target:

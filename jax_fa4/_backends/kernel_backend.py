@@ -24,7 +24,6 @@ class KernelBackend(Backend):
 
     widest_forward: ClassVar[int]  # head dim
     widest_backward: ClassVar[int]
-    takes_float32: ClassVar[bool] = False
     tuning: ClassVar[Tuning]
     decode_limits: ClassVar[decode.MmaLimits]
 
@@ -42,7 +41,7 @@ class KernelBackend(Backend):
         dims = f"head dims up to {self.widest_forward}"
         if self.widest_backward != self.widest_forward:
             dims += f", and up to {self.widest_backward} in the backward pass"
-        return f"16-bit q; {dims}"
+        return f"{'16-bit and float32' if self.takes_float32 else '16-bit'} q; {dims}"
 
     def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
         q, v = operands["q"], operands["v"]

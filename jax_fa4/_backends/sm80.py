@@ -7,9 +7,9 @@ import functools
 import jax.numpy as jnp
 
 from jax_fa4._backends.kernel_backend import KernelBackend
-from jax_fa4._backends.launch import backward, decode, sm80_decode
-from jax_fa4._core.operands import Operands, Shapes
-from jax_fa4._core.problem import Pass
+from jax_fa4._backends.launch import backward, decode, sm80_decode, value_slices
+from jax_fa4._backends.serving import Feature
+from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm80 import config
 from jax_fa4._kernels.sm80.config import BACKWARD_WARPS, DEVICES, BackwardConfig, ForwardConfig
@@ -17,15 +17,14 @@ from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.tables import most_tiles
 
-_WIDEST_FLOAT32 = 256  # head dim. A wider one leaves the backward no tile in 99 KB
-
 
 class Sm80(KernelBackend):
     name = "sm80"
-    runs_on = "Ampere, Ada and RTX Blackwell"
-    architectures = ("sm_80", "sm_86", "sm_89", "sm_120")
+    runs_on = "Ampere, Ada, RTX Blackwell"
+    serves = frozenset(Feature)
+    architectures = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_110", "sm_120", "sm_121")
     also_runs_on = ("sm_90a", "sm_100a", "sm_103a")
-    widest_forward = widest_backward = 512
+    widest_forward, widest_backward = 576, 512
     takes_float32 = True
     # An A100's SMs. The rest is not measured: it is Hopper's, for an L2 of four fifths the size.
     tuning = Tuning(
@@ -37,25 +36,12 @@ class Sm80(KernelBackend):
     )
     decode_limits = decode.MmaLimits(rows=64, least_columns=16, most_columns=64)
 
-    @property
-    def takes(self) -> str:
-        return f"{super().takes}; float32 up to {_WIDEST_FLOAT32}"
-
-    def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
-        if reason := super().obstacle(direction, operands):
-            return reason
-        dim = max(operands[name].shape[-1] for name in "qv")
-        if operands["q"].dtype == jnp.float32 and dim > _WIDEST_FLOAT32:
-            return f"a head dim is {dim}; in float32 the kernels take up to {_WIDEST_FLOAT32}"
-        return None
-
     def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
         return ForwardConfig.choose(_describe(batch), DEVICES[target.arch])
 
     def decode_step(self, target: Target, batch: Batch) -> Operands:
-        config_for = functools.partial(
-            ForwardConfig.for_decode, _describe(batch), DEVICES[target.arch]
-        )
+        choose = ForwardConfig.for_equal_bits if batch.is_invariant else ForwardConfig.for_decode
+        config_for = functools.partial(choose, _describe(batch), DEVICES[target.arch])
         return sm80_decode.run(config_for, target, batch)
 
     def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
@@ -72,10 +58,14 @@ class Sm80(KernelBackend):
             scalars={},
         )
 
+    def _backward(self, target: Target, batch: Batch) -> Operands:
+        width = BackwardConfig.choose(_describe(batch), DEVICES[target.arch]).value_width
+        return value_slices.run(functools.partial(super()._backward, target), batch, width)
 
-def _describe(batch: Batch) -> config.Operands:
+
+def _describe(batch: Batch) -> config.Traits:
     is_float32 = batch.q.dtype == jnp.float32
-    return config.Operands(
+    return config.Traits(
         batch.q.shape[2],
         batch.v.shape[2],
         batch.q.dtype.itemsize,

@@ -201,7 +201,7 @@ def _draw_lengths(shape: Recipe, count: int, random: np.random.Generator) -> Rec
     )
 
 
-def _case(name: str, tier: Tier, recipe: Recipe) -> Case:
+def case_of(name: str, tier: Tier, recipe: Recipe) -> Case:
     return Case(name, tier, lambda: [recipe.call()])
 
 
@@ -211,6 +211,6 @@ def random_case(seed: int, tier: Tier) -> Case:
 
 _TIERS = ((Tier.QUICK, QUICK), (Tier.FULL, FULL), (Tier.RARE, RARE), (Tier.GPU, LONG))
 CASES = [
-    *(_case(name, tier, recipe) for tier, recipes in _TIERS for name, recipe in recipes.items()),
+    *(case_of(name, tier, recipe) for tier, recipes in _TIERS for name, recipe in recipes.items()),
     *(random_case(seed, Tier.QUICK if seed < 2 else Tier.RARE) for seed in range(8)),
 ]

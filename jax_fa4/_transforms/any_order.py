@@ -168,14 +168,10 @@ def _plain_attention(call: _Call, saved: Operands, *primals: jax.Array) -> Resul
     """The forward pass again, as a function of the wanted operands. It reads no saved result."""
     problem, operands = call.problem, saved | dict(zip(call.wanted, primals, strict=True))
     like = operands.pop("out"), operands.pop("lse")
-    if problem.backend in KERNEL_NAMES:
+    if problem.backend in KERNEL_NAMES and not problem.forward_mode:
         raise ValueError(
             f'{problem.backend_keyword}="{problem.backend}" cannot run a jvp or a second '
-            f'derivative: {_NO_KERNELS}; "xla" can'
-        )
-    if operands["k"].ndim != operands["q"].ndim:
-        raise NotImplementedError(
-            "attention of packed queries on a cache has first derivatives only, in reverse mode"
+            f'derivative: {_NO_KERNELS}; "xla" can, and forward_mode=True lets plain JAX do it'
         )
     if problem.context_axes:
         raise NotImplementedError(

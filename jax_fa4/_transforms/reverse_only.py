@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_fa4._core.operands import Operands
 
-REMEDY = "pass forward_mode=True to jax_fa4.attention"
+REMEDY = "pass forward_mode=True"
 
 _mark = Primitive("jax_fa4_reverse_only")
 
@@ -37,7 +37,8 @@ def _run(x: Any, *, is_tangent: bool) -> Any:
 
 
 def _jvp(arrays: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: bool) -> Any:
-    return _mark.bind(*arrays, **params), _mark.bind(*tangents, is_tangent=True)
+    # Marked again, the primal would be a new value, which `jit` and `scan` would save as a copy.
+    return arrays[0], _mark.bind(*tangents, is_tangent=True)
 
 
 _mark.def_impl(_run)

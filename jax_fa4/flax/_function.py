@@ -50,6 +50,7 @@ def dot_product_attention(
     mask_is_intervals: bool = False,
     backend: str = "auto",
     interpret: bool = False,
+    forward_mode: bool = False,
 ) -> jax.Array:
     """Attention for `attention_fn=` of linen's and nnx's `MultiHeadAttention`.
 
@@ -57,12 +58,13 @@ def dot_product_attention(
     key gives zeros. Every mask and bias goes to the kernels. Dropout does too, and drops the same
     weights as Flax's, so it holds Flax's draw of them.
 
-    Bind the last two arguments with `functools.partial`.
+    Bind the last three arguments with `functools.partial`.
 
     Args:
       mask_is_intervals: has no effect, since the kernels take every mask.
       backend: as in `jax_fa4.attention`.
       interpret: as in `jax_fa4.attention`.
+      forward_mode: as in `jax_fa4.attention`.
     """
     refuse_custom_einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
     if einsum_dot_general not in (None, jax.lax.dot_general):
@@ -89,6 +91,9 @@ def dot_product_attention(
         mask_is_intervals=mask_is_intervals,
         backend=backend,
         interpret=interpret,
+        forward_mode=forward_mode,
+        # Flax also takes pairs and algorithms, all of which float32's accuracy meets.
+        precision=precision if precision in ("default", jax.lax.Precision.DEFAULT) else None,
         **top_left_window(q, is_causal, None, is_square=q.shape[1] == k.shape[1]),
     )
     return out.reshape(*batch, *out.shape[1:])

@@ -33,8 +33,10 @@ def run(config_for: Callable[[int], ForwardConfig], target: Target, batch: Batch
         queries = config.queries // cta_heads
     warps = most_tiles(batch.queries, rows, queries) * kv_heads * parts * config.warps
     splits = max(1, min(_WARPS // warps, (batch.keys.size or key_rows) // LEAST_SPLIT_KEYS))
+    if batch.is_invariant:  # or the order of a row's sums would depend on the batch
+        splits = 1
 
-    alignment = 1 if batch.mods is None else config.keys
+    alignment = 1 if batch.mods is None and not batch.is_invariant else config.keys
     plan, _ = plan_decode(batch, queries, config.keys, alignment)
     launch = functools.partial(
         attention.run_attention_kernel,

@@ -21,6 +21,7 @@ class Xla(Backend):
     runs_on = "any device, in plain JAX"
     takes = "everything"
     serves = frozenset(Feature)
+    takes_float32 = True
 
     def obstacle(self, direction: Pass, operands: Shapes) -> None:
         return None

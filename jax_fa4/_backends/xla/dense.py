@@ -35,7 +35,7 @@ class _Rows(NamedTuple):
 def attend(
     problem: Problem, operands: Operands, bias: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`out` and `lse`, for q and k both dense or both packed.
+    """`out` and `lse`, for any layout but pages.
 
     `bias` broadcasts to `[mapped elements, H, Sq, Sk]`, and is added after the problem's `Mods`.
     """
@@ -67,7 +67,8 @@ def _with_batch_axis(operands: Operands, name: str) -> jax.Array:
         array = array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
     if f"{name}_scale" in operands:
         array *= operands[f"{name}_scale"][..., None]
-    return _by_element(array, mapped_shape(operands))
+    array = _by_element(array, mapped_shape(operands))
+    return jax.lax.collapse(array, 1, array.ndim - 2)  # a cache beside packed queries is packed too
 
 
 def _by_element(array: jax.Array, mapped: tuple[int, ...]) -> jax.Array:

@@ -25,8 +25,9 @@ flags.DEFINE_list(
     "workloads",
     "*",
     "Names, shell patterns or groups: dense, packed, segments, window, deterministic, long, "
-    "decode, serving, prefill, models, features, block-mask, cta-pairs. A variation brings its "
-    "baseline along. sweep-dims and sweep-lengths run only for a pattern that starts with sweep.",
+    "decode, serving, prefill, models, features, block-mask, cta-pairs, float32, tf32. A "
+    "variation brings its baseline along. sweep-dims and sweep-lengths run only for a pattern "
+    "that starts with sweep.",
     flag_values=FLAGS,
 )
 flags.DEFINE_list(
@@ -112,7 +113,7 @@ def _chosen_cells(has_both_ways: bool) -> Iterator[Cell]:
         if unknown := [value for value in given if value not in known]:
             raise UsageError(f"--{flag} has {unknown[0]!r}; it takes {', '.join(known)}")
     listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE), has_both_ways)
-    listed = [workloads.on_backend(workload, FLAGS.backend) for workload in listed]
+    listed = workloads.on_backend(listed, FLAGS.backend)
     for workload in workloads.select(listed, FLAGS.workloads):
         names = [contenders.OURS, *(peer for peer in workload.peers if peer in peers)]
         for timed_pass in workload.passes:

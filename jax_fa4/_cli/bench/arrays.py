@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import types
@@ -57,7 +58,7 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
     if workload.query_counts:
         q_rows = (sum(workload.query_counts), workload.heads)
     kv_rows = (*batch, workload.keys, workload.kv_heads)
-    kv_dtype = jnp.float8_e4m3fn if workload.fp8 else jnp.bfloat16
+    kv_dtype = jnp.float8_e4m3fn if workload.fp8 else workload.dtype
 
     def fill(name: str, shape: tuple[int, ...]) -> jax.Array:
         positions = jnp.arange(math.prod(shape), dtype=jnp.uint32) % _PERIOD
@@ -66,7 +67,7 @@ def make_inputs(workload: Workload, integers: Inputs, values: Inputs) -> Inputs:
     inputs = dict(integers)
     for by_query, name, dim in zip(("q", "dout"), "kv", workload.dims, strict=True):
         kv_shape = (*kv_rows, dim)
-        inputs[by_query] = fill(by_query, (*q_rows, dim)).astype(jnp.bfloat16)
+        inputs[by_query] = fill(by_query, (*q_rows, dim)).astype(workload.dtype)
         inputs[name] = fill(name, kv_shape).astype(kv_dtype)
         if workload.scales:
             shape = kv_shape[:-1] if workload.scales == "token" else kv_shape[-2:-1]
@@ -105,6 +106,13 @@ def storage(workload: Workload) -> dict[str, Any]:
     """`attention`'s keywords for how the cache is stored."""
     value_dim = workload.value_dim if workload.shares_value else None
     return {"kv_layout": workload.kv_layout, "value_dim": value_dim}
+
+
+def matmul_precision(workload: Workload) -> contextlib.AbstractContextManager[Any]:
+    """Left alone, XLA would round float32 operands to TF32 on a GPU."""
+    if workload.dtype == "float32":
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
 
 
 def input_shapes(workload: Workload) -> Inputs:

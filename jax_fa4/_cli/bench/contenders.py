@@ -142,6 +142,7 @@ def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
         k_scale=inputs.get("k_scale"),
         v_scale=inputs.get("v_scale"),
         deterministic=workload.deterministic,
+        precision=workload.precision,
         backend=workload.backend,
         **options,
     )
@@ -150,10 +151,10 @@ def _ours(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> Any:
 def _jax_nn(
     workload: Workload, inputs: Inputs, *qkv: jax.Array, implementation: Any = "xla"
 ) -> jax.Array:
-    (q, k, v), window = qkv, workload.window_size
-    return jax.nn.dot_product_attention(
-        q, k, v, is_causal=workload.causal, local_window_size=window, implementation=implementation
-    )
+    q, k, v = qkv
+    mask: dict[str, Any] = {"is_causal": workload.causal, "local_window_size": workload.window_size}
+    with arrays.matmul_precision(workload):
+        return jax.nn.dot_product_attention(q, k, v, **mask, implementation=implementation)
 
 
 def _cudnn(workload: Workload, inputs: Inputs, *qkv: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ from jax_fa4._cli.bench.workloads import Workload
 from jax_fa4._kv_cache.quantize import dequantize
 
 TOLERANCE = 0.01  # the relative L2 error that `attention` promises in bfloat16
+_FLOAT32_TOLERANCES = {None: 1e-5, "default": 0.002}  # and in float32, by its `precision`
 _NOISE_TOLERANCE = 0.15  # on the size of the noise that a peer's dropout adds
 _SCORES_AT_ONCE = 2**26
 _FAST_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -33,11 +34,14 @@ class Oracle:
         self._names = ("out", "dq", "dk", "dv", *(f"d{name}" for name in workload.learned))
         self._dropout = workload.features.dropout if workload.features else 0.0
         self._make = _compile(functools.partial(arrays.make_inputs, workload), *self._seeds)
-        # With dropout, the first drops what we drop, and the last drops nothing.
-        self._references = [
-            _compile(functools.partial(reference, workload, rate), shapes)
-            for rate in dict.fromkeys((self._dropout, 0.0))
-        ]
+        is_float32 = workload.dtype == "float32"
+        self._tolerance = _FLOAT32_TOLERANCES[workload.precision] if is_float32 else TOLERANCE
+        with arrays.matmul_precision(workload):
+            # With dropout, the first drops what we drop, and the last drops nothing.
+            self._references = [
+                _compile(functools.partial(reference, workload, rate), shapes)
+                for rate in dict.fromkeys((self._dropout, 0.0))
+            ]
         self._errors = {
             x: _compile(_relative_error, x, x.update(dtype=jnp.float32), True)
             for x in map(_outline, map(shapes.get, ("dout", *arrays.differentiated(workload))))
@@ -57,7 +61,7 @@ class Oracle:
         }
         # A peer drops other weights than we do, so only the size of its noise is known.
         noise = math.sqrt(self._dropout / (1 - self._dropout)) if is_peer else 0
-        limit = TOLERANCE + _NOISE_TOLERANCE * noise
+        limit = self._tolerance + _NOISE_TOLERANCE * noise
         wrong = [f"{n} is off by {e:.3g}" for n, e in errors.items() if not abs(e - noise) < limit]
         if not wrong:
             return {"error": max(errors.values())}

@@ -97,7 +97,7 @@ def _means(rows: Sequence[Row]) -> Iterator[str]:
         group = row["group"]
         if group == "models":  # wider heads have only slow peers, which would flatter the mean
             group += f" {'up to' if row['dim'] <= PEERS_WIDEST else 'above'} {PEERS_WIDEST}"
-        if row["group"] in ("dense", "packed", "models", "features"):
+        if row["group"] in ("dense", "packed", "models", "features", "float32"):
             ratios[group, row["pass"]].append(row.get("over_best_peer", 0))
     for (group, timed_pass), values in ratios.items():
         if all(values):  # a mean that left out failures would flatter

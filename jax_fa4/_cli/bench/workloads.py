@@ -12,10 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from jax_fa4._backends import cta_pairs
+from jax_fa4._backends.registry import BACKENDS, backend_for
 from jax_fa4._cli import UsageError
 from jax_fa4._cli.bench import features
 from jax_fa4._cli.bench.features import Features
 from jax_fa4._core import kv_layout
+from jax_fa4._runtime import toolkit
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 # cuDNN runs last: its packed backward takes a workspace of up to 40 GB, which XLA then keeps.
@@ -50,6 +52,8 @@ class Workload:
     lengths: tuple[int, ...] | None = None  # of each document, or of each dense row's real keys
     slot_multiple: int = 1
     deterministic: bool = False
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    precision: Literal["default"] | None = None
     fp8: bool = False
     scales: Literal["head", "token"] | None = None
     page_size: int | None = None
@@ -128,7 +132,7 @@ class Workload:
     def cache_bytes(self) -> int:
         keys = sum(self.lengths) if self.lengths else self.batch * self.keys
         columns = self.dim if self.shares_value else sum(self.dims)
-        return keys * self.kv_heads * columns * (1 if self.fp8 else 2)
+        return keys * self.kv_heads * columns * (1 if self.fp8 else 4 if self.dtype == "float32" else 2)
 
     @property
     def is_bound_by_memory(self) -> bool:
@@ -166,16 +170,20 @@ def select(workloads: Sequence[Workload], patterns: Sequence[str]) -> list[Workl
     return [workload for workload in workloads if workload in chosen]
 
 
-def on_backend(workload: Workload, backend: str) -> Workload:
-    """`sm80` gains a peer with the same instructions: FlashAttention-2, which is in PyTorch."""
-    is_plain = workload.layout == "dense" and not (workload.features or workload.window)
-    has_peer = backend == "sm80" and is_plain and workload.peers and workload.group != "decode"
-    return dataclasses.replace(
-        workload,
-        backend=backend,
-        peers=(*workload.peers, "sdpa-flash") if has_peer else workload.peers,
-        baseline=workload.baseline and on_backend(workload.baseline, backend),
-    )
+def on_backend(workloads: Sequence[Workload], backend: str) -> list[Workload]:
+    """Those whose dtype it takes. Beside `sm80` runs FlashAttention-2, with its instructions."""
+    takes_float32 = backend == "auto" or BACKENDS[backend].takes_float32
+    runs = backend_for(toolkit.driver_architecture()).name if backend == "auto" else backend
+
+    def moved(workload: Workload) -> Workload:
+        return dataclasses.replace(
+            workload,
+            backend=backend,
+            peers=workload.peers + ("sdpa-flash",) * (runs == "sm80" and workload.group == "dense"),
+            baseline=workload.baseline and moved(workload.baseline),
+        )
+
+    return [moved(x) for x in workloads if takes_float32 or x.dtype != "float32"]
 
 
 def _parse(
@@ -286,6 +294,11 @@ def _variations(base: Workload) -> Iterator[Workload]:
     if base.name in ("d128-4k-causal", "gqa-8k-causal"):
         causal = Features((base.batch, base.heads, base.queries, base.keys), False, mask="k <= q")
         yield _vary(base, "block-mask", "block-mask", causal=False, features=causal)
+    if base.name in ("d128-4k", "d128-4k-causal", "d64-4k", "d64-4k-causal"):
+        # A smaller batch, as `jax.nn` holds all the scores.
+        wide = {"dtype": "float32", "batch": max(1, base.batch // 4), "baseline": None}
+        yield (exact := _vary(base, "f32", "float32", **wide, peers=_WIDE_PEERS))
+        yield _vary(exact, "tf32", "tf32", precision="default")
     if base.name == "d128-4k-causal":
         yield from _sweeps(base)
     if base.name == "d128-16k-causal":

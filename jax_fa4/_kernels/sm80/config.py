@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 SQUARE = 16  # a warp's matrices are made of squares of this size
@@ -25,8 +26,11 @@ _SMALL, _LARGE = 99 << 10, 163 << 10
 DEVICES = {
     "sm_80": Device(_LARGE, converts_fp8=False),
     "sm_86": Device(_SMALL, converts_fp8=False),
+    "sm_87": Device(_LARGE, converts_fp8=False),
     "sm_89": Device(_SMALL, converts_fp8=True),
+    "sm_110": Device(_LARGE, converts_fp8=True),
     "sm_120": Device(_SMALL, converts_fp8=True),
+    "sm_121": Device(_SMALL, converts_fp8=True),
     **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), Device(_LARGE, converts_fp8=True)),
 }
 
@@ -41,7 +45,7 @@ def padded_width(head_dim: int) -> int:
     return 96 if 64 < head_dim <= 96 else -(-head_dim // 64) * 64
 
 
-class Operands(NamedTuple):
+class Traits(NamedTuple):
     """What the tiles of a call depend on."""
 
     head_dim: int
@@ -65,35 +69,44 @@ class ForwardConfig:
     tf32_products: int
     converts_fp8: bool
     shared_bytes: int
+    is_invariant: bool = False  # whether a row must have the same bits beside any other rows
 
     @property
     def queries(self) -> int:
         return self.warps * self.warp_rows
 
     @classmethod
-    def choose(cls, operands: Operands, device: Device) -> ForwardConfig:
+    def choose(cls, traits: Traits, device: Device) -> ForwardConfig:
         """The largest tiles of which an SM holds eight warps, or else the largest that fit."""
         # With 32 rows, a warp uses each fragment of K and V twice.
-        shapes = [(4, 32, 128), (4, 32, 64), (4, 32, 32)] if _is_light(operands) else []
+        shapes = [(4, 32, 128), (4, 32, 64), (4, 32, 32)] if _is_light(traits) else []
         shapes += [(warps, 16, keys) for keys in (64, 32) for warps in (4, 8)]
-        shapes += [(4, 16, 16), (2, 16, 16)]
-        configs = [cls._of(operands, device, *shape) for shape in shapes]
-        configs = [x for x in configs if x._fits(operands, device)]
+        shapes += [(4, 16, 16), (2, 16, 16), (1, 16, 16)]
+        configs = [cls._of(traits, device, *shape) for shape in shapes]
+        configs = [x for x in configs if x._fits(traits, device)]
         return next((x for x in configs if x.warps * x.ctas_per_sm(device) >= 8), configs[0])
 
     @classmethod
-    def for_decode(cls, operands: Operands, device: Device, rows: int) -> ForwardConfig:
+    def for_decode(cls, traits: Traits, device: Device, rows: int) -> ForwardConfig:
         """With the fewest warps that hold `rows`, if they fit. An SM then runs many such CTAs."""
-        most_warps = 1 if rows <= SQUARE else 2 if rows <= 2 * SQUARE else 4
-        key_bytes = padded_width(operands.head_dim) * operands.kv_itemsize
+        most_warps = _warps_for(rows)
+        key_bytes = padded_width(traits.head_dim) * traits.kv_itemsize
         most_keys = 64 if key_bytes <= 128 * most_warps else 32
         configs = (
-            cls._of(operands, device, warps, SQUARE, keys)
+            cls._of(traits, device, warps, SQUARE, keys)
             for warps in (4, 2, 1)
             for keys in (64, 32, 16)
             if warps <= most_warps and keys <= most_keys
         )
-        return next(x for x in configs if x._fits(operands, device))
+        return next(x for x in configs if x._fits(traits, device))
+
+    @classmethod
+    def for_equal_bits(cls, traits: Traits, device: Device, rows: int) -> ForwardConfig:
+        """As `for_decode`, but the blocks, which order a row's sums, do not depend on `rows`."""
+        keys, most_warps = cls.for_decode(traits, device, 1).keys, _warps_for(rows)
+        shapes = [(warps, SQUARE, keys) for warps in (4, 2, 1) if warps <= most_warps]
+        configs = (cls._of(traits, device, *shape) for shape in shapes)
+        return replace(next(x for x in configs if x._fits(traits, device)), is_invariant=True)
 
     def ctas_per_sm(self, device: Device) -> int:
         """As far as shared memory allows."""
@@ -101,17 +114,16 @@ class ForwardConfig:
 
     @classmethod
     def _of(
-        cls, operands: Operands, device: Device, warps: int, warp_rows: int, keys: int
+        cls, traits: Traits, device: Device, warps: int, warp_rows: int, keys: int
     ) -> ForwardConfig:
-        slices = -(-operands.value_dim // _MOST_OUTPUT_COLUMNS)
-        widths = padded_width(operands.head_dim), padded_width(-(-operands.value_dim // slices))
-        size = warps * warp_rows * row_stride(widths[0], operands.itemsize)
-        size += keys * sum(row_stride(width, operands.kv_itemsize) for width in widths)
-        converts_fp8 = device.converts_fp8 and operands.kv_itemsize == 1
-        return cls(*widths, warps, warp_rows, keys, operands.tf32_products, converts_fp8, size)
+        widths = _widths(traits, slices=-(-traits.value_dim // _MOST_OUTPUT_COLUMNS))
+        size = warps * warp_rows * row_stride(widths[0], traits.itemsize)
+        size += keys * sum(row_stride(width, traits.kv_itemsize) for width in widths)
+        converts_fp8 = device.converts_fp8 and traits.kv_itemsize == 1
+        return cls(*widths, warps, warp_rows, keys, traits.tf32_products, converts_fp8, size)
 
-    def _fits(self, operands: Operands, device: Device) -> bool:
-        scores = self.keys if _is_light(operands) else 3 * self.keys
+    def _fits(self, traits: Traits, device: Device) -> bool:
+        scores = self.keys if _is_light(traits) else 3 * self.keys
         registers = self.warp_rows * (self.value_width + scores) // 32
         return registers <= _ACCUMULATORS and self.shared_bytes <= device.shared_bytes
 
@@ -121,28 +133,25 @@ class BackwardConfig:
     """The warps divide each of the five products among themselves, as `WarpGrid` says."""
 
     key_width: int
-    value_width: int
+    value_width: int  # a wider V takes a pass for each slice of its columns
     keys: int  # in a tile
     queries: int  # in a block
     tf32_products: int
     shared_bytes: int
 
     @classmethod
-    def choose(cls, operands: Operands, device: Device) -> BackwardConfig:
+    def choose(cls, traits: Traits, device: Device) -> BackwardConfig:
         """The most keys that fit, since each tile of keys adds to all of dQ."""
-        widths = padded_width(operands.head_dim), padded_width(operands.value_dim)
-        threads, row_bytes = (
-            32 * BACKWARD_WARPS,
-            sum(row_stride(x, operands.itemsize) for x in widths),
-        )
-        for keys, queries in _BACKWARD_SHAPES:
-            scores = keys * queries * (2 if _is_light(operands) else 4)
+        for slices, (keys, queries) in itertools.product((1, 2, 3), _BACKWARD_SHAPES):
+            widths = _widths(traits, slices)
+            row_bytes = sum(row_stride(x, traits.itemsize) for x in widths)
+            scores = keys * queries * (2 if _is_light(traits) else 4)
             floats = keys * sum(widths) + max(scores, queries * widths[0])
-            size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, operands.itemsize)
+            size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, traits.itemsize)
             size += 8 * queries + 16  # lse and delta, and the work tile
-            if floats <= _ACCUMULATORS * threads and size <= device.shared_bytes:
-                return cls(*widths, keys, queries, operands.tf32_products, size)
-        raise ValueError(f"no tile of the sm80 backward fits {device}, for {operands}")
+            if floats <= _ACCUMULATORS * 32 * BACKWARD_WARPS and size <= device.shared_bytes:
+                return cls(*widths, keys, queries, traits.tf32_products, size)
+        raise ValueError(f"no tile of the sm80 backward fits {device}, for {traits}")
 
 
 class WarpGrid(NamedTuple):
@@ -155,7 +164,7 @@ class WarpGrid(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, columns: int) -> WarpGrid:
-        """The most warps, and then the squarest parts, which load the fewest operands."""
+        """The most warps, and then the squarest parts, which load the fewest traits."""
         counts = range(1, BACKWARD_WARPS + 1)
         grids = [
             cls(rows // down, columns // across, down, across)
@@ -171,5 +180,14 @@ class WarpGrid(NamedTuple):
         return self.down * self.across
 
 
-def _is_light(operands: Operands) -> bool:
-    return operands.itemsize == operands.kv_itemsize == 2 and not operands.is_heavy
+def _widths(traits: Traits, slices: int) -> tuple[int, int]:
+    """Of K, and of a slice of V."""
+    return padded_width(traits.head_dim), padded_width(-(-traits.value_dim // slices))
+
+
+def _warps_for(rows: int) -> int:
+    return 1 if rows <= SQUARE else 2 if rows <= 2 * SQUARE else 4
+
+
+def _is_light(traits: Traits) -> bool:
+    return traits.itemsize == traits.kv_itemsize == 2 and not traits.is_heavy

@@ -23,6 +23,7 @@ from jax_fa4._core.tiles import KeyBlocks
 from jax_fa4._kernels.common.bits import Bits, where_bits
 from jax_fa4._kernels.common.emitter import Emitter
 from jax_fa4._kernels.common.fp8_blocks import Scales, SplitScale
+from jax_fa4._kernels.common.pool import Cache, PoolScales
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD
 from jax_fa4._kernels.common.terms import Term, indices, low_bits
@@ -33,7 +34,7 @@ from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 from jax_fa4._kernels.sm80 import mma, tiles
 from jax_fa4._kernels.sm80.config import SQUARE, ForwardConfig
 from jax_fa4._kernels.sm80.mma import Matrix, Mma
-from jax_fa4._kernels.sm80.scores import row_words, stay_in_branch, take_hook
+from jax_fa4._kernels.sm80.scores import row_words, stay_in_branch, take_hook, where_each
 from jax_fa4._kernels.sm80.tiles import Row, Tile
 
 _START, _END = leaf("start"), leaf("end")
@@ -48,8 +49,8 @@ class Inputs(NamedTuple):
     block_words: cute.Tensor | None  # their block lists
     page_table: cute.Tensor | None
     page_size: Int32
-    k_scale: Scales | None
-    v_scale: Scales | None
+    k_scale: Scales | PoolScales | None
+    v_scale: Scales | PoolScales | None
     hook: ScoreHook
     first_column: Int32  # of the slice of V that this launch takes
 
@@ -57,8 +58,7 @@ class Inputs(NamedTuple):
     def take_from(cls, given: dict[str, Value]) -> Inputs:
         known = {
             "hook": take_hook(given),
-            "k_scale": Scales.of(given["k_scale"], given["k"]),
-            "v_scale": Scales.of(given["v_scale"], given["v"]),
+            **Cache.take_from(given)._asdict(),
             "first_column": given.get("first_column", Int32(0)),
         }
         return cls(**{name: (given | known)[name] for name in cls._fields})
@@ -87,7 +87,8 @@ class Rows:
 class Block(NamedTuple):
     first_key: Value
     is_partial: Value  # by the block list
-    cache_rows: Fragment  # in a pool of pages: lane `l` has those of keys `l`, `l + 32` and so on
+    # In a pool of pages: lane `l` has those of keys `l`, `l + 32` and so on. Negative if freed.
+    cache_rows: Fragment
 
 
 class Running(NamedTuple):
@@ -190,7 +191,8 @@ class MainLoop:
             for distance in distances:
                 key = first + distance
                 row = cute.arch.shuffle_sync(block.cache_rows[distance // 32], key & 31)
-                yield Row(tiles.address_in(array, row, head, column, byte), key < count)
+                address = tiles.address_in_pool(array, row, head, column, byte)
+                yield Row(address, (key < count) & (row >= 0))
 
         first_row = self.blocks.queries.key_row + block.first_key
         in_order = tiles.consecutive_rows(array, first_row, count, head, column)
@@ -200,20 +202,12 @@ class MainLoop:
     def read_scales(self, block: Block) -> list[Fragment]:
         """Those of an fp8 K and V, for the `lane_keys`."""
         keys = self.lane_keys(block.first_key)
-        pairs = list(
-            zip(
-                keys,
-                block.cache_rows or [self.blocks.queries.key_row + x for x in keys],
-                strict=True,
-            )
-        )
+        rows = block.cache_rows or [self.blocks.queries.key_row + x for x in keys]
+        are_real = [self.blocks.is_loaded(x) & (row >= 0) for x, row in zip(keys, rows, strict=True)]
         return [
-            [
-                ptx.where(self.blocks.is_loaded(key), x.at(row, self.kv_head), 0.0)
-                for key, row in pairs
-            ]
-            for x in (self.inputs.k_scale, self.inputs.v_scale)
-            if x is not None
+            where_each(are_real, [scales.at(row, self.kv_head) for row in rows], 0.0)
+            for scales in (self.inputs.k_scale, self.inputs.v_scale)
+            if scales is not None
         ]
 
     def attend(
@@ -228,8 +222,8 @@ class MainLoop:
         hook, adjust = self.inputs.hook, None
         if self.is_fp8:
             qk = self.times_columns(qk, scales[0])
-        places = self.places(block)
-        scores = [hook.apply(ScalarMath(), x, place) for x, place in zip(qk, places, strict=True)]
+        places, scalar = self.places(block), ScalarMath(fuses=not self.config.is_invariant)
+        scores = [hook.apply(scalar, x, place) for x, place in zip(qk, places, strict=True)]
         rows = self.masked(scores, block)
         state = _raised(state, rows, hook.outer)
         rows = [

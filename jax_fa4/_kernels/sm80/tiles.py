@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int64, Numeric
+from cutlass import Int32, Int64, Numeric
 
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
@@ -105,8 +105,20 @@ def address_in(
     return _rows_on(array, ptx.address_of(array) + Int64(within), row)
 
 
+def address_in_pool(
+    pool: cute.Tensor, row: Value, head: Value, column: Value, byte: Value
+) -> Int64:
+    """As `address_in`, for any layout of pages: their heads may lie further apart than 32 bits."""
+    first = ptx.address_of(pool, 0, head, column) + Int64(byte)
+    return _strides_on(first, row, Int32(pool.stride[0]) * (pool.element_type.width // 8))
+
+
 def _rows_on(array: cute.Tensor, address: Value, rows: Value) -> Int64:
     stride = array.shape[1] * array.shape[2] * (array.element_type.width // 8)
+    return _strides_on(address, rows, stride)
+
+
+def _strides_on(address: Value, rows: Value, stride: Value) -> Int64:
     return ptx.asm("mad.wide.u32 $0, $1, $2, $3;", rows, stride, address, results=[Int64])[0]
 
 
