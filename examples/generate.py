@@ -375,7 +375,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a Hugging Face name")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, default=CACHE_DTYPES[0])
-    parser.add_argument("--backend", choices=["auto", "sm100", "sm90", "sm80", "xla"], default="auto")
+    backends = ["auto", "sm100", "sm90", "sm80", "xla"]
+    parser.add_argument("--backend", choices=backends, default="auto")
     parser.add_argument("--interpret", action="store_true", help="run the kernels in the simulator")
     parser.add_argument("--slots", type=int, default=32, help="the most requests that run at once")
     parser.add_argument("--chunk", type=int, default=128, help="tokens of prompts in one step")

@@ -213,6 +213,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer("max_length", 512, "Longer documents are cut.", lower_bound=1)
     flags.DEFINE_integer("layers", 2, "Transformer blocks.", lower_bound=1)
     flags.DEFINE_integer("heads", 2, "Query heads, each 64 wide.", lower_bound=2)
-    flags.DEFINE_enum("backend", "auto", ["auto", "sm100", "sm90", "sm80", "xla"], "As in `attention`.")
+    backends = ["auto", "sm100", "sm90", "sm80", "xla"]
+    flags.DEFINE_enum("backend", "auto", backends, "As in `attention`.")
     flags.DEFINE_bool("interpret", False, "Run the named backend's kernels in the CPU simulator.")
     app.run(main)

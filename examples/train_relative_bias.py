@@ -135,6 +135,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer("lag", Settings.lag, "How far back to look.", 0, WINDOW - 1)
     flags.DEFINE_bool("bias", True, "Learn a bias for each head and distance.")
     flags.DEFINE_bool("mask", True, "See only the window and the sink; if not, all earlier keys.")
-    flags.DEFINE_enum("backend", "auto", ["auto", "sm100", "sm90", "sm80", "xla"], "As in `attention`.")
+    backends = ["auto", "sm100", "sm90", "sm80", "xla"]
+    flags.DEFINE_enum("backend", "auto", backends, "As in `attention`.")
     flags.DEFINE_bool("interpret", False, "Run the named backend's kernels in the CPU simulator.")
     app.run(main)

@@ -132,7 +132,12 @@ class Workload:
     def cache_bytes(self) -> int:
         keys = sum(self.lengths) if self.lengths else self.batch * self.keys
         columns = self.dim if self.shares_value else sum(self.dims)
-        return keys * self.kv_heads * columns * (1 if self.fp8 else 4 if self.dtype == "float32" else 2)
+        return (
+            keys
+            * self.kv_heads
+            * columns
+            * (1 if self.fp8 else 4 if self.dtype == "float32" else 2)
+        )
 
     @property
     def is_bound_by_memory(self) -> bool:

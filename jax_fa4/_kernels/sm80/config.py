@@ -12,6 +12,7 @@ LEAST_SPLIT_KEYS = 256  # in decode. Fewer would not repay the write and the mer
 _ROW_PADDING = 16  # bytes. Eight rows then start in different banks, with no swizzle
 _SYSTEM_BYTES = 1024  # of an SM's shared memory, for each CTA on it
 _ACCUMULATORS = 192  # of a thread's 255 registers
+_SPLIT_REGISTERS = 32  # for the high and low bits of float32 operands
 _MOST_OUTPUT_COLUMNS = 256
 _BACKWARD_SHAPES = (128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
 
@@ -79,9 +80,9 @@ class ForwardConfig:
     def choose(cls, traits: Traits, device: Device) -> ForwardConfig:
         """The largest tiles of which an SM holds eight warps, or else the largest that fit."""
         # With 32 rows, a warp uses each fragment of K and V twice.
-        shapes = [(4, 32, 128), (4, 32, 64), (4, 32, 32)] if _is_light(traits) else []
+        shapes = [(4, 32, 64), (4, 32, 32)] if _is_light(traits) else []
         shapes += [(warps, 16, keys) for keys in (64, 32) for warps in (4, 8)]
-        shapes += [(4, 16, 16), (2, 16, 16), (1, 16, 16)]
+        shapes += [(warps, 16, 16) for warps in (8, 4, 2, 1) if warps < 8 or traits.itemsize == 4]
         configs = [cls._of(traits, device, *shape) for shape in shapes]
         configs = [x for x in configs if x._fits(traits, device)]
         return next((x for x in configs if x.warps * x.ctas_per_sm(device) >= 8), configs[0])
@@ -125,6 +126,7 @@ class ForwardConfig:
     def _fits(self, traits: Traits, device: Device) -> bool:
         scores = self.keys if _is_light(traits) else 3 * self.keys
         registers = self.warp_rows * (self.value_width + scores) // 32
+        registers += _SPLIT_REGISTERS * (traits.tf32_products == 3)
         return registers <= _ACCUMULATORS and self.shared_bytes <= device.shared_bytes
 
 

@@ -77,9 +77,7 @@ class Part:
     @cute.jit
     def if_any(self, action: Constexpr) -> None:
         """Calls `action`, unless the matrix is too small to give this warp a part."""
-        if const_expr(self.grid.warps == BACKWARD_WARPS):
-            action()
-        elif ptx.warp() < self.grid.warps:
+        if const_expr(self.grid.warps == BACKWARD_WARPS) or ptx.warp() < self.grid.warps:
             action()
 
     def rows_of(self, tile: Tile) -> Tile:
@@ -101,7 +99,7 @@ class Part:
     def write(
         self, array: cute.Tensor, tile: Any, head: Value, matrix: Matrix, end: Value | None = None
     ) -> None:
-        """Writes the tile's real rows of `array`, and zeros from there to `end`, if there is one."""
+        """Writes the tile's real rows of `array`, and zeros from there to any `end`."""
         rows = [row for fragment in matrix for row in wgmma.split_rows(fragment)]
         for row, values in zip(self.own_rows(), rows, strict=True):
             is_wanted = row < tile.rows
@@ -349,7 +347,7 @@ class Gradients:
 
 def _start_load(target: Tile, array: cute.Tensor, tile: Any, head: Value) -> None:
     rows = tiles.consecutive_rows(array, tile.row, tile.rows, head)
-    target.start_load(rows, array.shape[2], THREADS)
+    target.start_load(rows, array.shape[2], THREADS, ptx.opaque_zero(tile.row))
 
 
 def _times(matrix: Matrix, by_row: Fragment | None) -> Matrix:

@@ -197,13 +197,16 @@ class MainLoop:
         first_row = self.blocks.queries.key_row + block.first_key
         in_order = tiles.consecutive_rows(array, first_row, count, head, column)
         find = in_pages if block.cache_rows else in_order
-        target.start_load(find, array.shape[2] - column, self.threads)
+        zero = ptx.opaque_zero(block.first_key)
+        target.start_load(find, array.shape[2] - column, self.threads, zero)
 
     def read_scales(self, block: Block) -> list[Fragment]:
         """Those of an fp8 K and V, for the `lane_keys`."""
         keys = self.lane_keys(block.first_key)
         rows = block.cache_rows or [self.blocks.queries.key_row + x for x in keys]
-        are_real = [self.blocks.is_loaded(x) & (row >= 0) for x, row in zip(keys, rows, strict=True)]
+        are_real = [
+            self.blocks.is_loaded(x) & (row >= 0) for x, row in zip(keys, rows, strict=True)
+        ]
         return [
             where_each(are_real, [scales.at(row, self.kv_head) for row in rows], 0.0)
             for scales in (self.inputs.k_scale, self.inputs.v_scale)

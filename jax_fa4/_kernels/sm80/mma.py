@@ -15,6 +15,9 @@ read to match. Only a right operand in fp8 that is not transposed permutes the r
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -28,10 +31,15 @@ from jax_fa4._kernels.sm80.tiles import Tile
 from jax_fa4._kernels.sm80.widening import widen
 
 Matrix = list[Fragment]
+Terms = list[Fragment]  # that add up to an operand of an MMA
+Adjust = Callable[[Value, int], Value]
 
 _TF32_BITS = -(2**13)  # of a float32, those that the tensor cores read
 # They truncate. This factor first adds what that takes away on average, and keeps a NaN.
 _TF32_UNBIASING = 1 + 0.7213 * 2.0**-11
+# Of three TF32 products, between two points that the assembler moves nothing across. Left alone,
+# it puts off all of `_accumulate`'s additions, and their parts spill.
+_SQUARES_AT_ONCE = 8
 
 
 def zeros(rows: int, columns: int) -> Matrix:
@@ -53,7 +61,7 @@ class Mma:
         left: Tile | Matrix,
         right: Tile,
         onto: Matrix | None = None,
-        adjust: Callable[[Value, int], Value] | None = None,
+        adjust: Adjust | None = None,
     ) -> Matrix:
         """`onto + left @ right`. A `Matrix` on the left is float32, and is rounded here.
 
@@ -63,18 +71,24 @@ class Mma:
         if right.transposed:
             depth, columns = columns, depth
         result = [list(x) for x in onto or zeros(_rows_of(left), columns)]
-        for k in range(0, depth, self.depth):
-            lefts = [self._terms(x) for x in self._left(left, right, k)]
+        squares = itertools.count(1)
+        for first in range(0, depth, SQUARE):
+            steps = range(first, first + SQUARE, self.depth)
+            lefts = [[self._terms(x) for x in self._left(left, right, k)] for k in steps]
             for n in range(0, columns, SQUARE):
-                words = self._right(right, k, n)
-                if adjust is not None:
-                    words = [adjust(x, k // 8 + i % 2) for i, x in enumerate(words)]
-                halves = self._terms(words[:2]), self._terms(words[2:])
-                for fragment, a in zip(result, lefts, strict=True):
-                    for first, b in zip((n // 2, n // 2 + 4), halves, strict=True):
-                        place = slice(first, first + 4)
-                        fragment[place] = self._accumulate(a, b, fragment[place])
+                rights = [self._halves(self._right(right, k, n), k, adjust) for k in steps]
+                for (m, fragment), half in itertools.product(enumerate(result), range(2)):
+                    place = slice(n // 2 + 4 * half, n // 2 + 4 * half + 4)
+                    pairs = [(a[m], b[half]) for a, b in zip(lefts, rights, strict=True)]
+                    fragment[place] = self._accumulate(pairs, fragment[place])
+                if self.tf32_products == 3 and next(squares) * len(result) % _SQUARES_AT_ONCE == 0:
+                    ptx.complete(result[-1][place][-1] * result[-1][place][-1])
         return result
+
+    def _halves(self, words: Fragment, k: int, adjust: Adjust | None) -> tuple[Terms, Terms]:
+        if adjust is not None:
+            words = [adjust(x, k // 8 + i % 2) for i, x in enumerate(words)]
+        return self._terms(words[:2]), self._terms(words[2:])
 
     def _left(self, left: Tile | Matrix, right: Tile, k: int) -> Matrix:
         """The four registers of one MMA, for each 16 rows."""
@@ -110,7 +124,7 @@ class Mma:
         )
         return [a, b, c, d] if right.transposed else [a, c, b, d]
 
-    def _terms(self, words: Fragment) -> list[Fragment]:
+    def _terms(self, words: Fragment) -> Terms:
         """An operand as one term or, for three TF32 products, as its high and its low bits."""
         if self.dtype is not Float32:
             return [words]
@@ -118,17 +132,28 @@ class Mma:
         if self.tf32_products == 1:
             terms = [[x * _TF32_UNBIASING for x in values]]
         else:
-            terms = [values, [x - (x.bitcast(Int32) & _TF32_BITS).bitcast(Float32) for x in values]]
+            lows = [x - (x.bitcast(Int32) & _TF32_BITS).bitcast(Float32) for x in values]
+            # The tensor cores would drop the low bits anyway. But a left operand's registers arrive
+            # out of order, and unless they are computed, they are moved again for every MMA.
+            is_left = len(values) == 4
+            terms = [list(map(operator.sub, values, lows)) if is_left else values, lows]
         return [[x.bitcast(Int32) for x in term] for term in terms]
 
-    def _accumulate(self, a: list[Fragment], b: list[Fragment], total: Fragment) -> Fragment:
-        if len(a) == 1:
-            return self._instruction(a[0], b[0], total)
+    def _accumulate(self, pairs: list[tuple[Terms, Terms]], total: Fragment) -> Fragment:
+        highs = [(a[0], b[0]) for a, b in pairs]
+        if self.tf32_products == 1:
+            return self._chain(highs, total)
         # The tensor cores also truncate their sums, which over many keys would cost the accuracy.
-        part = wgmma.zeros(8)
-        for left, right in (a[1], b[0]), (a[0], b[1]), (a[0], b[0]):
-            part = self._instruction(left, right, part)
-        return [x + y for x, y in zip(total, part, strict=True)]
+        lows = [x for a, b in pairs for x in ((a[1], b[0]), (a[0], b[1]))]
+        part = self._chain(lows + highs, wgmma.zeros(8))
+        # Volatile, to stay on their side of `ptx.complete`.
+        add = functools.partial(ptx.asm, "add.rn.f32 $0, $1, $2;", results=[Float32])
+        return [add(x, y)[0] for x, y in zip(total, part, strict=True)]
+
+    def _chain(self, pairs: list[tuple[Fragment, Fragment]], total: Fragment) -> Fragment:
+        for a, b in pairs:
+            total = self._instruction(a, b, total)
+        return total
 
     def _instruction(self, a: Fragment, b: Fragment, c: Fragment) -> Fragment:
         name = "tf32" if self.dtype is Float32 else ptx.TYPE_NAMES[self.dtype]
@@ -181,7 +206,7 @@ def store(tile: Tile, matrix: Matrix) -> None:
 
 
 def runs_of_four(row: Fragment, from_fp8: bool = False) -> Iterator[Fragment]:
-    """One row of a result, such that each of its four lanes has four neighbours of every 16 columns.
+    """One row of a result, so that each of its lanes has four neighbours of every 16 columns.
 
     A product with fp8 V has the even columns in its first MMA, and the odd ones in its second.
     """

@@ -62,12 +62,15 @@ class Tile:
     def column_slice(self, first: Value, columns: int) -> Tile:
         return replace(self, address=self.at(0, first), columns=columns)
 
-    def start_load(self, find: RowFinder, columns: Value, threads: int) -> None:
-        """The whole CTA calls this. Rows that are not real, and all past `columns`, become zeros."""
+    def start_load(self, find: RowFinder, columns: Value, threads: int, zero: Value = 0) -> None:
+        """The whole CTA calls this. Rows that are not real, and all past `columns`, become zeros.
+
+        A loop passes an `opaque_zero`, or the thread's addresses would stay in registers.
+        """
         chunks = self.columns * self.itemsize // _CHUNK_BYTES
         lanes = max(math.gcd(chunks, 8), threads // min(self.rows, 32))  # side by side in a row
-        thread = cute.arch.thread_idx()[0]
-        row, byte = thread // lanes, thread % lanes * _CHUNK_BYTES
+        thread = cute.arch.thread_idx()[0] + zero
+        row, byte = thread >> lanes.bit_length() - 1, (thread & lanes - 1) * _CHUNK_BYTES
         target, real_bytes = self.at(row, 0) + byte, columns * self.itemsize - byte
         distances = range(0, self.rows, threads // lanes)
         for distance, (source, is_real) in zip(distances, find(row, byte, distances), strict=True):

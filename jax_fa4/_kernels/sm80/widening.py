@@ -1,4 +1,4 @@
-"""Widens fp8 to 16 bits in registers, also on GPUs before `sm_89`, which have no instruction for it."""
+"""Widens fp8 to 16 bits in registers, also before `sm_89`, where no instruction does that."""
 
 from __future__ import annotations
 
