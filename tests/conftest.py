@@ -29,7 +29,7 @@ def gpu_marker(request):
     from jax_fa4._runtime import dirty_outputs
 
     if local_architecture() is None:
-        pytest.skip("needs a Hopper or Blackwell GPU")
+        pytest.skip("needs an NVIDIA GPU that has kernels")
     with dirty_outputs():
         yield
 

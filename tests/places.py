@@ -12,6 +12,11 @@ def keywords(place):
     return {"backend": place, "interpret": place != "xla"}
 
 
+def skip_without_hoppers_instructions():
+    if default_backend() == "sm80":
+        pytest.skip("needs a Hopper or Blackwell GPU")
+
+
 def places(simulated_marks=()):
     simulated = [pytest.param(place, marks=simulated_marks) for place in ("sm90", "sm100")]
     simulated.append(pytest.param("sm80", marks=pytest.mark.sweep))

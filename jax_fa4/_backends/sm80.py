@@ -20,7 +20,7 @@ from jax_fa4._plan.tables import most_tiles
 
 class Sm80(KernelBackend):
     name = "sm80"
-    runs_on = "Ampere, Ada, RTX Blackwell"
+    runs_on = "Ampere and every later GPU"
     serves = frozenset(Feature)
     architectures = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_110", "sm_120", "sm_121")
     also_runs_on = ("sm_90a", "sm_100a", "sm_103a")

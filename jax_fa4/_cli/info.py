@@ -10,8 +10,8 @@ import platform
 import jax
 from absl import flags
 
-from jax_fa4._backends.choice import default_backend
-from jax_fa4._backends.registry import BACKENDS, KERNEL_NAMES
+from jax_fa4._backends.choice import default_backend, local_architecture
+from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._runtime import cache, toolkit
 
 FLAGS = flags.FlagValues()
@@ -65,5 +65,6 @@ def _automatic_backend() -> str:
         return backend
     if toolkit.driver_version() and jax.default_backend() == "cpu":
         return f"xla (there is a CUDA driver, but JAX runs on the CPU; {toolkit.INSTALL_HINT})"
-    gpus = " or ".join(BACKENDS[name].runs_on for name in reversed(KERNEL_NAMES))
-    return f"xla (the kernels need a {gpus} GPU)"
+    if local_architecture():
+        return f"xla (this GPU's kernels need the CuTe DSL; {toolkit.INSTALL_HINT})"
+    return "xla (the kernels need an NVIDIA GPU, Ampere or later)"

@@ -239,8 +239,8 @@ def test_bad_arguments(options, error, message):
 @pytest.mark.parametrize(
     ("arch", "platform", "dtype", "options"),
     [
-        ("sm_90a", "cuda", np.float32, {}),
-        ("sm_90a", "cuda", np.float32, {"bias": np.ones(S)}),
+        ("sm_90a", "cuda", np.float32, {"dim": 640}),  # wider than any kernel's
+        ("sm_90a", "cuda", np.float32, {"dim": 640, "bias": np.ones(S)}),
         ("sm_90a", "cuda", jnp.bfloat16, {"implementation": "sm100"}),
         ("", "cuda", jnp.bfloat16, {}),
         ("", "cpu", jnp.bfloat16, {"implementation": "sm90"}),
@@ -256,10 +256,12 @@ def test_warnings_and_errors_name_this_functions_keyword(
     monkeypatch.setenv("JAX_FA4_ARCH", arch)
     monkeypatch.setattr(toolkit, "gpu_architecture", lambda: None)
     choice.warn_of_fallback.cache_clear()
+    options = dict(options)
+    arrays = inputs(dtype=dtype, dim=options.pop("dim", H))
     attend = jax.jit(functools.partial(jax_fa4.dot_product_attention, **options))
     with (
         warnings.catch_warnings(action="error"),
         pytest.raises((UserWarning, TypeError, ValueError), match="implementation=") as raised,
     ):
-        attend.trace(*inputs(dtype=dtype)).lower(lowering_platforms=(platform,))
+        attend.trace(*arrays).lower(lowering_platforms=(platform,))
     assert "backend=" not in str(raised.value)

@@ -1,9 +1,11 @@
 """Which backend a program gets, what it compiles, and how it is exported. No GPU is needed."""
 
 import functools
+import itertools
 import re
 import subprocess
 import sys
+import types
 import warnings
 
 import jax
@@ -13,8 +15,9 @@ import pytest
 
 import jax_fa4
 from jax_fa4._backends import choice, dispatch
-from jax_fa4._backends.registry import BACKENDS
-from jax_fa4._core.problem import Pass
+from jax_fa4._backends.registry import ARCHITECTURES, BACKENDS
+from jax_fa4._core.problem import Pass, Problem
+from jax_fa4._core.variant import Target
 from jax_fa4._runtime import toolkit
 
 X = jax.ShapeDtypeStruct((2, 256, 2, 64), jnp.bfloat16)
@@ -57,7 +60,7 @@ def kernels(text):
         ("auto", None, "sm_100a", "sm_100a"),
         ("auto", "sm_100a", "sm_90a", "sm_100a"),
         pytest.param("sm100", "sm_103a", None, "sm_103a", marks=pytest.mark.verify),
-        ("auto", None, "sm_80a", None),
+        ("auto", None, "sm_75", None),
         ("xla", None, None, None),
     ],
 )
@@ -79,9 +82,10 @@ def test_other_platforms_take_xla(platform, monkeypatch):
     ("backend", "variable", "gpu", "platform", "message"),
     [
         ("auto", "", None, "cuda", "no GPU to ask.*JAX_FA4_ARCH"),
-        ("auto", "sm_80", None, "cuda", "JAX_FA4_ARCH is 'sm_80'; it must be one of"),
+        ("auto", "sm_75", None, "cuda", "JAX_FA4_ARCH is 'sm_75'; it must be one of"),
         ("sm90", "sm_100a", None, "cuda", "runs on sm_90a, but JAX_FA4_ARCH is sm_100a"),
         ("sm100", "", "sm_90a", "cuda", "runs on sm_100a or sm_103a, but .* GPU is sm_90a"),
+        ("sm80", "", "sm_75", "cuda", "runs on sm_80 or .* GPU is sm_75"),
         ("sm90", "", None, "cpu", "needs an NVIDIA GPU.*interpret=True"),
     ],
 )
@@ -92,12 +96,58 @@ def test_a_backend_that_cannot_run_raises(backend, variable, gpu, platform, mess
         lower(forward(backend=backend), X, platform=platform)
 
 
+def chosen(direction, dtype, dim):
+    operands = dict.fromkeys("qkv", jax.ShapeDtypeStruct((9, 1, dim), dtype))
+    return choice.choose_target(direction, Problem(1.0), operands, "cuda")
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_no_call_up_to_head_dim_512_leaves_the_kernels(arch, monkeypatch):
+    monkeypatch.setattr(toolkit, "gpu_architecture", lambda: arch)
+    own, widest = {"sm_9": ("sm90", 512), "sm_10": ("sm100", 256)}.get(arch[:-2], ("sm80", 512))
+    dtypes = jnp.bfloat16, jnp.float16, jnp.float32
+    for direction, dtype, dim in itertools.product(Pass, dtypes, [1, 60, 256, 257, 512]):
+        wanted = own if dtype != jnp.float32 and dim <= widest else "sm80"
+        assert chosen(direction, dtype, dim) == Target(arch, backend=wanted)
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch"),
+    [
+        ("8.0", "sm_80"),
+        ("8.9", "sm_89"),
+        ("9.0", "sm_90a"),
+        ("10.3", "sm_103a"),
+        ("12.0", "sm_120"),
+    ],
+)
+def test_a_gpu_is_known_by_its_compute_capability(capability, arch, monkeypatch):
+    monkeypatch.undo()
+    gpu = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu])
+    assert choice.local_architecture() == arch
+
+
+def test_without_the_dsl_what_sm80_would_take_still_runs(monkeypatch):
+    monkeypatch.setattr(toolkit, "gpu_architecture", lambda: "sm_89")
+    monkeypatch.setattr(toolkit, "runtime_library", lambda: None)
+    with pytest.warns(UserWarning, match=r'"xla" backend.*install jax-fa4\[cuda13\]'):
+        assert chosen(Pass.FORWARD, jnp.bfloat16, 64).backend == "xla"
+
+
+@pytest.mark.verify
+def test_auto_lowers_the_sm80_kernels_on_an_a100(monkeypatch):
+    monkeypatch.setattr(toolkit, "gpu_architecture", lambda: "sm_80")
+    text = lower(step(), X.update(shape=(2, 256, 2, 128)))
+    assert architectures(text) == {"sm_80"}
+    assert sum(symbol.startswith("sm80_") for symbol in kernels(text)) == 2
+
+
 def test_a_gpu_that_falls_back_warns_once(monkeypatch):
     monkeypatch.setenv("JAX_FA4_ARCH", "sm_100a")
-    with pytest.warns(UserWarning, match='"xla" backend.*float32') as caught:
-        texts = [
-            lower(step(causal=causal), X.update(dtype=jnp.float32)) for causal in (True, False)
-        ]
+    x = X.update(shape=(1, 8, 1, 640))
+    with pytest.warns(UserWarning, match='"xla" backend.*head dim of q and k is 640') as caught:
+        texts = [lower(step(causal=causal), x) for causal in (True, False)]
     assert sum("jax_fa4" in str(warning.message) for warning in caught) == 1
     assert not any(map(kernels, texts))
 
@@ -105,7 +155,8 @@ def test_a_gpu_that_falls_back_warns_once(monkeypatch):
 def test_each_pass_falls_back_on_its_own(monkeypatch):
     monkeypatch.setenv("JAX_FA4_ARCH", "sm_90a")
     obstacles = {Pass.BACKWARD: "a test"}
-    monkeypatch.setattr(BACKENDS["sm90"], "obstacle", lambda direction, _: obstacles.get(direction))
+    for backend in BACKENDS["sm90"], BACKENDS["sm80"]:
+        monkeypatch.setattr(backend, "obstacle", lambda direction, _: obstacles.get(direction))
     x = X.update(shape=(1, 200, 1, 64))
     with pytest.warns(UserWarning, match="a test"):
         assert kernels(lower(step(), x)) == kernels(lower(forward(), x)) != []

@@ -10,7 +10,8 @@ from jax_fa4._backends.registry import BACKENDS, KERNEL_NAMES, backend_for
 from jax_fa4._cli import main
 from jax_fa4._core.problem import Pass
 
-API_PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+ROOT = Path(__file__).parents[2]
+API_PAGE, README = (ROOT / "docs" / "api.md").read_text(), (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -19,6 +20,7 @@ def test_the_docs_and_info_list_it(name, capsys):
     architectures = ", ".join(f"`{arch}`" for arch in backend.architectures)
     runs_on = f"{backend.runs_on} ({architectures})" if architectures else backend.runs_on
     assert f'| `"{name}"` | {runs_on} | {backend.takes} |' in API_PAGE
+    assert f"| `{name}` | {runs_on} | {backend.takes} |" in README
     assert main(["info"]) == 0
     assert f"{name + ' takes':20}{backend.takes}\n" in capsys.readouterr().out
 
@@ -35,4 +37,4 @@ def test_its_limits_are_those_that_it_states(name):
 
 
 def test_any_other_gpu_takes_xla():
-    assert backend_for("sm_80a").name == backend_for(None).name == "xla"
+    assert backend_for("sm_75").name == backend_for(None).name == "xla"

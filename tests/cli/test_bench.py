@@ -125,6 +125,21 @@ def test_a_variation_of_pairs_compiles_under_its_setting(monkeypatch):
     assert seen == [None, False, True] and cta_pairs.setting() is None
 
 
+def test_sm80_is_timed_beside_flash_attention_2_and_sm90_without_float32():
+    sm80, sm90 = (workloads.on_backend(list(LISTED.values()), name) for name in ("sm80", "sm90"))
+    assert {w.group for w in sm80 if "sdpa-flash" in w.peers} == {"dense"}
+    assert {each.backend for w in sm80 for each in w.lineage} == {"sm80"}
+    assert {w.group for w in sm80} - {w.group for w in sm90} == {"float32", "tf32"}
+    assert LISTED["d128-4k-f32-tf32"].baseline.peers == ("sdpa", "jax-nn")
+
+
+def test_float32_results_are_held_to_float32s_accuracy(tmp_path):
+    (dense,) = workloads.load(write(tmp_path, dense=[DENSE]))
+    wide = dataclasses.replace(dense, dtype="float32", passes=("forward",))
+    oracle, (out,) = assert_oracle_accepts(wide)
+    assert out.dtype == np.float32 and "wrong" in oracle.judge([out * 1.0001], is_peer=True)
+
+
 def test_a_variation_brings_its_baselines():
     chosen = workloads.select(list(LISTED.values()), ["*b4*page16"])
     assert [w.name[14:] for w in chosen] == ["", "-fp8", "-fp8-page16"]

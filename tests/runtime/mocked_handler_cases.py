@@ -131,6 +131,14 @@ def test_another_architecture_is_refused(set_mock, capability):
         run()
 
 
+def test_an_architecture_without_a_suffix_runs_on_its_own_gpu_alone(set_mock):
+    set_mock("capability", 86)
+    np.testing.assert_array_equal(run(arch="sm_86")[0], 2.5 * X - 3)
+    set_mock("capability", 89)
+    with pytest.raises(RUN_ERRORS, match="for sm_86.*GPU is sm_89;"):
+        run(arch="sm_86", gain=2.0)
+
+
 def test_an_export_runs_under_its_own_dsl_version_only():
     exported = jax.export.export(jax.jit(axpy), disabled_checks=export_checks())(X)
     np.testing.assert_array_equal(exported.call(X)[0], 2.5 * X - 3)

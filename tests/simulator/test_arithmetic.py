@@ -7,6 +7,7 @@ import pytest
 
 from jax_fa4._backends.choice import local_architecture
 from jax_fa4._runtime import Target
+from tests.places import skip_without_hoppers_instructions
 from tests.simulator.scalar_cases import APPROXIMATE, EXACT, SM100_ONLY, f, operands, run_snippets
 
 PLACES = ["simulator", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -14,7 +15,8 @@ PLACES = ["simulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 @functools.cache
 def results(place):
-    on_gpu = place == "gpu"
+    if on_gpu := place == "gpu":
+        skip_without_hoppers_instructions()
     target = Target(local_architecture() if on_gpu else "sm_100a", interpret=not on_gpu)
     newer = {} if target.arch == "sm_90a" else SM100_ONLY
     return run_snippets([*EXACT, *APPROXIMATE, *newer], target)

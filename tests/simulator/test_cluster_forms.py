@@ -10,6 +10,7 @@ import pytest
 
 from jax_fa4._backends.choice import local_architecture
 from jax_fa4._runtime import Target, run_kernel
+from tests.places import skip_without_hoppers_instructions
 from tests.simulator.handwritten import CLUSTER_SYNC
 
 KERNEL = Path(__file__).parent / "kernels" / "cluster.py"
@@ -94,7 +95,8 @@ FORMS = {
 
 @functools.cache
 def results(place):
-    on_gpu = place == "gpu"
+    if on_gpu := place == "gpu":
+        skip_without_hoppers_instructions()
     found = run_kernel(
         KERNEL,
         Target(local_architecture() if on_gpu else "sm_90a", interpret=not on_gpu),

@@ -230,10 +230,12 @@ def test_a_jvp_never_leaves_the_kernels_silently(monkeypatch):
             lower(backend="sm90")
 
 
-def test_a_jvp_of_packed_queries_on_a_cache_is_refused():
-    def attend(a):
-        x, score_mod = a["x"], lambda s, b, h, q, k: s + a["table"][h, k]
-        return jax_fa4.attention(x[0], x, x, cu_seqlens_q=[0, 2, 6], score_mod=score_mod)
+@sweep
+def test_a_jvp_of_packed_queries_on_a_cache():
+    def attend(a, **layout):
+        x, score_mod = a["x"], lambda s, b, h, q, k: s + a["table"][h, k + b]
+        q = x[0] if layout else x[0].reshape(2, -1, *x.shape[2:])
+        return jax_fa4.attention(q, x, x, **layout, score_mod=score_mod).reshape(x[0].shape)
 
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        jax.jit(jvp(attend)).lower(ARRAYS)
+    packed = functools.partial(attend, cu_seqlens_q=[0, 3, 6])
+    assert_close(*(jax.jit(jvp(vmap(f)))(ARRAYS) for f in (packed, attend)), 1e-5)

@@ -9,6 +9,7 @@ import pytest
 
 from jax_fa4._backends.choice import local_architecture
 from jax_fa4._runtime import Target, run_kernel
+from tests.places import skip_without_hoppers_instructions
 
 KERNEL = pathlib.Path(__file__).parent / "kernels" / "widen_words.py"
 
@@ -17,6 +18,8 @@ KERNEL = pathlib.Path(__file__).parent / "kernels" / "widen_words.py"
 @pytest.mark.parametrize("stored", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 @pytest.mark.parametrize("place", ["sm_90a", "sm_100a", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_every_code_keeps_its_value_in_every_byte_of_a_word(place, stored, wide):
+    if place == "gpu":
+        skip_without_hoppers_instructions()
     target = Target(local_architecture(), False) if place == "gpu" else Target(place, True)
     shuffled = np.random.default_rng(0).permutation(256).astype(np.uint8)
     codes = np.concatenate([np.roll(shuffled, byte) for byte in range(4)]).view(stored)
