@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -82,13 +83,13 @@ def static_float(name: str, value: Any) -> float:
 def _allows_tf32(precision: Any) -> bool:
     if precision is None:
         return False
-    try:
-        return jax.lax.Precision(precision) == jax.lax.Precision.DEFAULT
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"precision is {precision!r}; it must be None, a jax.lax.Precision, or the name of "
-            'one, such as "default" or "highest"'
-        ) from None
+    if isinstance(precision, str | jax.lax.Precision):  # JAX would take False for DEFAULT
+        with contextlib.suppress(ValueError):
+            return jax.lax.Precision(precision) == jax.lax.Precision.DEFAULT
+    raise ValueError(
+        f"precision is {precision!r}; it must be None, a jax.lax.Precision, or the name of one, "
+        'such as "default" or "highest"'
+    )
 
 
 def _softcap(value: Any) -> float | None:

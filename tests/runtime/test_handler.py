@@ -24,11 +24,13 @@ needs_no_driver = pytest.mark.skipif(
 @needs_no_driver
 @pytest.mark.smoke
 def test_with_a_mock_driver(tmp_path):
-    (kernel,) = compiled_kernels(axpy, X)
-    (tmp_path / "axpy.o").write_bytes(kernel.object_code)
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
     flags += ["-o", "mock.so"]
-    subprocess.run(["c++", *flags, HERE / "mock_cuda.cc", "axpy.o"], cwd=tmp_path, check=True)
+    for arch in "sm_90a", "sm_86":
+        (kernel,) = compiled_kernels(lambda x, arch=arch: axpy(x, arch=arch), X)
+        (tmp_path / f"{arch}.o").write_bytes(kernel.object_code)
+        flags.append(f"{arch}.o")
+    subprocess.run(["c++", HERE / "mock_cuda.cc", *flags], cwd=tmp_path, check=True)
     cases = HERE / "mocked_handler_cases.py"
     files = {"JAX_FA4_RUNTIME_LIB": tmp_path / "mock.so", "JAX_FA4_LAUNCH_LOG": tmp_path / "log"}
     output = finish(start_python("-m", "pytest", cases, **files))

@@ -52,7 +52,7 @@ def test_every_entry_point_passes_it_on(attend):
     assert not (allows_tf32(None) or allows_tf32("highest"))
 
 
-@pytest.mark.parametrize("precision", ["tf32", True, (DEFAULT, DEFAULT)])
+@pytest.mark.parametrize("precision", ["tf32", False, (DEFAULT, DEFAULT)])
 def test_what_is_no_precision_is_refused(precision):
     x = np.ones((8, 1, 8), np.float32)
     with pytest.raises(ValueError, match="precision is .*; it must be None, a jax.lax.Precision"):
