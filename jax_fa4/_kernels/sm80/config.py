@@ -6,13 +6,17 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
+from jax_fa4._core.tiles import RECORD_WORDS
+
 SQUARE = 16  # a warp's matrices are made of squares of this size
 BACKWARD_WARPS = 8
+RECORD_BYTES = 4 * RECORD_WORDS
 LEAST_SPLIT_KEYS = 256  # in decode. Fewer would not repay the write and the merge of their partial
 _ROW_PADDING = 16  # bytes. Eight rows then start in different banks, with no swizzle
 _SYSTEM_BYTES = 1024  # of an SM's shared memory, for each CTA on it
 _ACCUMULATORS = 192  # of a thread's 255 registers
 _SPLIT_REGISTERS = 32  # for the high and low bits of float32 operands
+_FACTOR_REGISTERS = 8  # in the backward, for what widened fp8 K and V still lack
 _MOST_OUTPUT_COLUMNS = 256
 _BACKWARD_SHAPES = (128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
 
@@ -150,8 +154,10 @@ class BackwardConfig:
             scores = keys * queries * (2 if _is_light(traits) else 4)
             floats = keys * sum(widths) + max(scores, queries * widths[0])
             size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, traits.itemsize)
-            size += 8 * queries + 16  # lse and delta, and the work tile
-            if floats <= _ACCUMULATORS * 32 * BACKWARD_WARPS and size <= device.shared_bytes:
+            size += 16 * queries + RECORD_BYTES + 16  # the rest of `gradients.Storage`
+            registers = floats // (32 * BACKWARD_WARPS)
+            registers += _FACTOR_REGISTERS * (traits.kv_itemsize == 1)
+            if registers <= _ACCUMULATORS and size <= device.shared_bytes:
                 return cls(*widths, keys, queries, traits.tf32_products, size)
         raise ValueError(f"no tile of the sm80 backward fits {device}, for {traits}")
 

@@ -10,6 +10,7 @@ block before, which needs neither. A block takes three barriers of the whole CTA
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -22,14 +23,20 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.bits import where_bits
 from jax_fa4._kernels.common.learned import Lanes
 from jax_fa4._kernels.common.query_blocks import QueryBlock
-from jax_fa4._kernels.common.scheduler import WorkTile, read_query_tile
+from jax_fa4._kernels.common.scheduler import WorkTile, read_query_tile, record_of
 from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 from jax_fa4._kernels.sm80 import mma, sums, tiles
-from jax_fa4._kernels.sm80.config import BACKWARD_WARPS, SQUARE, BackwardConfig, WarpGrid
+from jax_fa4._kernels.sm80.config import (
+    BACKWARD_WARPS,
+    RECORD_BYTES,
+    SQUARE,
+    BackwardConfig,
+    WarpGrid,
+)
 from jax_fa4._kernels.sm80.mma import Matrix, Mma
 from jax_fa4._kernels.sm80.scores import row_words, stay_in_branch, where_each
 from jax_fa4._kernels.sm80.sums import Sum
@@ -48,6 +55,8 @@ class Storage:
     p: Tile  # it and dS have a row for each key
     ds: Tile
     statistics: Value  # lse in base 2, then delta
+    intervals: Value  # each query's [start, end) of keys
+    record: Value  # room for a row of the query table
     work: Value  # the work tile's row in its table, and its head
 
     @classmethod
@@ -56,7 +65,8 @@ class Storage:
         shapes = [(rows, width) for rows in (config.keys, config.queries) for width in widths]
         shapes += [(config.keys, config.queries)] * 2
         k, v, q, dout, p, ds = (Tile.allocate(memory, *shape, dtype) for shape in shapes)
-        storage = cls(k, v, q, dout, p, ds, memory.reserve(8 * config.queries), memory.reserve(16))
+        small = map(memory.reserve, (8 * config.queries, 8 * config.queries, RECORD_BYTES, 16))
+        storage = cls(k, v, q, dout, p, ds, *small)
         assert memory.size == config.shared_bytes
         return storage
 
@@ -136,7 +146,7 @@ class Accumulator:
 class Pending(NamedTuple):
     """The block whose dS is in shared memory, and whose dQ is yet to be computed."""
 
-    index: Variable
+    tile: Variable  # its row in the query table
     head: Variable
     rank: Variable
     contributors: Variable  # 0 before the first block
@@ -197,15 +207,18 @@ class Gradients:
         self.dk.part.if_any(lambda: self.dk.add_product(self.product, storage.ds, storage.q))
 
     def load(self, block: QueryBlock) -> None:
-        storage, arguments, thread = self.storage, self.arguments, cute.arch.thread_idx()[0]
+        storage, arguments = self.storage, self.arguments
         for target, array in (storage.dout, arguments.dout), (storage.q, arguments.q):
             _start_load(target, array, block.queries, block.head)
-        source = ptx.address_of(arguments.statistics, block.index, block.head) + 16 * thread
-        text, has_chunk = (
-            "@$2 cp.async.cg.shared.global [$0], [$1], 16;",
-            thread < storage.q.rows // 2,
-        )
-        ptx.asm(text, storage.statistics + 16 * thread, source, has_chunk)
+        size = 8 * storage.q.rows
+        statistics = ptx.address_of(arguments.statistics, block.index, block.head)
+        tiles.start_copy(storage.statistics, statistics, size)
+        tiles.start_copy(storage.intervals, ptx.address_of(arguments.intervals, block.index), size)
+        # All warps read the next query tile's record at once, and would wait for L2. This copy,
+        # which nobody reads, brings it into L1.
+        table = arguments.query_table
+        place = record_of(table, ptx.clamp(block.index - 1, 0, block.index), block.head)
+        tiles.start_copy(storage.record, ptx.address_of(table, *place), RECORD_BYTES, cache="ca")
 
     def store_p_and_ds(self, block: QueryBlock) -> None:
         storage, part, hook, math = self.storage, self.scores, self.arguments.hook, ScalarMath()
@@ -214,12 +227,13 @@ class Gradients:
         qk = _times(self.multiply(part, storage.k, storage.q.T), key_factors)
         scores = [hook.apply(math, x, place) for x, place in zip(qk, places, strict=True)]
         minus_lse = [-x for x in self.statistic(0)]
-        p = [list(map(ptx.exp2, math.multiply_add(x, hook.outer, minus_lse))) for x in scores]
-        p = self.masked(p, block)
+        powers = self.masked([math.multiply_add(x, hook.outer, minus_lse) for x in scores], block)
+
+        # No branch and no store lies between these two, so the exponentials run beside the MMAs.
+        p = [list(map(ptx.exp2, x)) for x in powers]
+        dp = _times(self.multiply(part, storage.v, storage.dout.T), value_factors)
         factors = [hook.pull_back(math, *x) for x in zip(p, qk, scores, places, strict=True)]
         self.store(storage.p, [hook.dropped(*x) for x in zip(p, places, strict=True)])
-
-        dp = _times(self.multiply(part, storage.v, storage.dout.T), value_factors)
         minus_deltas, ds = [-x for x in self.statistic(1)], []
         for fragment, factor, place in zip(dp, factors, places, strict=True):
             kept = hook.dropped(fragment, place)
@@ -267,32 +281,33 @@ class Gradients:
         ]
 
     @cute.jit
-    def masked(self, p: Matrix, block: QueryBlock) -> Matrix:
+    def masked(self, powers: Matrix, block: QueryBlock) -> Matrix:
+        """With -inf where a key is hidden."""
         if block.needs_mask:
             stay_in_branch(block.first_key)
-            p = self.within_intervals(p, block)
+            powers = self.within_intervals(powers, block)
         if const_expr(block.is_partial is not None):
             if block.is_partial:
                 stay_in_branch(block.first_key)
-                p = self.shown_by_mods(p, block)
-        return p
+                powers = self.shown_by_mods(powers, block)
+        return powers
 
-    def within_intervals(self, p: Matrix, block: QueryBlock) -> Matrix:
+    def within_intervals(self, powers: Matrix, block: QueryBlock) -> Matrix:
         part, intervals = self.scores, []
-        first = ptx.address_of(self.arguments.intervals, block.index)
-        first += 8 * (part.column + wgmma.first_column())
+        first = self.storage.intervals + 8 * (part.column + wgmma.first_column())
         for column in range(0, part.grid.columns, 8):
-            bounds = ptx.load("global.nc", first + 8 * column, Int32, 4)
+            bounds = ptx.load("shared", first + 8 * column, Int32, 4)
             intervals += [bounds[:2], bounds[2:]]
         keys = [block.first_key + row for row in part.own_rows()]
         seen = [[(start <= key) & (key < end) for start, end in intervals] for key in keys]
-        return [where_each(wgmma.join_rows(seen[2 * m :]), x, 0.0) for m, x in enumerate(p)]
+        return [where_each(wgmma.join_rows(seen[2 * m :]), x, -inf) for m, x in enumerate(powers)]
 
-    def shown_by_mods(self, p: Matrix, block: QueryBlock) -> Matrix:
+    def shown_by_mods(self, powers: Matrix, block: QueryBlock) -> Matrix:
         visible, shown = self.arguments.hook.mods.visible, []
-        for place, fragment in zip(self.places(block), p, strict=True):
+        assert visible is not None
+        for place, fragment in zip(self.places(block), powers, strict=True):
             rows = zip(row_words(place, visible, POSITION), wgmma.split_rows(fragment), strict=True)
-            shown.append(wgmma.join_rows([where_bits([word], row, 0.0) for word, row in rows]))
+            shown.append(wgmma.join_rows([where_bits([word], row, -inf) for word, row in rows]))
         return shown
 
     @cute.jit

@@ -269,8 +269,9 @@ class MainLoop:
                 both, last = (upper, upper + 8), self.rows.end_head - 1
                 heads = [indices(ptx.clamp(self.rows.head(x), 0, last))[0] for x in both]
                 positions = [indices(tile.position + self.rows.query(x))[0] for x in both]
-            by_entry = ([x[wgmma.row_of(i)] for i in range(len(keys))] for x in (heads, positions))
-            places.append(hook.place(tile.sequence, *by_entry, keys))
+            halves = [wgmma.row_of(i) for i in range(len(keys))]
+            heads, positions = [heads[i] for i in halves], [positions[i] for i in halves]
+            places.append(hook.place(tile.sequence, heads, positions, keys))
         return places
 
     @cute.jit
@@ -304,6 +305,7 @@ class MainLoop:
 
     def shown_by_mods(self, block: Block) -> Fragment:
         visible = self.inputs.hook.mods.visible
+        assert visible is not None
         return [word for place in self.places(block) for word in row_words(place, visible, KEY)]
 
     def write(

@@ -125,6 +125,13 @@ def _strides_on(address: Value, rows: Value, stride: Value) -> Int64:
     return ptx.asm("mad.wide.u32 $0, $1, $2, $3;", rows, stride, address, results=[Int64])[0]
 
 
+def start_copy(target: Value, source: Value, size: int, cache: str = "cg") -> None:
+    """The whole CTA calls this, for at most one chunk of bytes for each of its threads."""
+    byte = _CHUNK_BYTES * cute.arch.thread_idx()[0]
+    text = f"@$2 cp.async.{cache}.shared.global [$0], [$1], {_CHUNK_BYTES};"
+    ptx.asm(text, target + byte, source + byte, byte < size)
+
+
 def await_loads() -> None:
     """Returns once all the CTA's threads are here, and all their copies have landed."""
     ptx.asm("cp.async.wait_all;")
