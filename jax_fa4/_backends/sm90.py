@@ -32,7 +32,7 @@ class Sm90(KernelBackend):
         deterministic_l2_bytes=27 << 20,
         enough_work_tiles=1536,
     )
-    decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64)
+    decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64, most_consumers=2)
 
     def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
         config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])

@@ -108,6 +108,8 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
             lambda: freed(PROMPTS, range(4, 170), {"kv_layout": "p2thd"}, mask_mod=SINKS,
                           **BY_TOKEN),
         "serving-mla-fp8": lambda: shared(STEPS, **MLA | BY_TOKEN),
+        "serving-mla-70-heads":  # the last consumer has none
+            lambda: shared(STEPS, **MLA | {"heads": (70, 1)}, queries=(1, 1), keys=(700, 70)),
         "serving-mla-prompts-pages-of-1":
             lambda: shared(PROMPTS, **MLA | {"page_size": 1, "heads": (3, 1)}),
         "serving-mla-f16-128-heads-invariant":

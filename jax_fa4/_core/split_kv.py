@@ -47,6 +47,7 @@ class DecodeConfig:
     ctas_per_sm: int  # at most: they hide each other's waits
     token_scales: bool  # whether an fp8 cache's scales vary along the keys
     shares_value: bool = False  # whether a block of V is the first columns of K's
+    consumers: int = 1  # warpgroups that read the same blocks, each with `columns` of its own
 
     @property
     def gathers(self) -> bool:

@@ -33,10 +33,11 @@ class MmaLimits(NamedTuple):
     rows: int  # M of an MMA: the keys in a block, and what the value dim rounds up to
     least_columns: int
     most_columns: int  # that the registers hold
+    most_consumers: int = 1  # whose Q fits beside two of the widest blocks
 
 
-class _CtaShape(NamedTuple):
-    """What a CTA takes in one pass over the keys. Queries times heads fit the scores' columns."""
+class _Shape(NamedTuple):
+    """What a consumer takes in one pass over the keys. Queries times heads fit its columns."""
 
     queries: int
     heads: int
@@ -53,7 +54,7 @@ def applies(batch: Batch, limits: MmaLimits) -> bool:
     return _fits_indices(batch, *_choose_shape(batch, limits))
 
 
-def _fits_indices(batch: Batch, config: DecodeConfig, shape: _CtaShape) -> bool:
+def _fits_indices(batch: Batch, config: DecodeConfig, shape: _Shape) -> bool:
     (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
     tiles = query_rows // shape.queries + batch.queries.count
     longest = split_kv.tile_cost(ceil_div(batch.keys.size or key_rows, config.keys))
@@ -71,7 +72,8 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
     alignment = attention.key_alignment(batch, config.keys)
     query_plan, blocks = plan_decode(batch, shape.queries, config.keys, alignment)
     (rows, heads, _), (_, kv_heads, value_dim) = batch.q.shape, batch.v.shape
-    max_splits = max(1, split_kv.MAX_CTAS // (kv_heads * ceil_div(batch.group, shape.heads)))
+    ctas_per_split = kv_heads * ceil_div(batch.group, config.consumers * shape.heads)
+    max_splits = max(1, split_kv.MAX_CTAS // ctas_per_split)
     spare_sets, scalars = max_splits, {}
     if batch.is_invariant:
         blocks = split_kv.block_count(tiles_of(query_plan.table, QueryTile), config.keys)
@@ -98,7 +100,7 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
             "partial_softmax": jax.ShapeDtypeStruct((partial_rows, heads, 2), jnp.float32),
         },
         scalars={
-            "cta_heads": shape.heads,
+            "consumer_heads": shape.heads,
             "max_splits": max_splits,
             "page_size": batch.page_size or 0,
             **scalars,
@@ -112,7 +114,7 @@ def _queries_per_sequence(batch: Batch) -> int:
     return batch.queries.size or ceil_div(batch.q.shape[0], batch.queries.count)
 
 
-def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaShape]:
+def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape]:
     key_width = tile_width(batch.k.shape[2])
     value_width = ceil_div(batch.v.shape[2], limits.rows) * limits.rows
     width = max(key_width, value_width)
@@ -122,8 +124,14 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaSh
         if width > 256:  # widening takes the registers of half the columns
             most_columns = _WIDE_COLUMNS // (1 + batch.is_fp8)
     # What does not fit is divided by heads: those CTAs run side by side, and share K and V in L2.
-    queries = min(_queries_per_sequence(batch), max(MAX_QUERIES, most_columns // batch.group))
+    # MLA and whole prompts have so many of them that L2 would set the pace, so consumers pair up.
+    consumers = min(limits.most_consumers, batch.group)
+    if not (batch.shares_value or batch.is_invariant):
+        consumers = 1
+    filling = most_columns // ceil_div(batch.group, consumers)
+    queries = min(_queries_per_sequence(batch), max(MAX_QUERIES, filling))
     heads = ceil_div(batch.group, ceil_div(batch.group, most_columns // queries))
+    consumers = min(consumers, ceil_div(batch.group, heads))
     columns = max(limits.least_columns, 1 << (heads * queries - 1).bit_length())
     # A block of so few bytes takes longer to attend to than to load, and needs few registers.
     is_light = key_width + value_width <= 128 and columns <= 16 and batch.is_fp8
@@ -134,10 +142,11 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _CtaSh
         key_width=key_width,
         value_width=value_width,
         box_rows=box_rows if box_rows >= PAGE_MULTIPLE else 1,
-        ctas_per_sm=3 if is_light else 2,
+        ctas_per_sm=1 if consumers > 1 else 3 if is_light else 2,
         token_scales=batch.scales_vary_by_key,
         shares_value=batch.shares_value,
+        consumers=consumers,
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
         queries = config.columns // heads
-    return config, _CtaShape(queries, heads)
+    return config, _Shape(queries, heads)

@@ -1,8 +1,8 @@
-"""The consumer warpgroup, which computes a partial result for each query tile of its split.
+"""A consumer warpgroup, which computes a partial result for each query tile of its split.
 
 The operands are swapped, S' = K Q' and O' += V' P', so that the keys fill the M dimension of the
 MMAs and a few queries waste little. Within a block, the two MMAs and the softmax run one after
-another: memory sets the pace, and the SM's other CTA fills the gaps.
+another: memory sets the pace, and the SM's other consumer fills the gaps.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 
 from jax_fa4._core import split_kv
@@ -19,14 +20,7 @@ from jax_fa4._core.mods import KEY
 from jax_fa4._core.tiles import KeyBlocks
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.common.terms import indices
-from jax_fa4._kernels.decode.softmax import (
-    ColumnSoftmax,
-    ScoreLayout,
-    ThreadMatrix,
-    any_in_consumer,
-    scale_exponent,
-    sync_consumer,
-)
+from jax_fa4._kernels.decode.softmax import ColumnSoftmax, ScoreLayout, ThreadMatrix, scale_exponent
 from jax_fa4._kernels.decode.splits import PartialRange, Partials, Split
 from jax_fa4._kernels.decode.storage import THREADS, Footprint, Storage
 from jax_fa4._kernels.hardware import ptx
@@ -35,6 +29,7 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 _CHUNK = 8  # 16-bit values in one load of 16 bytes
+_MOST_UNROLLED = 4  # rounds of loading Q. The assembler keeps each one's addresses, and would spill
 
 
 class Mmas(Protocol):
@@ -57,7 +52,7 @@ class Mmas(Protocol):
     def rescale_o(self, o: Any, factors: Fragment) -> Any: ...
 
     def pv(self, o: Any, v: SharedTile, p: ThreadMatrix) -> Any:
-        """Includes a `sync_consumer`, and a proxy fence after the last read of `v`."""
+        """Includes the warpgroup's barrier, and a proxy fence after the last read of `v`."""
 
     def read_o(self, o: Any) -> ThreadMatrix: ...
 
@@ -70,7 +65,7 @@ class ConsumerArguments(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """A CTA's heads. Column `c` of the scores is query `c // width` with head `c % width`."""
+    """A consumer's heads. Column `c` of the scores is query `c // width` with head `c % width`."""
 
     kv: Value
     first: Value  # of the query heads
@@ -122,13 +117,18 @@ class Consumer:
             return [1.0, 1.0]
         return [scales.at(partial.tile.key_row, self.heads.kv) for scales in self.arguments.scales]
 
+    @cute.jit
     def load_q(self, partial: PartialRange) -> None:
-        q, thread = self.storage.q, cute.arch.thread_idx()[0]
+        q, thread = self.storage.q, cute.arch.thread_idx()[0] % THREADS
         parts = q.columns // (2 * _CHUNK)
-        for first in range(0, q.rows * parts, THREADS):
-            self.load_q_part(partial, (first + thread) // parts, (first + thread) % parts)
+        rounds = -(-q.rows * parts // THREADS)
+        at_once = rounds if const_expr(rounds <= _MOST_UNROLLED) else _MOST_UNROLLED - 1
+        for first in cutlass.range(0, rounds, at_once, unroll=1):
+            for i in cutlass.range_constexpr(at_once):
+                index = (first + i) * THREADS + thread
+                self.load_q_part(partial, index // parts, index % parts)
         ptx.fence_shared_for_async()
-        sync_consumer()
+        self.storage.barrier.sync()
 
     @cute.jit
     def load_q_part(self, partial: PartialRange, column: Value, part: Value) -> None:
@@ -188,8 +188,8 @@ class Consumer:
             if is_partial:
                 logits = self.masked_by_mods(logits, self.places(blocks, first_key))
         exponents = [scale_exponent(x) for x in v_scales] or [0.0] * len(logits)
-        if any_in_consumer(softmax.would_overflow(logits, exponents)):
-            softmax, factors = softmax.raised(logits, exponents, mmas.layout, storage.scratch)
+        if storage.barrier.any(softmax.would_overflow(logits, exponents)):
+            softmax, factors = softmax.raised(logits, exponents, mmas.layout, storage)
             o = mmas.rescale_o(o, factors)
         softmax, p = softmax.exponentiate(logits)
         p = list(map(self.arguments.hook.dropped, p, self.places(blocks, first_key)))
@@ -267,7 +267,7 @@ class Consumer:
         targets = [
             ptx.load("shared", storage.column_address(i, 2), Int32)[0] for i in layout.columns
         ]
-        totals = layout.reduce(softmax.totals, operator.add, storage.scratch)
+        totals = layout.reduce(softmax.totals, operator.add, storage)
         for i, target in enumerate(targets):
             self.store_softmax(target, softmax.references[i], totals[i])
             for dim, row in zip(self.mmas.o_rows, out, strict=True):

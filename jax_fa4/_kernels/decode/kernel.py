@@ -11,7 +11,8 @@
     scale_pipeline    warp 6 (cp.async)   once it has read the scales
 
 Warps 4 and 5 gather small pages with cp.async instead. Where V is part of K, warp 5 is idle, and
-K's stage is released after V' P'.
+K's stage is released after V' P'. A second consumer may take other heads from the same stages.
+The loaders are then warps 8 to 10, and an SM has one CTA.
 
 The loaders run on into the next tile while the consumer finishes one. The CTAs of a split are
 neighbours in the grid and keep the same pace, so together they read whole rows of the cache.
@@ -43,8 +44,8 @@ from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 # A context, given the storage and the warp, that holds any tensor memory while the consumer runs.
 OpenMmas = Callable[[Storage, Value], AbstractContextManager[Mmas]]
 
-# Per thread of (the consumer, the other warps), by how many CTAs must fit the register file.
-_REGISTERS = {2: (200, 56), 3: (120, 40)}
+# Per thread of (a consumer, the other warps), by how many CTAs must fit the register file.
+_REGISTERS = {1: (224, 56), 2: (200, 56), 3: (120, 40)}
 
 
 class Cache(NamedTuple):
@@ -55,19 +56,20 @@ class Cache(NamedTuple):
 
 
 class HeadGroups(NamedTuple):
-    """A KV head's query heads go to one CTA, unless they outnumber the scores' columns."""
+    """A KV head's query heads go to one consumer, unless they outnumber the scores' columns."""
 
     size: Int32
+    consumer_heads: Int32
     cta_heads: Int32
 
     @property
-    def parts(self) -> Int32:
+    def ctas(self) -> Int32:
         return ceil_div(self.size, self.cta_heads)
 
-    def of_cta(self, index: Value) -> Heads:
-        kv, first = index // self.parts, index % self.parts * self.cta_heads
-        count = ptx.clamp(self.size - first, 0, self.cta_heads)
-        return Heads(kv, kv * self.size + first, count, self.cta_heads)
+    def of_consumer(self, cta: Value, consumer: Value) -> Heads:
+        kv, width = cta // self.ctas, self.consumer_heads
+        first = cta % self.ctas * self.cta_heads + consumer * width
+        return Heads(kv, kv * self.size + first, ptx.clamp(self.size - first, 0, width), width)
 
 
 def launch(
@@ -86,7 +88,7 @@ def launch(
     lse: cute.Tensor,
     partial_out: cute.Tensor,
     partial_softmax: cute.Tensor,
-    cta_heads: Int32,
+    consumer_heads: Int32,
     max_splits: Int32,
     page_size: Int32,
     sinks: cute.Tensor | None = None,
@@ -96,8 +98,8 @@ def launch(
     k, v, *scales = pool.Cache.take_from(given)
     types = Types(q.element_type, k.element_type)
     footprint = Footprint.choose(config, types, paged=page_table is not None)
-    groups = HeadGroups(q.shape[1] // k.shape[1], cta_heads)
-    ctas_per_split = k.shape[1] * groups.parts
+    groups = HeadGroups(q.shape[1] // k.shape[1], consumer_heads, config.consumers * consumer_heads)
+    ctas_per_split = k.shape[1] * groups.ctas
     splits = sm_count * footprint.ctas_per_sm // ctas_per_split
     splits = ptx.where(splits > max_splits, max_splits, ptx.where(splits > 0, splits, 1))
     plan, partials = (
@@ -109,13 +111,18 @@ def launch(
     cache = Cache(k_rows, v_rows, page_table, page_size)
     attention_decode(plan, cache, arguments, groups, footprint, open_mmas).launch(
         grid=(ctas_per_split, splits, 1),
-        block=(2 * THREADS, 1, 1),
+        block=((config.consumers + 1) * THREADS, 1, 1),
         smem=footprint.size(),
         stream=stream,
-        min_blocks_per_mp=max(footprint.ctas_per_sm, 2),
+        min_blocks_per_mp=_ctas_in_registers(footprint),
         preferred_smem_carveout=100,
     )
     combine.launch(stream, plan, partials, combine.Results(out, lse, sinks), config.keys)
+
+
+def _ctas_in_registers(footprint: Footprint) -> int:
+    """A lone CTA with one consumer has no use for more registers than each of two gets."""
+    return 1 if footprint.config.consumers > 1 else max(footprint.ctas_per_sm, 2)
 
 
 def _rows(array: cute.CopyAtom | cute.Tensor) -> tma.Rows | cute.Tensor:
@@ -133,28 +140,30 @@ def attention_decode(
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cta, split_index, _ = cute.arch.block_idx()
-    heads = groups.of_cta(cta)
+    warp, first_loader = ptx.warp(), footprint.config.consumers * WARPS
+    consumer = warp // WARPS if const_expr(footprint.config.consumers > 1) else 0
+    heads = groups.of_consumer(cta, consumer)
     split = Split.of(plan, split_index, footprint.config.keys)
     key_rows = KeyRows(footprint.config.box_rows, cache.page_table, cache.page_size)
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, footprint)
     memory.initialise_barriers()
 
-    consumer_registers, loader_registers = _REGISTERS[max(footprint.ctas_per_sm, 2)]
-    warp = ptx.warp()
-    if warp < WARPS:
+    consumer_registers, loader_registers = _REGISTERS[_ctas_in_registers(footprint)]
+    if warp < first_loader:
         cute.arch.setmaxregister_increase(consumer_registers)
-        with open_mmas(storage, warp) as mmas:
-            consumer = Consumer if const_expr(plan.segments is None) else SegmentConsumer
-            consumer(mmas, storage, footprint, arguments, split, heads).run()
+        own = storage.of_consumer(consumer)
+        with open_mmas(own, warp - consumer * WARPS) as mmas:
+            role = Consumer if const_expr(plan.segments is None) else SegmentConsumer
+            role(mmas, own, footprint, arguments, split, heads).run()
     else:
         cute.arch.setmaxregister_decrease(loader_registers)
-        if warp == WARPS:
+        if warp == first_loader:
             load_blocks(split, key_rows, _rows(cache.k), heads.kv, storage.k_pipeline, storage.k)
-        elif warp == WARPS + 1:
+        elif warp == first_loader + 1:
             if const_expr(not footprint.config.shares_value):
                 v = _rows(cache.v)
                 load_blocks(split, key_rows, v, heads.kv, storage.v_pipeline, storage.v)
-        elif warp == WARPS + 2:
+        elif warp == first_loader + 2:
             if const_expr(footprint.config.token_scales):
                 load_scales(split, key_rows, arguments.scales, heads.kv, storage)

@@ -11,7 +11,7 @@ from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.softmax import LOWEST
 from jax_fa4._kernels.decode.consumer import Consumer
 from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
-from jax_fa4._kernels.decode.softmax import ThreadMatrix, sync_consumer
+from jax_fa4._kernels.decode.softmax import ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
@@ -69,7 +69,7 @@ class SegmentConsumer(Consumer):
         # All warps read these before the reduction's barrier, and the first writes them after it.
         softmaxes = [(ptx.address_of(partials.softmax, 0, x), x >= 0) for x in targets]
         earlier = [(load(x, real, LOWEST), load(x + 4, real, 0.0)) for x, real in softmaxes]
-        totals = layout.reduce(softmax.totals, operator.add, storage.scratch)
+        totals = layout.reduce(softmax.totals, operator.add, storage)
         folds = [Fold.of(old[0], new) for old, new in zip(earlier, softmax.references, strict=True)]
         for i, fold in enumerate(folds):
             self.store_softmax(targets[i], fold.maximum, fold.join(earlier[i][1], totals[i]))
@@ -78,4 +78,4 @@ class SegmentConsumer(Consumer):
             olds = [load(*place, 0.0) for place in places]
             for place, fold, old, new in zip(places, folds, olds, row, strict=True):
                 self.store_out(*place, fold.join(old, new * v_scale))
-        sync_consumer()  # a segment may have no block, and so no barrier before these reads
+        storage.barrier.sync()  # the next segment may have no block, and so no other barrier

@@ -24,6 +24,7 @@ from jax_fa4._kernels.decode.softmax import (
     ScoreLayout,
     ThreadMatrix,
 )
+from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
@@ -47,9 +48,9 @@ class SegmentSoftmax(NamedTuple):
         return functools.reduce(ptx.maximum, leads) > LARGEST_LEAD
 
     def raised(
-        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, scratch: Value
+        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, storage: Storage
     ) -> tuple[SegmentSoftmax, Fragment]:
-        tops = layout.reduce(_largest(logits, exponents), ptx.maximum, scratch)
+        tops = layout.reduce(_largest(logits, exponents), ptx.maximum, storage)
         references = [
             ptx.where(_subtract(top, old) > LARGEST_LEAD, _subtract(top, LARGEST_EXPONENT), old)
             for old, top in zip(self.references, tops, strict=True)

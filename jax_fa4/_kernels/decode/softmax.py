@@ -20,30 +20,18 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, cute
 
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD
-from jax_fa4._kernels.decode.storage import THREADS, WARPS, WORD_BYTES
+from jax_fa4._kernels.decode.storage import WARPS, WORD_BYTES, Storage
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 ThreadMatrix = list[Fragment]  # a thread's part of a matrix, by row and then column
 
-_BARRIER = 1
 # A new reference gives the largest P this exponent. With RESCALE_THRESHOLD on top it stays below
 # 2^15, and a P that is 2^21 times smaller still has all its bits in float16.
 LARGEST_EXPONENT = 7.0
 LARGEST_LEAD = LARGEST_EXPONENT + RESCALE_THRESHOLD  # of a logit over its reference
 # Keeps the float32 total finite where a key's scale is zero.
 _LEAST_SCALE_EXPONENT = -90.0
-
-
-def sync_consumer() -> None:
-    """A barrier of the consumer warpgroup."""
-    ptx.sync_threads(_BARRIER, THREADS)
-
-
-def any_in_consumer(condition: Value) -> Boolean:
-    """As `sync_consumer`, and tells whether `condition` holds in any of the threads."""
-    text = f"barrier.red.or.aligned.pred $0, {_BARRIER}, {THREADS}, $1;"
-    return ptx.asm(text, condition, results=[Boolean])[0]
 
 
 @dataclass(frozen=True)
@@ -55,20 +43,20 @@ class ScoreLayout:
     columns: list[Value]
     column_lanes: int  # neighbouring lanes with different columns; the others repeat them
 
-    def reduce(self, values: Fragment, operation: Callable, scratch: Value) -> Fragment:
-        """Reduces each column's value over the warpgroup, through the shared memory at `scratch`.
+    def reduce(self, values: Fragment, operation: Callable, storage: Storage) -> Fragment:
+        """Reduces each column's value over the warpgroup, through `storage.scratch`.
 
-        Between two calls there must be a `sync_consumer`, as the second overwrites `scratch`.
+        Between two calls the warpgroup must meet at its barrier, as the second overwrites that.
         """
         distance = self.column_lanes
         while distance < 32:
             values = [operation(x, cute.arch.shuffle_sync_bfly(x, distance)) for x in values]
             distance *= 2
-        rows = [scratch + column * (WARPS * WORD_BYTES) for column in self.columns]
+        rows = [storage.scratch + column * (WARPS * WORD_BYTES) for column in self.columns]
         is_first = ptx.lane() < self.column_lanes
         for row, x in zip(rows, values, strict=True):
             ptx.asm("@$2 st.shared.f32 [$0], $1;", row + self.warp * WORD_BYTES, x, is_first)
-        sync_consumer()
+        storage.barrier.sync()
         return [
             functools.reduce(operation, ptx.load("shared", row, Float32, WARPS)) for row in rows
         ]
@@ -93,14 +81,14 @@ class ColumnSoftmax(NamedTuple):
         return functools.reduce(ptx.maximum, excesses) > LARGEST_LEAD
 
     def raised(
-        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, scratch: Value
+        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, storage: Storage
     ) -> tuple[ColumnSoftmax, Fragment]:
         """With references that suit `logits`, and the factors that rescale O to them."""
         mine = [
             functools.reduce(ptx.maximum, map(operator.add, column, exponents))
             for column in zip(*logits, strict=True)
         ]
-        pairs = zip(self.references, layout.reduce(mine, ptx.maximum, scratch), strict=True)
+        pairs = zip(self.references, layout.reduce(mine, ptx.maximum, storage), strict=True)
         references = [ptx.maximum(old, largest - LARGEST_EXPONENT) for old, largest in pairs]
         factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
         return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass import Float32, Numeric
+from cutlass import Boolean, Float32, Numeric
 
 from jax_fa4._core.split_kv import DecodeConfig
+from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory, SharedTile
 
-WARPS = 4  # of the consumer warpgroup
+WARPS = 4  # of a consumer warpgroup
 THREADS = 32 * WARPS
 WORD_BYTES = Float32.width // 8
 
@@ -69,14 +70,32 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class ConsumerBarrier:
+    """The named barrier of one consumer warpgroup."""
+
+    number: Value
+
+    def sync(self) -> None:
+        ptx.sync_threads(self.number, THREADS)
+
+    def any(self, condition: Value) -> Boolean:
+        """As `sync`, and tells whether `condition` holds in any of the threads."""
+        text = f"barrier.red.or.aligned.pred $0, $1, {THREADS}, $2;"
+        return ptx.asm(text, self.number, condition, results=[Boolean])[0]
+
+
+@dataclass(frozen=True)
 class Storage:
+    """As the first consumer sees it. Each has its own of the fields from `q` to `barrier`."""
+
     k: SharedTile
     v: SharedTile  # with no stages, if it is part of K
     q: SharedTile  # [columns, key width]
     p: SharedTile  # [columns, keys]
-    scales: Value  # float32 [stages, keys, 2]: of K, and of V
     columns: Value  # int32 [columns, 4]: key start, key end, index among the partials, unused
     scratch: Value  # float32 [columns, WARPS], for reductions over the keys
+    barrier: ConsumerBarrier
+    scales: Value  # float32 [stages, keys, 2]: of K, and of V
     tmem_holder: Value  # receives tensor memory's address. SM100 only, like the two barriers
     qk_done: Barrier
     pv_done: Barrier
@@ -90,22 +109,33 @@ class Storage:
         value_stages = 0 if config.shares_value else footprint.stages // 2
         # TMA has one arrival. With `cp.async`, each lane of the loader arrives for its own copies.
         producers = 32 if config.gathers else 1
-        key_stages = footprint.stages - value_stages
+        key_stages, consumers = footprint.stages - value_stages, config.consumers
         return cls(
             k=memory.tile(config.keys, config.key_width, types.cache, key_stages),
             v=memory.tile(config.keys, config.value_width, types.cache, value_stages),
-            q=memory.tile(config.columns, config.key_width, types.query),
+            q=memory.tile(config.columns, config.key_width, types.query, consumers),
             # Transposed stores write 16 columns at a time.
-            p=memory.tile(max(config.columns, 16), config.keys, types.query),
+            p=memory.tile(max(config.columns, 16), config.keys, types.query, consumers),
             scales=memory.reserve(config.token_scales * key_stages * config.keys * 2 * WORD_BYTES),
-            columns=memory.reserve(config.columns * 4 * WORD_BYTES),
-            scratch=memory.reserve(config.columns * WARPS * WORD_BYTES),
+            columns=memory.reserve(consumers * config.columns * 4 * WORD_BYTES),
+            scratch=memory.reserve(consumers * config.columns * WARPS * WORD_BYTES),
+            barrier=ConsumerBarrier(1),
             tmem_holder=memory.reserve(WORD_BYTES),
             qk_done=memory.barrier(1),
             pv_done=memory.barrier(1),
-            k_pipeline=memory.pipeline(key_stages, producers, WARPS),
-            v_pipeline=memory.pipeline(max(value_stages, 1), producers, WARPS),
-            scale_pipeline=memory.pipeline(key_stages, 32, WARPS),
+            k_pipeline=memory.pipeline(key_stages, producers, consumers * WARPS),
+            v_pipeline=memory.pipeline(max(value_stages, 1), producers, consumers * WARPS),
+            scale_pipeline=memory.pipeline(key_stages, 32, consumers * WARPS),
+        )
+
+    def of_consumer(self, index: Value) -> Storage:
+        return replace(
+            self,
+            q=self.q[index],
+            p=self.p[index],
+            columns=self.column_address(index * self.q.rows),
+            scratch=self.scratch + index * (self.q.rows * WARPS * WORD_BYTES),
+            barrier=ConsumerBarrier(self.barrier.number + index),
         )
 
     def column_address(self, column: Value, word: int = 0) -> Value:

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, cute
 
 from jax_fa4._kernels.decode import kernel
-from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix, sync_consumer
+from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
@@ -88,7 +88,7 @@ class BlackwellMmas:
         if self.widening:
             left = self.widened.column_slice(0, k.columns // 2)
             self._store(left, self._widened_keys(k, self.widening))
-            sync_consumer()
+            self.storage.barrier.sync()
         self._run([(self.s, left, self.storage.q.T)], self.qk_consumer, accumulate=False)
         return [self._load(self.s)]
 
@@ -112,7 +112,7 @@ class BlackwellMmas:
                 self._store(left, self._widened_values(v.panel_slice(part, 1), self.widening))
             mmas.append((accumulator, left, self.storage.p.T))
         ptx.fence_shared_for_async()
-        sync_consumer()
+        self.storage.barrier.sync()
         self._run(mmas, self.pv_consumer, accumulate=True)
         return o
 
@@ -191,11 +191,11 @@ def _open_mmas(storage: Storage, warp: Value) -> Iterator[BlackwellMmas]:
     half = tmem.COLUMNS // 2  # two CTAs share an SM, unless a block is too large for that anyway
     columns = half if sum(_widths(storage)) <= half else tmem.COLUMNS
     _in_first_warp(warp, functools.partial(tmem.allocate, storage.tmem_holder, columns))
-    sync_consumer()
+    storage.barrier.sync()
     tmem.acquire()
     (start,) = ptx.load("shared", storage.tmem_holder, Int32)
     yield BlackwellMmas.lay_out(storage, warp, start)
-    sync_consumer()
+    storage.barrier.sync()
     _in_first_warp(warp, functools.partial(tmem.free, start, columns))
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from jax_fa4._kernels.decode import kernel
-from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix, sync_consumer
+from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.fp8 import Widening
@@ -92,7 +92,7 @@ class HopperMmas:
         else:
             lefts = [v.panel_slice(part, 1).T for part in range(len(o))]
         ptx.fence_shared_for_async()
-        sync_consumer()
+        self.storage.barrier.sync()
         right = self.storage.p.row_slice(0, self.storage.q.rows).T
         issued = [wgmma.multiply(left, right, part) for left, part in zip(lefts, o, strict=True)]
         return [mma.wait() for mma in issued]
