@@ -152,10 +152,8 @@ class Server:
         pages = max(*needs, slots * sum(needs) // len(needs))
         shape = (slots, max(needs) * PAGE_SIZE, model.config.kv_heads, model.config.head_dim)
         options: dict[str, Any] = {"dtype": cache_dtype, "page_size": PAGE_SIZE, "num_pages": pages}
-        self.model, self.caches = (
-            model,
-            [PagedKVCache.create(*shape, **options) for _ in model.layers],
-        )
+        self.model = model
+        self.caches = [PagedKVCache.create(*shape, **options) for _ in model.layers]
         self.table = np.full((slots, max(needs)), -1, np.int32)
         self.free_pages = list(range(pages))
         self.running: dict[int, Request] = {}  # by slot
@@ -205,6 +203,10 @@ def generate(
     chunk: int = 128,
 ) -> list[list[int]]:
     """The most likely tokens after each prompt, one at a time, up to its end token."""
+    if min(slots, chunk) < 1 or not all(map(len, prompts)):
+        raise ValueError("slots and chunk must be at least 1, and no prompt may be empty")
+    if max_new_tokens < 1 or not len(prompts):
+        return [[] for _ in prompts]
     needs = [-(-(len(prompt) + max_new_tokens) // PAGE_SIZE) for prompt in prompts]
     server = Server(model, cache_dtype, min(slots, len(prompts)), needs)
     waiting, requests = collections.deque(zip(prompts, needs, strict=True)), []

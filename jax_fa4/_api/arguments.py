@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fa4._api import pools
-from jax_fa4._core import kv_layout
+from jax_fa4._core.kv_layout import DEFAULT
 from jax_fa4._core.mods import BATCH, LOWEST_SCORE
 from jax_fa4._core.operands import FP8_DTYPES, OVER_SCORES, TABLE, Operands, key_shape
 from jax_fa4._core.problem import Problem, is_symbolic
@@ -40,7 +40,7 @@ def check_arrays(
     k: Any,
     v: Any,
     shards: int = 1,
-    layout: str = kv_layout.DEFAULT,
+    kv_layout: str = DEFAULT,
     value_dim: int | None = None,
     **optional: Any,
 ) -> Arrays:
@@ -48,14 +48,14 @@ def check_arrays(
 
     `shards` counts the devices among which the caller's `shard_map` has split the tokens.
     """
-    if layout != kv_layout.DEFAULT or value_dim is not None:
-        k, v = pools.tensors(_unwrap(k), _unwrap(v), layout, value_dim)
+    if kv_layout != DEFAULT or value_dim is not None:
+        k, v = pools.tensors(_unwrap(k), _unwrap(v), kv_layout, value_dim)
     arrays = {"q": _tensor("q", q), "k": _tensor("k", k), "v": _tensor("v", v)}
     readers = {"float32": _floats, "narrow": _floats, "bool": _bools}
     for name, value in _with_pairs_split(optional, arrays["q"].ndim - 2).items():
         if value is not None:
             arrays[name] = readers.get(TABLE[name].dtype, _integers)(name, value)
-    arrays |= {x: pools.scale(x, arrays[x], k, layout) for x in pools.SCALES if x in arrays}
+    arrays |= {x: pools.scale(x, arrays[x], k, kv_layout) for x in pools.SCALES if x in arrays}
     _check_dtypes(arrays)
     _check_heads(arrays)
     _check_layout(arrays)

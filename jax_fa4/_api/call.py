@@ -66,18 +66,23 @@ _Tensor = jax.Array | np.ndarray
 def attention(
     q: _Tensor,
     k: _Tensor,
-    v: _Tensor | None,
+    v: _Tensor | None = ...,
     *,
     return_lse: Literal[False] = ...,
     **_: Unpack[_Keywords],
 ) -> jax.Array: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor | None, *, return_lse: Literal[True], **_: Unpack[_Keywords]
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor | None = ...,
+    *,
+    return_lse: Literal[True],
+    **_: Unpack[_Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor | None, *, return_lse: bool, **_: Unpack[_Keywords]
+    q: _Tensor, k: _Tensor, v: _Tensor | None = ..., *, return_lse: bool, **_: Unpack[_Keywords]
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 @entry_point
 def attention(
@@ -265,7 +270,7 @@ def describe_call(
     sharding = context.describe(**{x: keywords.pop(x) for x in context.KEYWORDS if x in keywords})
     for_pool = {name: keywords.pop(name) for name in pools.KEYWORDS if name in keywords}
     storage = pools.describe(v, optional.get("page_table") is not None, **for_pool)
-    arrays = check_arrays(q, k, v, sharding["context_shards"], *storage.values(), **optional)
+    arrays = check_arrays(q, k, v, sharding["context_shards"], **storage, **optional)
     problem = options.describe_problem(arrays["q"].shape[-1], **keywords)
     problem = dataclasses.replace(problem, backend_keyword=backend_keyword, **sharding, **storage)
     problem = context.with_layout(problem, arrays, optional)

@@ -39,7 +39,9 @@ class Stored:
         return len(self.shape)
 
 
-def describe(v: Any, is_paged: bool, kv_layout: Any = DEFAULT, value_dim: Any = None) -> dict:
+def describe(
+    v: Any, is_paged: bool, kv_layout: Any = DEFAULT, value_dim: Any = None
+) -> dict[str, Any]:
     """The fields of a `Problem`."""
     if not isinstance(kv_layout, str) or kv_layout not in LAYOUTS:
         raise ValueError(f"kv_layout is {kv_layout!r}; it must be one of {', '.join(LAYOUTS)}")

@@ -61,13 +61,23 @@ class KernelBackend(Backend):
 
     def obstacle_to(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
         """The decode kernel takes wider heads than the others, if V is part of K."""
-        dims, widest = (operands[x].shape[-1] for x in "qv"), decode.WIDEST_SHARED
-        fits = all(dim <= most for dim, most in zip(dims, widest, strict=True))
-        if direction is Pass.FORWARD and problem.value_dim is not None and fits:
-            narrow = {x: (*operands[x].shape[:-1], 1) for x in "qv"}
-            cut = {x: jax.ShapeDtypeStruct(shape, operands[x].dtype) for x, shape in narrow.items()}
-            operands = {**operands, **cut}
-        return super().obstacle_to(direction, problem, operands)
+        dims, widest = [operands[x].shape[-1] for x in "qv"], decode.WIDEST_SHARED
+        if problem.value_dim is None or dims[0] <= self.widest_forward:
+            return super().obstacle_to(direction, problem, operands)
+        if direction is Pass.BACKWARD:
+            return (
+                f"the head dim of q and k is {dims[0]}; the {self.name} backward takes up to "
+                f"{self.widest_backward}, with value_dim too"
+            )
+        if any(dim > most for dim, most in zip(dims, widest, strict=True)):
+            return (
+                f"the head dim is {dims[0]} and value_dim {dims[1]}; the {self.name} kernels take "
+                f"up to {widest[0]} and {widest[1]}"
+            )
+        narrow = {
+            x: jax.ShapeDtypeStruct((*operands[x].shape[:-1], 1), operands[x].dtype) for x in "qv"
+        }
+        return super().obstacle_to(direction, problem, {**operands, **narrow})
 
     def forward(self, batch: Batch, target: Target) -> Operands:
         if decode.applies(batch, self.decode_limits) or mixed.applies(batch):

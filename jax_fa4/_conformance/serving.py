@@ -21,10 +21,10 @@ from jax_fa4._core.kv_layout import LAYOUTS
 STEPS = Recipe("paged", (2, 2, 2), (300, 0, 37), heads=(4, 2), causal=True)
 PROMPTS = dataclasses.replace(STEPS, queries=(40, 0, 37))
 MIXED = dataclasses.replace(STEPS, layout="packed-paged", queries=(1, 70, 3), keys=(1030, 200, 5))
-BY_TOKEN: dict[str, Any] = {"fp8": jnp.float8_e4m3fn, "scales": ("token", "token")}
-BY_HEAD: dict[str, Any] = {"fp8": jnp.float8_e4m3fn, "scales": ("head", "head")}
-MLA: dict[str, Any] = {"dims": (576, 512), "heads": (16, 1), "page_size": 64, "scale": 192**-0.5}
-LONG: dict[str, Any] = {"keys": (3300, 0, 1025)}  # of several segments
+BY_TOKEN: Named = {"fp8": jnp.float8_e4m3fn, "scales": ("token", "token")}
+BY_HEAD: Named = {"fp8": jnp.float8_e4m3fn, "scales": ("head", "head")}
+MLA: Named = {"dims": (576, 512), "heads": (16, 1), "page_size": 64, "scale": 192**-0.5}
+LONG: Named = {"keys": (3300, 0, 1025)}  # of several segments
 
 
 def call_of(recipe: Recipe, options: Named | None = None, **changes: Any) -> Call:
@@ -44,6 +44,10 @@ def shared(recipe: Recipe, options: Named | None = None, **changes: Any) -> list
     scale = {"v_scale": arrays["k_scale"]} if "k_scale" in arrays else {}
     call = call.with_arrays(v=arrays["k"][..., :value_dim], **scale)
     return [call.but(options={**call.options, "value_dim": value_dim})]
+
+
+def mla(recipe: Recipe, options: Named | None = None, **changes: Any) -> list[Call]:
+    return shared(recipe, options, **MLA | changes)
 
 
 def _with_pages_freed(first: int, last: int, attend: Program, arrays: Named) -> Named:
@@ -74,8 +78,8 @@ def _behind_a_window() -> list[Call]:
 
 # Freed pages then lie inside blocks that are visited.
 SINKS = Function(lambda xp, _, b, h, q, k: (k < 4) | (k >= 170))
-_WINDOW = {"window_size": (77, 0)}
-_MIXED_WINDOW = {"window_size": (300, 0)}
+_WINDOW: Named = {"window_size": (77, 0)}
+_MIXED_WINDOW: Named = {"window_size": (300, 0)}
 
 # fmt: off
 _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
@@ -85,7 +89,7 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
     Tier.FULL: {
         "serving-layouts-fp8": lambda: in_every_layout(STEPS, **BY_TOKEN),
         "serving-pages-of-1-pth2d": lambda: [call_of(MIXED, {"kv_layout": "pth2d"}, page_size=1)],
-        "serving-mla": lambda: shared(STEPS, **MLA),
+        "serving-mla": lambda: mla(STEPS),
     },
     Tier.RARE: {
         "serving-layouts": lambda: in_every_layout(MIXED, dims=(128, 128), page_size=64),
@@ -107,14 +111,13 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
         "serving-freed-in-a-prompt":
             lambda: freed(PROMPTS, range(4, 170), {"kv_layout": "p2thd"}, mask_mod=SINKS,
                           **BY_TOKEN),
-        "serving-mla-fp8": lambda: shared(STEPS, **MLA | BY_TOKEN),
-        "serving-mla-70-heads":  # the last consumer has none
-            lambda: shared(STEPS, **MLA | {"heads": (70, 1)}, queries=(1, 1), keys=(700, 70)),
-        "serving-mla-prompts-pages-of-1":
-            lambda: shared(PROMPTS, **MLA | {"page_size": 1, "heads": (3, 1)}),
+        "serving-mla-fp8": lambda: mla(STEPS, **BY_TOKEN),
+        "serving-mla-70-heads":  # which leave none for the last CTA's second consumer
+            lambda: mla(STEPS, heads=(70, 1), queries=(1, 1), keys=(700, 70)),
+        "serving-mla-prompts-pages-of-1": lambda: mla(PROMPTS, page_size=1, heads=(3, 1)),
         "serving-mla-f16-128-heads-invariant":
-            lambda: shared(STEPS, {"batch_invariant": True}, **MLA | {"heads": (128, 1)},
-                           dtype=jnp.float16, queries=(2, 1), keys=(1100, 9)),
+            lambda: mla(STEPS, {"batch_invariant": True}, heads=(128, 1), dtype=jnp.float16,
+                        queries=(2, 1), keys=(1100, 9)),
         "serving-shared-value-d128-40": lambda: shared(MIXED, dims=(128, 40)),
         "serving-shared-value-hptd-fp8":
             lambda: shared(MIXED, {"kv_layout": "hptd"}, dims=(64, 32), **BY_HEAD),

@@ -23,6 +23,6 @@ def as_stored(keywords: Named) -> Named:
         stored["k"], stored["v"] = xp.stack([stored["k"], stored["v"]]), None
     letters = dict.fromkeys("kv", "2pthd" if "2" in layout else "pthd")
     for name, own in (letters | dict.fromkeys(("k_scale", "v_scale"), "pth")).items():
-        if np.ndim(stored.get(name)) == len(own):
+        if name in stored and np.ndim(stored[name]) == len(own):
             stored[name] = stored[name].transpose([own.index(x) for x in layout if x in own])
     return stored

@@ -155,9 +155,11 @@ class Batch:
         def take(array: jax.Array) -> jax.Array:
             return jnp.take(array, rows, axis=0, mode="clip")
 
+        def goes_with_q(name: str, array: jax.Array) -> bool:
+            return "key" not in row_of(name).logical_axes and array.shape[0] == self.q.shape[0]
+
         operands = {
-            name: take(x) if "key" not in row_of(name).logical_axes and len(x) == len(self.q) else x
-            for name, x in self.operands.items()
+            name: take(x) if goes_with_q(name, x) else x for name, x in self.operands.items()
         }
         key_start, key_end = jax.tree.map(take, (self.key_start, self.key_end))
         return dataclasses.replace(

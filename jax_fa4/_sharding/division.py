@@ -179,7 +179,11 @@ def _warn_of_gathers(division: Division, given: Mapping[str, AxesByLogical]) -> 
 def _describe_gather(division: Division, name: str, axes: list[str]) -> str:
     idle = division.used_axes.isdisjoint(axes)
     cost = ", and those devices all do the same work" if idle else " in every call"
-    if name != "q" and "page_table" in division.shapes:
+    if name != "q" and division.problem.batch_invariant:
+        remedy = (
+            "With batch_invariant=True, a sequence's keys must be on one device: shard by heads"
+        )
+    elif name != "q" and "page_table" in division.shapes:
         remedy = (
             "A sequence may use any page: shard the pool by KV heads like q's heads, or by pages "
             "for few queries, or give each device its own pool and table in jax.shard_map"

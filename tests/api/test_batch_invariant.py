@@ -169,3 +169,20 @@ def test_sharded_tokens_keep_their_bits_and_a_ring_is_refused():
     assert_same_bits(run(q, **cache), wanted, np.s_[:])
     with pytest.raises(ValueError, match='batch_invariant=True cannot go with .*"ring"'):
         run(q, **cache, context_parallel="ring")
+
+
+def test_a_pool_sharded_by_pages_is_gathered_with_a_warning():
+    mesh = jax.make_mesh((2,), ("p",), devices=jax.devices("cpu")[:2])
+    pool = jax.device_put(np.ones((4, 16, 1, 8), np.float32), NamedSharding(mesh, jax.P("p")))
+    paging = {"page_table": [[3, 0]], "seqused_k": [20], "batch_invariant": True}
+    with pytest.warns(UserWarning, match="it gathers [kv].* With batch_invariant=True"):
+        jax.eval_shape(
+            lambda k: jax_fa4.attention(np.ones((1, 1, 1, 8), "f"), k, k, **paging), pool
+        )
+
+
+def test_a_prompt_beyond_the_decode_kernels_indices_is_refused():
+    x = jax.ShapeDtypeStruct((2**23, 1, 64), jnp.bfloat16)
+    run = functools.partial(jax_fa4.attention, batch_invariant=True, backend="sm90")
+    with pytest.raises(ValueError, match="too many for one call .* split the batch"):
+        jax.jit(run).trace(x, x, x).lower(lowering_platforms=("cuda",))

@@ -178,12 +178,26 @@ BOTH = stored(STEP, kv_layout="p2thd")[0] | {"kv_layout": "p2thd"}
         (DENSE | {"value_dim": 32}, ValueError, "so v must be None"),
         (DENSE | {"v": None, "value_dim": 65}, ValueError, "from 1 to the head dim"),
         (DENSE | {"v": None, "value_dim": 8.0}, TypeError, "must be an int or None"),
+        (
+            dict.fromkeys("qk", np.zeros((4, 1, 640), jnp.bfloat16))
+            | {"value_dim": 512, "backend": "sm100"},
+            ValueError,
+            "the head dim is 640 and value_dim 512; the sm100 kernels take up to 576 and 512",
+        ),
         (DENSE | {"batch_invariant": "yes"}, TypeError, "must be True or False"),
     ],
 )
 def test_errors(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_fa4.attention(**arguments)
+
+
+def test_the_kernels_refuse_the_gradient_of_mla():
+    def loss(k):
+        return jax_fa4.attention(k, k, value_dim=512, backend="sm90").astype(jnp.float32).sum()
+
+    with pytest.raises(ValueError, match="is 576; the sm90 backward takes up to 512"):
+        jax.eval_shape(jax.grad(loss), jax.ShapeDtypeStruct((4, 1, 576), jnp.bfloat16))
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ def test_each_sequence_stops_at_its_own_end_token(tiny):
     assert generate.generate(model, reference["prompts"], 4, "bfloat16") == [first[:1], second[:4]]
 
 
+def test_nothing_to_generate_and_nothing_to_generate_from(tiny):
+    model = generate.load_model(tiny)
+    assert generate.generate(model, [[1], [2, 3]], 0, "bfloat16") == [[], []]
+    with pytest.raises(ValueError, match="no prompt may be empty"):
+        generate.generate(model, [[1], []], 3, "bfloat16")
+
+
 @pytest.mark.verify
 def test_later_prompts_reuse_the_slots_and_pages_of_finished_ones(tiny, monkeypatch):
     reference, model, handed_out = recorded("tiny"), generate.load_model(tiny), []

@@ -168,6 +168,13 @@ def test_named_kernels_refuse():
         jax.eval_shape(functools.partial(jax_fa4.attention, backend="sm90"), x, x, x)
 
 
+@pytest.mark.parametrize("sizes", [pytest.param(SIZES, marks=verify), OTHER_SIZES])
+def test_equal_bits_from_a_pool_in_another_layout(sizes):
+    options = {"kv_layout": "hptd", "value_dim": 4, "batch_invariant": True}
+    layout = {"q": "b,s,4,8", "k": "2,p,160,8", **PAGED}
+    assert_exports(lambda arrays: jax_fa4.attention(**arrays, **options), layout, sizes)
+
+
 def test_symbolic_head_dims_are_refused():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("16, 1, d"), jnp.bfloat16)
     with pytest.raises(ValueError, match="head dims must be concrete"):

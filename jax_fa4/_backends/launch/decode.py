@@ -66,8 +66,8 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
     if not _fits_indices(batch, config, shape):
         raise ValueError(
             f"{len(batch.q):,} queries on up to {batch.keys.size or len(batch.k):,} keys are too "
-            "many for one call with batch_invariant=True or heads this wide: split the batch, or "
-            "its queries"
+            "many for one call of the decode kernel, which batch_invariant=True and the widest "
+            "value_dim need: split the batch, or its queries"
         )
     alignment = attention.key_alignment(batch, config.keys)
     query_plan, blocks = plan_decode(batch, shape.queries, config.keys, alignment)

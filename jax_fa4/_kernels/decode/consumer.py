@@ -31,6 +31,8 @@ from jax_fa4._kernels.hardware.shared_memory import SharedTile
 _CHUNK = 8  # 16-bit values in one load of 16 bytes
 _MOST_UNROLLED = 4  # rounds of loading Q. The assembler keeps each one's addresses, and would spill
 
+States = tuple[PipelineState, ...]  # in the pipelines of K, V and the scales
+
 
 class Mmas(Protocol):
     """An architecture's MMAs. `o` is whatever of the accumulator O' it keeps in registers."""
@@ -84,24 +86,26 @@ class Consumer:
 
     @cute.jit
     def run(self) -> None:
-        states = self.pipeline_states()
+        storage = self.storage
+        pipelines = storage.k_pipeline, storage.v_pipeline, storage.scale_pipeline
+        states = tuple(pipeline.consumer() for pipeline in pipelines)
         partial = self.split.first()
         while partial.exists:
             k_scale, v_scale = self.sequence_scales(partial)
             self.load_q(partial)
-            softmax = ColumnSoftmax.empty(len(self.mmas.layout.columns))
-            softmax, out = self.attend(states, partial, k_scale, softmax)
-            self.write_partials(softmax, out, self.arguments.hook.after_dropout(v_scale))
+            self.compute_partial(states, partial, k_scale, v_scale)
             partial = self.split.after(partial)
 
-    def pipeline_states(self) -> tuple[PipelineState, ...]:
-        storage = self.storage
-        pipelines = storage.k_pipeline, storage.v_pipeline, storage.scale_pipeline
-        return tuple(pipeline.consumer() for pipeline in pipelines)
+    def compute_partial(
+        self, states: States, partial: PartialRange, k_scale: Value, v_scale: Value
+    ) -> None:
+        softmax = ColumnSoftmax.empty(len(self.mmas.layout.columns))
+        softmax, out = self.attend(states, partial, k_scale, softmax)
+        self.write_partials(softmax, out, self.arguments.hook.after_dropout(v_scale))
 
     @cute.jit
     def attend(
-        self, states: tuple[PipelineState, ...], keys: PartialRange, k_scale: Value, softmax: Any
+        self, states: States, keys: PartialRange, k_scale: Value, softmax: Any
     ) -> tuple[Any, ThreadMatrix]:
         o = self.mmas.zero_o()
         blocks = self.split.key_blocks(keys)
@@ -162,7 +166,7 @@ class Consumer:
     @cute.jit
     def attend_block(
         self,
-        states: tuple[PipelineState, ...],
+        states: States,
         blocks: KeyBlocks,
         cursor: Value,
         k_scale: Value,

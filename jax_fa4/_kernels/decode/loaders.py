@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Int64, const_expr, cute
 
 from jax_fa4._core.tiles import KeyBlocks
+from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.kv_source import KeyRows
+from jax_fa4._kernels.common.pool import PoolScales
 from jax_fa4._kernels.decode.splits import Split
 from jax_fa4._kernels.decode.storage import WORD_BYTES, Storage
 from jax_fa4._kernels.hardware import ptx, tma
@@ -88,7 +90,11 @@ def _arrive_when_copied(full: Barrier) -> None:
 
 @cute.jit
 def load_scales(
-    split: Split, key_rows: KeyRows, scales: Sequence[Any], head: Value, storage: Storage
+    split: Split,
+    key_rows: KeyRows,
+    scales: Sequence[Scales | PoolScales],
+    head: Value,
+    storage: Storage,
 ) -> None:
     """One head's scales are strided words, which TMA cannot gather."""
     producer = storage.scale_pipeline.producer()
@@ -114,7 +120,7 @@ class _Source(NamedTuple):
 
 def _scale_sources(
     key_rows: KeyRows,
-    scales: Sequence[Any],
+    scales: Sequence[Scales | PoolScales],
     head: Value,
     blocks: KeyBlocks,
     first_key: Value,

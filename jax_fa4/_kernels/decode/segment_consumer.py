@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.softmax import LOWEST
-from jax_fa4._kernels.decode.consumer import Consumer
+from jax_fa4._kernels.decode.consumer import Consumer, States
 from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
 from jax_fa4._kernels.decode.softmax import ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
@@ -22,20 +22,16 @@ class SegmentConsumer(Consumer):
     """It takes the loaders' blocks in their order, and starts afresh with each segment."""
 
     @cute.jit
-    def run(self) -> None:
-        states = self.pipeline_states()
-        partial = self.split.first()
-        while partial.exists:
-            k_scale, v_scale = self.sequence_scales(partial)
-            v_scale = self.arguments.hook.after_dropout(v_scale)
-            self.load_q(partial)
-            segment = partial.segment_from(partial.start)
-            while segment.exists:
-                softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
-                softmax, out = self.attend(states, segment, k_scale, softmax)
-                self.fold_into_partials(softmax, out, v_scale, partial, segment)
-                segment = partial.segment_from(segment.end)
-            partial = self.split.after(partial)
+    def compute_partial(
+        self, states: States, partial: PartialRange, k_scale: Value, v_scale: Value
+    ) -> None:
+        v_scale = self.arguments.hook.after_dropout(v_scale)
+        segment = partial.segment_from(partial.start)
+        while segment.exists:
+            softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
+            softmax, out = self.attend(states, segment, k_scale, softmax)
+            self.fold_into_partials(softmax, out, v_scale, partial, segment)
+            segment = partial.segment_from(segment.end)
 
     def first_partial_row(self, partial: PartialRange) -> Value:
         """A later split's is that of the sequence's first segment, from which the others count."""

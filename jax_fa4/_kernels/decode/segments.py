@@ -14,13 +14,13 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32
+from cutlass import Boolean
 
 from jax_fa4._kernels.common.instructions import instruction
-from jax_fa4._kernels.common.softmax import LOWEST
 from jax_fa4._kernels.decode.softmax import (
     LARGEST_EXPONENT,
     LARGEST_LEAD,
+    ColumnSoftmax,
     ScoreLayout,
     ThreadMatrix,
 )
@@ -33,15 +33,8 @@ _add, _subtract, _multiply = (
 )
 
 
-class SegmentSoftmax(NamedTuple):
-    """As `ColumnSoftmax`, but a column's reference rises only if its own P would be too large."""
-
-    references: Fragment
-    totals: Fragment
-
-    @classmethod
-    def empty(cls, columns: int) -> SegmentSoftmax:
-        return cls([Float32(LOWEST)] * columns, [Float32(0.0)] * columns)
+class SegmentSoftmax(ColumnSoftmax):
+    """A column's reference rises only if its own P would be too large."""
 
     def would_overflow(self, logits: ThreadMatrix, exponents: Fragment) -> Boolean:
         leads = map(_subtract, _largest(logits, exponents), self.references)

@@ -15,7 +15,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from cutlass import Boolean, Float32, cute
 
@@ -69,7 +69,7 @@ class ColumnSoftmax(NamedTuple):
     totals: Fragment
 
     @classmethod
-    def empty(cls, columns: int) -> ColumnSoftmax:
+    def empty(cls, columns: int) -> Self:
         return cls([Float32(LOWEST)] * columns, [Float32(0.0)] * columns)
 
     def would_overflow(self, logits: ThreadMatrix, exponents: Fragment) -> Boolean:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Numeric
+from cutlass import Boolean, Float16, Float32, Numeric
 
 from jax_fa4._core.split_kv import DecodeConfig
 from jax_fa4._kernels.hardware import ptx
@@ -91,7 +91,7 @@ class Storage:
     k: SharedTile
     v: SharedTile  # with no stages, if it is part of K
     q: SharedTile  # [columns, key width]
-    p: SharedTile  # [columns, keys]
+    p: SharedTile  # [columns, keys]. An fp8 V is widened to its type
     columns: Value  # int32 [columns, 4]: key start, key end, index among the partials, unused
     scratch: Value  # float32 [columns, WARPS], for reductions over the keys
     barrier: ConsumerBarrier
@@ -110,12 +110,14 @@ class Storage:
         # TMA has one arrival. With `cp.async`, each lane of the loader arrives for its own copies.
         producers = 32 if config.gathers else 1
         key_stages, consumers = footprint.stages - value_stages, config.consumers
+        # Where V is part of K each code is widened twice, which sets the pace. float16 is cheaper.
+        p_type = Float16 if config.shares_value and types.is_fp8 else types.query
         return cls(
             k=memory.tile(config.keys, config.key_width, types.cache, key_stages),
             v=memory.tile(config.keys, config.value_width, types.cache, value_stages),
             q=memory.tile(config.columns, config.key_width, types.query, consumers),
             # Transposed stores write 16 columns at a time.
-            p=memory.tile(max(config.columns, 16), config.keys, types.query, consumers),
+            p=memory.tile(max(config.columns, 16), config.keys, p_type, consumers),
             scales=memory.reserve(config.token_scales * key_stages * config.keys * 2 * WORD_BYTES),
             columns=memory.reserve(consumers * config.columns * 4 * WORD_BYTES),
             scratch=memory.reserve(consumers * config.columns * WARPS * WORD_BYTES),

@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Float32, Int32, cute
 
@@ -109,7 +109,8 @@ class BlackwellMmas:
             left: SharedTile | TmemTile = v.panel_slice(2 * part, 2).T
             if self.widening:
                 left = self.widened.column_slice(0, v.rows // 2)[part]
-                self._store(left, self._widened_values(v.panel_slice(part, 1), self.widening))
+                widening = replace(self.widening, wide=self.storage.p.dtype)
+                self._store(left, self._widened_values(v.panel_slice(part, 1), widening))
             mmas.append((accumulator, left, self.storage.p.T))
         ptx.fence_shared_for_async()
         self.storage.barrier.sync()

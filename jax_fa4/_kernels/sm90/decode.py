@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_fa4._kernels.decode import kernel
 from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
@@ -87,7 +87,8 @@ class HopperMmas:
 
     def _add_pv(self, o: list[Fragment], v: SharedTile) -> list[Fragment]:
         lefts: list[SharedTile | Fragment]
-        if widening := self.widening:
+        if self.widening:
+            widening = replace(self.widening, wide=self.storage.p.dtype)
             lefts = [self._widened_values(v, part, widening) for part in range(len(o))]
         else:
             lefts = [v.panel_slice(part, 1).T for part in range(len(o))]

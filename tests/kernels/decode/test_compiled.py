@@ -59,3 +59,30 @@ def test_the_hopper_kernel_does_not_spill_and_two_ctas_fit_an_sm(queries):
 def test_attention_picks_the_decode_kernel_up_to_16_queries(backend, queries, decodes):
     (kernel,) = compiled_kernels(*step(backend, queries))
     assert ("attention_decode" in kernel.ptx) == decodes
+
+
+def mla(heads, dtype):
+    def attend(q, k, table, lengths):
+        paging = {"page_table": table, "seqused_k": lengths}
+        return jax_fa4.attention(q, k, value_dim=512, backend="sm90", **paging)
+
+    shapes = (2, 1, heads, 576), (64, 64, 1, 576), (2, 32), (2,)
+    types = jnp.bfloat16, dtype, jnp.int32, jnp.int32
+    (kernel,) = compiled_kernels(attend, *map(jax.ShapeDtypeStruct, shapes, types))
+    return kernel
+
+
+@pytest.mark.verify
+def test_mla_loads_each_block_once_for_two_consumers():
+    kernel = mla(128, jnp.bfloat16)
+    assert len(re.findall("UTMALDG", sass(kernel))) == 576 // 64
+    assert re.search(r"\.(req|max)ntid 384", kernel.ptx)
+    assert max(usage["STACK"] for usage in resources(kernel).values()) <= 16
+
+
+@pytest.mark.verify
+def test_mla_from_fp8_multiplies_its_values_in_float16_and_does_not_spill():
+    kernel = mla(16, jnp.float8_e4m3fn)
+    types = re.findall(r"HGMMA\.64x16x16\.F32(\S*)", sass(kernel))
+    assert (types.count(".BF16"), types.count("")) == (576 // 16, 512 // 16)
+    assert not any(usage["STACK"] for usage in resources(kernel).values())

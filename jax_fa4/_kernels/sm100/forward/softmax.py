@@ -14,6 +14,7 @@ from jax_fa4._core.tiles import KeyBlock, KeyBlocks
 from jax_fa4._kernels.common.bits import WORD_BITS, where_bits
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.fp8_blocks import Scales
+from jax_fa4._kernels.common.pool import PoolScales
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import Corner, ScoreHook
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
@@ -175,7 +176,7 @@ class SoftmaxWarpgroup:
     def sink(self, work: WorkTile) -> Value | None:
         return read_sink(self.arguments.sinks, work.tile.row, work.head)
 
-    def sequence_scale(self, scales: Scales | None, work: WorkTile) -> Value | None:
+    def sequence_scale(self, scales: Scales | PoolScales | None, work: WorkTile) -> Value | None:
         if scales is None or self.storage.config.scales_by_key:
             return None
         return scales.at(work.tile.key_row, work.head // self.arguments.group)
