@@ -82,7 +82,7 @@ class PagedKVCache(NamedTuple):
             head_dim: D.
             value_dim: Dv, if it is not D.
             dtype: What the pages hold: bfloat16, float16, float32 or an fp8 dtype.
-            page_size: The tokens in a page. Multiples of 16 are the fastest.
+            page_size: The tokens in a page. Prefer a multiple of 16.
             num_pages: For callers who allocate pages themselves: the pool has this size, and the
                 table starts as all -1.
             k_scale: For fp8, a fixed scale (a scalar or `[Hk]`), beyond which keys saturate.
