@@ -9,9 +9,9 @@ from cutlass import Float32, Int32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.softmax import LOWEST
-from jax_fa4._kernels.decode.consumer import Consumer
+from jax_fa4._kernels.decode.consumer import Consumer, States
 from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
-from jax_fa4._kernels.decode.softmax import ThreadMatrix, sync_consumer
+from jax_fa4._kernels.decode.softmax import ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
@@ -22,20 +22,16 @@ class SegmentConsumer(Consumer):
     """It takes the loaders' blocks in their order, and starts afresh with each segment."""
 
     @cute.jit
-    def run(self) -> None:
-        states = self.pipeline_states()
-        partial = self.split.first()
-        while partial.exists:
-            k_scale, v_scale = self.sequence_scales(partial)
-            v_scale = self.arguments.hook.after_dropout(v_scale)
-            self.load_q(partial)
-            segment = partial.segment_from(partial.start)
-            while segment.exists:
-                softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
-                softmax, out = self.attend(states, segment, k_scale, softmax)
-                self.fold_into_partials(softmax, out, v_scale, partial, segment)
-                segment = partial.segment_from(segment.end)
-            partial = self.split.after(partial)
+    def compute_partial(
+        self, states: States, partial: PartialRange, k_scale: Value, v_scale: Value
+    ) -> None:
+        v_scale = self.arguments.hook.after_dropout(v_scale)
+        segment = partial.segment_from(partial.start)
+        while segment.exists:
+            softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
+            softmax, out = self.attend(states, segment, k_scale, softmax)
+            self.fold_into_partials(softmax, out, v_scale, partial, segment)
+            segment = partial.segment_from(segment.end)
 
     def first_partial_row(self, partial: PartialRange) -> Value:
         """A later split's is that of the sequence's first segment, from which the others count."""
@@ -69,7 +65,7 @@ class SegmentConsumer(Consumer):
         # All warps read these before the reduction's barrier, and the first writes them after it.
         softmaxes = [(ptx.address_of(partials.softmax, 0, x), x >= 0) for x in targets]
         earlier = [(load(x, real, LOWEST), load(x + 4, real, 0.0)) for x, real in softmaxes]
-        totals = layout.reduce(softmax.totals, operator.add, storage.scratch)
+        totals = layout.reduce(softmax.totals, operator.add, storage)
         folds = [Fold.of(old[0], new) for old, new in zip(earlier, softmax.references, strict=True)]
         for i, fold in enumerate(folds):
             self.store_softmax(targets[i], fold.maximum, fold.join(earlier[i][1], totals[i]))
@@ -78,4 +74,4 @@ class SegmentConsumer(Consumer):
             olds = [load(*place, 0.0) for place in places]
             for place, fold, old, new in zip(places, folds, olds, row, strict=True):
                 self.store_out(*place, fold.join(old, new * v_scale))
-        sync_consumer()  # a segment may have no block, and so no barrier before these reads
+        storage.barrier.sync()  # the next segment may have no block, and so no other barrier
