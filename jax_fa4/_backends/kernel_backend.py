@@ -79,4 +79,4 @@ class KernelBackend(Backend):
     def _backward(self, target: Target, batch: Batch) -> Operands:
         batch = split_at_documents(batch)
         tiling = self.backward_tiling(batch)
-        return backward.run(f"{self.name}.{tiling.kernel}", tiling, self.tuning, target, batch)
+        return backward.run(self.name, tiling, self.tuning, target, batch)

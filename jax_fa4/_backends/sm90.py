@@ -7,9 +7,8 @@ import dataclasses
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
 from jax_fa4._core.mods import Mods
-from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._core.variant import Target
-from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, BackwardConfig
+from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS, BackwardConfig
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
@@ -42,6 +41,18 @@ class Sm90(KernelBackend):
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         mods = batch.mods or Mods()
         config = dataclasses.replace(config, drops=mods.kept is not None)
+        if not config.computes_dq:
+            return backward.Tiling(
+                config,
+                config.queries,
+                config.keys,
+                dq_accum=backward.UNUSED,
+                dkv_blocks=(_CONSUMER_WARPS, config.keys * max(config.gradient_widths) // 4),
+                scalars={},
+                has_fragments=True,
+                kernel="dkv",
+                dq_config=ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2]),
+            )
         # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
         is_linear = batch.softcap is None and mods.is_additive
         # A sliced kernel has no shared memory left for that, and few scores for its MMAs.
@@ -50,13 +61,13 @@ class Sm90(KernelBackend):
         (rows, heads, _), size = batch.q.shape, batch.queries.size
         spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP
         row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
-        panels = config.gradient_widths[0] // PANEL_COLUMNS
+        warps = config.dq_columns // DQ_WARP_COLUMNS
         dkv_floats = config.keys * sum(config.gradient_widths)
         return backward.Tiling(
             config,
             config.queries,
             config.keys,
-            dq_accum=(heads, panels, row_groups, DQ_ROW_GROUP * PANEL_COLUMNS),
+            dq_accum=(heads, warps, row_groups, DQ_ROW_GROUP * DQ_WARP_COLUMNS),
             dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
             scalars={"spare_rows": spare_rows},
             has_fragments=True,

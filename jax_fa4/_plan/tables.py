@@ -35,6 +35,7 @@ class QueryPlan(NamedTuple):
 class BackwardPlan(NamedTuple):
     queries: QueryPlan
     keys: jax.Array  # int32 [tiles, RECORD_WORDS]: a Schedule and a KeyTile
+    first_query_tiles: jax.Array  # of each sequence
 
 
 class _Cut(NamedTuple):
@@ -135,9 +136,8 @@ def plan_backward(
         keys = keys._replace(lead=jnp.where(is_in_order, -1, keys.lead))
     elif batch.key_start is not None and batch.keys.size is not None:
         keys = order.ending_on_light_tiles(keys, schedule, tuning.sms)
-    return BackwardPlan(
-        QueryPlan(_table(query_cut.schedule, queries), intervals, words), _table(schedule, keys)
-    )
+    query_plan = QueryPlan(_table(query_cut.schedule, queries), intervals, words)
+    return BackwardPlan(query_plan, _table(schedule, keys), query_cut.first_tiles)
 
 
 def tiles_of(table: jax.Array, kind: type[Tile]) -> Tile:

@@ -1,6 +1,7 @@
 """What the kernels' sources depend on: in this package, and in the DSL."""
 
 import importlib
+import itertools
 import sys
 
 import pytest
@@ -13,8 +14,10 @@ from jax_fa4._runtime import sources
 INTERNALS = "jax_fa4._kernels.hardware.dsl_internals"
 
 
-@pytest.mark.parametrize("kernel", ["forward", "backward", "decode"])
-@pytest.mark.parametrize("backend", KERNEL_NAMES)
+KERNELS = [*itertools.product(KERNEL_NAMES, ["forward", "backward", "decode"])]
+
+
+@pytest.mark.parametrize(("backend", "kernel"), [*KERNELS, ("sm90", "dq"), ("sm90", "dkv")])
 def test_a_cache_key_hashes_no_other_architecture_and_no_host_code(backend, kernel):
     files = [x.relative_to(sources.PACKAGE) for x in sources.source_files(f"{backend}.{kernel}")]
     assert {file.parts[0] for file in files} == {"_kernels", "_core"}

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import column_slices, float16_range, mod_arrays
-from jax_fa4._backends.launch.attention import run_attention_kernel
+from jax_fa4._backends.launch import column_slices, float16_range, forward, mod_arrays
+from jax_fa4._backends.launch.attention import key_alignment, run_attention_kernel
 from jax_fa4._backends.launch.learned import Accumulator
-from jax_fa4._core.mods import POSITION
+from jax_fa4._core.mods import KEY, POSITION
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.tiles import P_EXPONENT, tile_width
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
-from jax_fa4._plan.tables import QueryPlan, plan_backward
+from jax_fa4._plan.tables import QueryPlan, plan_backward, plan_forward
 from jax_fa4._runtime import run_kernel
 
-_UNUSED = (1, 1, 1, 1)
+UNUSED = (1, 1, 1, 1)
 _USED_UP = ("out", "lse", "dlse", "k_scale", "v_scale")  # before the main kernel
 
 
@@ -39,16 +39,18 @@ class Tiling(NamedTuple):
     kernel: str = "backward"
     ctas: int = 1  # that share a work tile. Each has its own dQ semaphores
     first_columns: tuple[int, ...] = (0,)  # as `column_slices.run`
+    dq_config: forward.Config | None = None  # if dQ has a kernel of its own, named "dq"
 
 
-def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
+def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
     heads_per_work_tile = _heads_per_work_tile(batch, tiling.keys, tuning)
-    # A pair draws no tickets, so its block lists need the fixed order of a deterministic run.
-    is_in_order = batch.deterministic or (tiling.ctas > 1 and batch.lists_blocks)
+    # Without tickets, block lists need the fixed order of a deterministic run.
+    draws_tickets = tiling.ctas == 1 and tiling.dq_config is None
+    is_in_order = batch.deterministic or (batch.lists_blocks and not draws_tickets)
     planned = dataclasses.replace(batch, deterministic=is_in_order)
     plan = plan_backward(planned, tuning, tiling.queries, tiling.keys, heads_per_work_tile)
     # A block with one contributor goes straight to its result, and needs no accumulator.
-    dq_accum = dkv_accum = _UNUSED
+    dq_accum = dkv_accum = UNUSED
     if (batch.keys.size or batch.k.shape[0]) > tiling.keys:
         dq_accum = tiling.dq_accum
     if heads_per_work_tile < batch.group:
@@ -61,6 +63,16 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
         sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
         ds_scales = float16_range.ds_scales(batch, v, plan, tiling.keys, *sizes)
     operands = {name: x for name, x in batch.operands.items() if name not in _USED_UP}
+    widened = dataclasses.replace(batch, operands=operands | {"k": k, "v": v})
+    common = {"kv_factors": kv_factors, "statistics": statistics}
+    own_dq = {}
+    if tiling.dq_config is not None:
+        inputs = common | {"ds_scales": ds_scales, "first_tiles": plan.first_query_tiles}
+        own_dq["dq"] = _run_dq(
+            f"{backend}.dq", tiling.dq_config, tuning, target, widened, inputs, prepared.pop("dq")
+        )
+    if ds_scales is not None:
+        ds_scales = float16_range.by_key_tile(ds_scales, batch, plan)
     scalars = {
         "heads_per_work_tile": heads_per_work_tile,
         "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
@@ -74,15 +86,15 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
     }
     launch = functools.partial(
         run_attention_kernel,
-        kernel,
+        f"{backend}.{tiling.kernel}",
         target,
-        dataclasses.replace(batch, operands=operands | {"k": k, "v": v}),
+        widened,
         options={"config": tiling.config, "sum_layouts": tuple(x.layout for x in learned.values())},
         mods=mods,
         inputs={
-            "kv_factors": kv_factors,
+            **common,
+            **dict.fromkeys(own_dq),
             "ds_scales": ds_scales,
-            "statistics": statistics,
             "key_table": plan.keys,
             "query_table": plan.queries.table,
             "intervals": plan.queries.intervals,
@@ -104,9 +116,34 @@ def run(kernel: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batc
     if sums and batch.deterministic:  # a first run finds the scales of the fixed-point sums
         first = launches(updated=prepared | sums, scalars=scalars | {"finds_scales": 1})
         sums, scalars = {name: first[name] for name in sums}, scalars | {"finds_scales": 0}
-    results = launches(updated=prepared | sums, scalars=scalars)
+    results = launches(updated=prepared | sums, scalars=scalars) | own_dq
     p_scale = 2**P_EXPONENT if batch.q.dtype == jnp.float16 else 1
     return results | {name: x.total(results[name]) / p_scale for name, x in learned.items()}
+
+
+def _run_dq(
+    kernel: str,
+    config: forward.Config,
+    tuning: Tuning,
+    target: Target,
+    batch: Batch,
+    inputs: Mapping[str, jax.Array | None],
+    dq: jax.Array,
+) -> jax.Array:
+    """`dq` comes with zeros in its padding. The kernel walks the scores as a forward does."""
+    plan = plan_forward(
+        batch, tuning, config.queries, config.keys, key_alignment(batch, config.keys)
+    )
+    return run_attention_kernel(
+        kernel,
+        target,
+        batch,
+        options={"config": config},
+        inputs={**inputs, **plan._asdict()},
+        mods=mod_arrays.prepare(batch, KEY, config.has_fragments),
+        updated={"dq": dq, "counter": jnp.zeros(1, jnp.int32)},
+        scalars={},
+    )["dq"]
 
 
 def _preprocess(

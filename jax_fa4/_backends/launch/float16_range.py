@@ -29,7 +29,7 @@ def ds_scales(
     dout_squares: jax.Array,
     deltas: jax.Array,
 ) -> jax.Array:
-    """float32 `[key tiles, Hk]`: powers of two that take a bound on dS to just below 2^15.
+    """float32 `[sequences, Hk]`: powers of two that take a bound on dS to just below 2^15.
 
     `dS = P (dO . V - delta)` and P is at most 1, so the longest rows of dO and V and the largest
     delta bound it. `dout_squares` and `deltas` are `[query tiles, H, tile rows]`, and 0 in padding.
@@ -52,5 +52,8 @@ def ds_scales(
     if batch.mods is not None:
         bound *= (1 if batch.mods.is_additive else _LARGEST_DERIVATIVE) / batch.mods.kept_share
     shift = jnp.clip(_LARGEST_EXPONENT - jnp.frexp(bound)[1], -_SHIFT_LIMIT, _SHIFT_LIMIT)
-    powers = lax.bitcast_convert_type(shift + 127 << 23, jnp.float32)
-    return powers.at[key_sequences].get(mode="clip")
+    return lax.bitcast_convert_type(shift + 127 << 23, jnp.float32)
+
+
+def by_key_tile(scales: jax.Array, batch: Batch, plan: BackwardPlan) -> jax.Array:
+    return scales.at[batch.keys.slot_of(tiles_of(plan.keys, KeyTile).row)].get(mode="clip")

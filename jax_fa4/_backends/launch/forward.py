@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Protocol
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.tables import plan_forward
 
 
-class Config(Protocol):
+class Config(Hashable, Protocol):
     @property
     def queries(self) -> int:
         """In a tile."""

@@ -22,9 +22,9 @@ class Arguments(NamedTuple):
     k: cute.CopyAtom
     v: cute.CopyAtom
     dout: cute.CopyAtom
-    dq: cute.CopyAtom
-    dk: cute.CopyAtom
-    dv: cute.CopyAtom
+    dq: cute.CopyAtom | None  # None, if another kernel computes it
+    dk: cute.CopyAtom | cute.Tensor  # a tensor, for a kernel that stores from its registers
+    dv: cute.CopyAtom | cute.Tensor
     query_table: cute.Tensor
     key_table: cute.Tensor
     intervals: cute.Tensor

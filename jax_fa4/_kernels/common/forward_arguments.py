@@ -18,7 +18,7 @@ class Arguments(NamedTuple):
     q: cute.CopyAtom
     k: cute.CopyAtom
     v: cute.CopyAtom
-    out: cute.CopyAtom
+    out: cute.CopyAtom | cute.Tensor  # a tensor, for a kernel that stores from its registers
     lse: cute.Tensor
     table: cute.Tensor  # the plan's query tiles
     intervals: cute.Tensor  # [query tiles, tile rows, 2]: each row's [start, end) of keys

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax_fa4._core.tiles import tile_width
 
 NARROWEST = 32
-_WIDTHS = (NARROWEST, 80, 96)  # those of real models. Each is a compiled variant
+_WIDTHS = (NARROWEST, 48, 80, 96, 112, 160, 224)  # each is a compiled variant
 
 
 def narrow_width(head_dim: int, value_dim: int) -> int | None:

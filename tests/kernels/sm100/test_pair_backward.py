@@ -46,8 +46,8 @@ class Chosen(Exception):
     ],
 )
 def test_which_calls_take_pairs(setting, dim, keys, options, kernel, monkeypatch):
-    def stop(name, *_):
-        raise Chosen(name)
+    def stop(backend, tiling, *_):
+        raise Chosen(f"{backend}.{tiling.kernel}")
 
     def attend(x):
         return jax_fa4.attention(x, x, x, backend="sm100", **options)

@@ -1,6 +1,7 @@
 """What the Hopper backward compiles to, read without a GPU."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +22,30 @@ def backward(dim, length=1024, value_dim=None):
 
 @pytest.mark.verify
 @pytest.mark.parametrize(
-    ("dim", "value_dim", "mmas"),
-    [(64, 64, 5), (128, 128, 5), (192, 128, 6), (256, 256, 6), (512, 512, 5)],
+    ("dim", "value_dim", "waits"),
+    [(64, 64, [10]), (128, 128, [10]), (192, 128, [3, 4]), (256, 256, [3, 4]), (512, 512, [10])],
 )
-def test_the_assembler_leaves_the_mmas_asynchronous(dim, value_dim, mmas):
+def test_the_assembler_leaves_the_mmas_asynchronous(dim, value_dim, waits):
     """Short of registers, it silently waits after every instruction of an MMA."""
-    code = sass(compiled_kernels(*backward(dim, value_dim=value_dim))[-1])
-    assert 0 < code.count("WARPGROUP.DEPBAR") <= 2 * mmas
+    _forward, _preprocess, *kernels = compiled_kernels(*backward(dim, value_dim=value_dim))
+    for kernel, most in zip(kernels, waits, strict=True):
+        assert 0 < sass(kernel).count("WARPGROUP.DEPBAR") <= most
 
 
 @pytest.mark.parametrize(("length", "row_groups"), [(1024, 128), (1025, 129), (1031, 129)])
 def test_a_dense_dq_accumulator_takes_whole_row_groups_and_no_more(length, row_groups):
     step, *arrays = backward(64, length)
     text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    assert f"tensor<2x1x{4 * row_groups}x512xf32>" in text
+    assert f"tensor<2x4x{4 * row_groups}x128xf32>" in text
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize(("dim", "value_dim", "panels"), [(192, 128, 3), (512, 512, 4)])
-def test_the_dq_accumulator_has_the_columns_of_one_launch(dim, value_dim, panels):
-    step, *arrays = backward(dim, value_dim=value_dim)
+@pytest.mark.parametrize(("dim", "columns"), [(72, 80), (256, None), (512, 256)])
+def test_the_dq_accumulator_has_the_columns_that_one_launch_sums(dim, columns):
+    step, *arrays = backward(dim)
     text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    assert f"tensor<2x{panels}x512x512xf32>" in text
+    found = {16 * int(x) for x in re.findall(r"tensor<2x(\d+)x512x128xf32>", text)}
+    assert found == ({columns} if columns else set())
 
 
 @pytest.mark.verify

@@ -14,6 +14,8 @@ from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.hardware.shared_memory import SHARED_MEMORY_BYTES, SharedMemory
 from jax_fa4._kernels.sm90.backward import storage as backward_storage
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
+from jax_fa4._kernels.sm90.dkv import consumers as dkv
+from jax_fa4._kernels.sm90.dq.consumer import DqStorage
 from jax_fa4._kernels.sm90.forward import storage as forward_storage
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, SCHEDULES, simulate
@@ -37,8 +39,14 @@ def test_every_pair_of_widths_fits_shared_memory_in_the_backward():
     arguments = types.SimpleNamespace(block_words=BLOCK_LIST, first_column=0)
     for dims in PAIRS:
         config, memory = BackwardConfig.choose(*dims), SharedMemory()
-        config = dataclasses.replace(config, adds_statistics=not config.is_sliced, drops=True)
-        backward_storage.Storage.allocate(memory, config, cutlass.BFloat16, arguments)
+        if config.computes_dq:
+            config = dataclasses.replace(config, adds_statistics=not config.is_sliced, drops=True)
+            backward_storage.Storage.allocate(memory, config, cutlass.BFloat16, arguments)
+        else:
+            dkv.Storage.allocate(memory, config, cutlass.BFloat16)
+            for_dq, order = SharedMemory(), BlockOrder(BLOCK_LIST)
+            DqStorage.allocate(for_dq, ForwardConfig.for_dq(*dims), cutlass.BFloat16, order)
+            assert for_dq.size <= SHARED_MEMORY_BYTES
         assert memory.size <= SHARED_MEMORY_BYTES
         assert config.key_width >= dims[0] and config.value_width >= dims[1]
 

@@ -21,8 +21,8 @@ def spilled_bytes(direction, dims, dtype=BF16, fp8=None, token_scales=False, key
     function = forward if direction == "forward" else jax.grad(lambda *x: forward(*x).sum())
     q = jax.ShapeDtypeStruct((2, 300, 2, dims[0]), dtype)
     k, v = (jax.ShapeDtypeStruct((2, keys, 2, dim), fp8 or dtype) for dim in dims)
-    (usage,) = resources(compiled_kernels(function, q, k, v)[-1]).values()
-    return usage["STACK"]
+    kernels = compiled_kernels(function, q, k, v)[0 if direction == "forward" else 1 :]
+    return max(usage["STACK"] for kernel in kernels for usage in resources(kernel).values())
 
 
 CAPPED = {"dtype": F16, "softcap": 30.0, "sinks": jnp.ones(2)}

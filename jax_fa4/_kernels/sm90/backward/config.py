@@ -10,6 +10,7 @@ from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 # dQ's float32 accumulator is stored in groups of this many queries rather than in whole tiles, so
 # that a short sequence takes little more scratch memory than it has rows.
 DQ_ROW_GROUP = 8
+DQ_WARP_COLUMNS = 16  # dQ is computed transposed, so a warp holds this many columns of a panel
 SLICE_COLUMNS = 256  # of dK and of dV: for 64 keys, they fill half the register file
 
 
@@ -31,6 +32,16 @@ class BackwardConfig:
     adds_statistics: bool = False
     narrow_width: int | None = None  # if the MMAs take only this much of a tile
     drops: bool = False  # dropout comes between dP and delta
+    computes_dq: bool = True  # or it is for `sm90.dkv`, and `sm90.dq` does
+    query_stages: int = 2
+    X_prefetch: bool = False
+    X_order: int = 1
+    X_gate: bool = True
+
+    @property
+    def subtracts_delta_late(self) -> bool:
+        """Whether the threads do, once they have dP."""
+        return self.drops or not self.computes_dq
 
     @property
     def adds_delta(self) -> bool:
@@ -45,8 +56,9 @@ class BackwardConfig:
         return self.key_width == 64
 
     @property
-    def splits_columns(self) -> bool:
-        return self.key_width > 192
+    def shares_keys(self) -> bool:
+        """Whether both warpgroups work on the same 64 keys."""
+        return self.key_width > 192 or not self.computes_dq
 
     @property
     def is_sliced(self) -> bool:
@@ -64,7 +76,7 @@ class BackwardConfig:
 
     @property
     def keys(self) -> int:
-        return 64 if self.splits_columns else 128
+        return 64 if self.shares_keys else 128
 
     def dq_block(self, warpgroup: int) -> tuple[int, int]:
         """The queries and columns of dQ that a warpgroup computes in an iteration.
@@ -76,6 +88,16 @@ class BackwardConfig:
         if panels == 1:
             return self.queries // 2, PANEL_COLUMNS
         return self.queries, (panels + 1 - warpgroup) // 2 * PANEL_COLUMNS
+
+    @property
+    def dq_columns(self) -> int:
+        """Those that one launch sums."""
+        return self.narrow_width or self.gradient_widths[0]
+
+    def dq_warps(self, warpgroup: int) -> int:
+        """How many of a warpgroup's hold such columns. In a narrow head, the others hold zeros."""
+        first = warpgroup * PANEL_COLUMNS if self.key_width > PANEL_COLUMNS else 0
+        return min(self.dq_columns - first, PANEL_COLUMNS) // DQ_WARP_COLUMNS
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -96,12 +118,10 @@ class BackwardConfig:
             return cls(
                 width, width, 128 if has_registers else 64, key_stages=2, narrow_width=narrow
             )
-        if width == 192 and value_dim <= 128:
-            # dK and dV take 160 registers, which leaves room for the scores of few queries.
-            return cls(192, 128, queries=32, key_stages=2)
         if width > SLICE_COLUMNS:
             # K and V take 128 KB of shared memory, and two stages of these queries 64 KB.
             return cls(512, 512, queries=16, key_stages=1)
-        if value_dim <= 128:
-            return cls(256, 128, queries=64, key_stages=1)
-        return cls(256, 256, queries=48, key_stages=1)
+        widths = tile_width(head_dim), tile_width(value_dim)
+        queries = 96 if max(widths) <= 192 and sum(widths) <= 320 else 64
+        narrow = narrow_width(head_dim, value_dim)
+        return cls(*widths, queries, 1, narrow_width=narrow, computes_dq=False, X_prefetch=True)

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, const_expr, range_constexpr
 
-from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
@@ -22,7 +21,7 @@ from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import ptx, tma, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value, Variable
-from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP
+from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS
 from jax_fa4._kernels.sm90.backward.storage import WARPGROUPS, DqTarget, Storage
 
 
@@ -148,12 +147,14 @@ class GradientWriter:
     def accum_range(self, target: DqTarget, warpgroup: int) -> tuple[Int64, Value]:
         """The address and bytes in `dq_accum` of a warpgroup's row groups with real queries.
 
-        A warpgroup with several panels takes their parts of `dq_accum` as one, with wider groups.
+        It takes the parts of `dq_accum` for all its columns as one, with wider groups.
         """
-        queries, columns = self.storage.config.dq_block(warpgroup)
+        config = self.storage.config
+        queries, columns = config.dq_block(warpgroup)
+        columns = columns * config.dq_warps(warpgroup) // wgmma.WARPS
         first, column = self.storage.dq_origin(warpgroup)
         group = (target.accum_row + first) // DQ_ROW_GROUP
-        index = target.head, column // PANEL_COLUMNS, group * (columns // PANEL_COLUMNS)
+        index = target.head, column // DQ_WARP_COLUMNS, group * (columns // DQ_WARP_COLUMNS)
         groups = (ptx.clamp(target.rows - first, 0, queries) + DQ_ROW_GROUP - 1) // DQ_ROW_GROUP
         return ptx.address_of(self.arguments.dq_accum, *index), groups * DQ_ROW_GROUP * columns * 4
 
@@ -175,19 +176,19 @@ class GradientWriter:
             self.in_flight.set(0)
 
     def write_dk_and_dv(self, work: WorkTile, key_stage: Value) -> None:
-        storage, splits_columns = self.storage, self.storage.config.splits_columns
+        storage, shares_keys = self.storage, self.storage.config.shares_keys
         self.offer_buffers()
         self.staging_collector.wait()
         # Any contributor but the last has put its dK and dV in `dkv_accum`, and stores no rows.
         slot_rows = ptx.where(self.blocks.dkv_contributor(work).is_last, work.tile.slot_rows, 0)
         for warpgroup in range(WARPGROUPS):
-            first = 0 if splits_columns else warpgroup * wgmma.ROWS
+            first = 0 if shares_keys else warpgroup * wgmma.ROWS
             dk, dv = (
                 storage.staged_dk(key_stage, warpgroup),
                 storage.staged_dv(key_stage, warpgroup),
             )
             for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
-                column = warpgroup * tile.columns if splits_columns else 0
+                column = warpgroup * tile.columns if shares_keys else 0
                 tma.Rows.of(array).store(
                     tile,
                     work.tile.row + first,

@@ -47,7 +47,7 @@ from jax_fa4._kernels.sm90.backward.epilogue import (
 )
 from jax_fa4._kernels.sm90.backward.loader import Loader
 from jax_fa4._kernels.sm90.backward.mainloop import consumers_of
-from jax_fa4._kernels.sm90.backward.storage import Q_STAGES, WARPGROUPS, Storage, staging_bytes
+from jax_fa4._kernels.sm90.backward.storage import WARPGROUPS, Storage, staging_bytes
 
 _THREADS = (1 + WARPGROUPS) * wgmma.THREADS
 
@@ -85,7 +85,7 @@ def attention_backward(
     clear(storage.staging_buffers, WARPGROUPS * staging_bytes(config))
     if const_expr(config.adds_statistics):
         first, _ = storage.statistic_addends(0)
-        clear(first.address, 2 * Q_STAGES * first.size)
+        clear(first.address, 2 * config.query_stages * first.size)
     memory.initialise_barriers()
     blocks = arguments.blocks(config.keys)
 
@@ -93,7 +93,8 @@ def attention_backward(
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == 0:
-            Loader.start(storage, arguments, blocks).run()
+            tickets = storage.tickets.drawer() if const_expr(storage.tickets is not None) else None
+            Loader(storage, arguments, blocks, storage.q_pipeline.producer(), tickets).run()
         elif warp == 1:
             SemaphoreWaiter(
                 storage, arguments, blocks, storage.dq_target_pipeline.producer(), spare_rows

@@ -17,12 +17,12 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.sm90.backward import column_vectors, masks
-from jax_fa4._kernels.sm90.backward.storage import (
+from jax_fa4._kernels.sm90.backward.operands import (
     FIRST_AT_DQ,
     IS_PARTIAL,
     LAST_AT_DQ,
     NEEDS_MASK,
-    Storage,
+    Operands,
 )
 
 _MOST_UNROLLED_PANELS = 2  # of one tile. With more, this warp would spill
@@ -30,16 +30,11 @@ _MOST_UNROLLED_PANELS = 2  # of one tile. With more, this warp would spill
 
 @dataclass(frozen=True)
 class Loader:
-    storage: Storage
+    storage: Operands
     arguments: Arguments
     blocks: QueryBlocks
     q_producer: PipelineState
     tickets: Any  # a `Drawer` under a block list, or None
-
-    @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, blocks: QueryBlocks) -> Loader:
-        tickets = None if storage.tickets is None else storage.tickets.drawer()
-        return cls(storage, arguments, blocks, storage.q_pipeline.producer(), tickets)
 
     @cute.jit
     def run(self) -> None:
@@ -52,6 +47,8 @@ class Loader:
             if const_expr(self.tickets is not None):
                 if self.blocks.count(work) == 0:
                     self.tickets.catch_up()
+            if const_expr(storage.config.X_prefetch):
+                self.prefetch(work)
             self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
             self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
             self.blocks.walk(work, self, None)
@@ -65,6 +62,13 @@ class Loader:
         self.storage.scheduler.claim(
             work_producer, table, counter, self.arguments.work_tiles_per_key_tile
         )
+
+    def prefetch(self, work: WorkTile) -> None:
+        """K and V have one stage, which the previous work tile still holds."""
+        rows = work.tile.row, work.tile.rows, self.blocks.kv_head(work)
+        if self.storage.config.key_stages == 1:
+            tma.Rows.of(self.arguments.k).prefetch(self.storage.k, *rows)
+        tma.Rows.of(self.arguments.v).prefetch(self.storage.v, *rows)
 
     def load_tile(
         self,
@@ -88,18 +92,13 @@ class Loader:
 
     def visit(self, block: QueryBlock) -> None:
         """Loads a block's Q and dO, and writes its metadata beside them."""
-        storage, arguments, queries = self.storage, self.arguments, block.queries
+        storage, arguments = self.storage, self.arguments
         flags = _flags(block) if self.tickets is None else None
         count = storage.config.queries
         statistics = ptx.address_of(arguments.statistics, block.index, block.head)
         lse_log2, deltas = (column_vectors.fetch(statistics + 4 * count * i, count) for i in (0, 1))
 
-        stage = self.q_producer.wait()
-        full = storage.q_pipeline.full(stage)
-        full.arrive_expecting(storage.q.size + storage.dout.size)
-        for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
-            self.copy(array, stages[stage], queries, block.head, full)
-
+        stage = self.load_queries(block)
         if flags is None:  # drawing the ticket takes no longer than those copies
             flags = _flags(self.blocks.ranked(block, self.tickets))
         ptx.elected("st.shared.b32 [$0], $1;", storage.metadata(stage).flags, flags)
@@ -107,7 +106,16 @@ class Loader:
         self.write_mask(stage, block)
         if arguments.hook.has_mods:
             block.corner.send(storage.corner(stage))
-        full.arrive()
+        storage.q_pipeline.full(stage).arrive()
+
+    def load_queries(self, block: QueryBlock) -> Value:
+        """Starts the copies of Q and dO, and returns their stage."""
+        storage, arguments, stage = self.storage, self.arguments, self.q_producer.wait()
+        full = storage.q_pipeline.full(stage)
+        full.arrive_expecting(storage.q.size + storage.dout.size)
+        for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
+            self.copy(array, stages[stage], block.queries, block.head, full)
+        return stage
 
     def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
         config, metadata = self.storage.config, self.storage.metadata(stage)

@@ -23,7 +23,8 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.wgmma import Pending
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
-from jax_fa4._kernels.sm90.backward.consumer import BlockState, Consumer, TileState
+from jax_fa4._kernels.sm90.backward.consumer import Consumer
+from jax_fa4._kernels.sm90.backward.key_rows import BlockState, TileState
 from jax_fa4._kernels.sm90.backward.storage import FIRST_QK_ISSUED, SCORES_EXCHANGED
 
 

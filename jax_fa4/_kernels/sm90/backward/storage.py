@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Numeric
 
-from jax_fa4._core.tiles import PANEL_COLUMNS, Contributor, KeyTile
-from jax_fa4._kernels.common import score_hook
+from jax_fa4._core.tiles import PANEL_COLUMNS, Contributor
 from jax_fa4._kernels.common.backward_arguments import Arguments
-from jax_fa4._kernels.common.scheduler import Scheduler
 from jax_fa4._kernels.common.tickets import Tickets
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
@@ -21,26 +19,13 @@ from jax_fa4._kernels.hardware.shared_memory import (
     SharedMemory,
     SharedTile,
 )
-from jax_fa4._kernels.sm90.backward import column_vectors, masks
 from jax_fa4._kernels.sm90.backward.config import SLICE_COLUMNS, BackwardConfig
+from jax_fa4._kernels.sm90.backward.operands import Operands, Readers
 
 WARPGROUPS = 2
-Q_STAGES = 2  # of Q and dO
 _DQ_TARGET_STAGES = 4
-# A block's flags: whether it needs a mask, whether the work tile is the first or the last
-# contributor to its dQ, and whether its block list has it as partial.
-NEEDS_MASK, FIRST_AT_DQ, LAST_AT_DQ, IS_PARTIAL = 1, 2, 4, 8
 # Named barriers. The first takes two numbers, one for each consumer warpgroup.
 DQ_ACCUM_READ, FIRST_QK_ISSUED, SCORES_EXCHANGED = 1, 3, 4
-
-
-class BlockMetadata(NamedTuple):
-    """The addresses of what the loader puts beside a block's Q and dO."""
-
-    flags: Value
-    mask: Value
-    lse_log2: Value  # this and `deltas` are there unless the config `adds_delta`
-    deltas: Value
 
 
 class DqTarget(NamedTuple):
@@ -59,35 +44,23 @@ class DqTarget(NamedTuple):
         return Contributor(self.rank, self.contributors)
 
 
-_DQ_TARGET_BYTES, _FLAGS_BYTES = 32, 16
+_DQ_TARGET_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Storage:
-    k: SharedTile
-    v: SharedTile
-    q: SharedTile
-    dout: SharedTile
+class Storage(Operands):
     # One stage. A second, in place of K's second, saved no cycles (a prototype, on an H200).
     ds: SharedTile
-    addends: SharedTile | None  # lse and delta as MMA operands
     staging_buffers: Value  # one for each consumer warpgroup: its dQ or dV, for the writer
     exchange_buffers: Value  # in a sliced kernel, for S and for dP
-    block_metadata: Value
     dq_targets: Value
-    k_pipeline: Pipeline
-    v_pipeline: Pipeline
-    q_pipeline: Pipeline
     ds_pipeline: Pipeline
     dq_target_pipeline: Pipeline
     # Uses the same stage as `dq_target_pipeline`, whose wait for an empty stage covers both.
     semaphore_pipeline: Pipeline
     # Full when the consumers may use the staging buffers, empty when both have left a result.
     staging_pipeline: Pipeline
-    scheduler: Scheduler
-    corners: Value  # for the score hook
     tickets: Any  # `Tickets` under a block list, or None
-    config: BackwardConfig
     first_column: Value  # of this launch's slice
 
     @classmethod
@@ -98,53 +71,23 @@ class Storage:
         dtype: type[Numeric],
         arguments: Arguments,
     ) -> Storage:
-        lists_blocks = arguments.block_words is not None
-        warps, addends = WARPGROUPS * wgmma.WARPS, None
-        if config.adds_statistics:
-            addends = column_vectors.allocate_addends(memory, config.queries, 2 * Q_STAGES)
+        lists_blocks, warps = arguments.block_words is not None, WARPGROUPS * wgmma.WARPS
+        ds = memory.tile(config.queries, config.keys, dtype)
+        staging_buffers = memory.reserve(WARPGROUPS * staging_bytes(config), SWIZZLE_BYTES)
+        readers = Readers(k=1, v=warps, q=warps, work_tiles=warps + wgmma.WARPS)
         return cls(
-            k=memory.tile(config.keys, config.key_width, dtype, config.key_stages),
-            v=memory.tile(config.keys, config.value_width, dtype),
-            q=memory.tile(config.queries, config.key_width, dtype, Q_STAGES),
-            dout=memory.tile(config.queries, config.value_width, dtype, Q_STAGES),
-            ds=memory.tile(config.queries, config.keys, dtype),
-            addends=addends,
-            staging_buffers=memory.reserve(WARPGROUPS * staging_bytes(config), SWIZZLE_BYTES),
+            **vars(Operands.reserve(memory, config, dtype, readers)),
+            ds=ds,
+            staging_buffers=staging_buffers,
             exchange_buffers=memory.reserve(config.is_sliced * WARPGROUPS * _score_bytes(config)),
-            block_metadata=memory.reserve(Q_STAGES * _metadata_bytes(config)),
             dq_targets=memory.reserve(_DQ_TARGET_STAGES * _DQ_TARGET_BYTES),
-            k_pipeline=memory.pipeline(config.key_stages, 1, 1),
-            v_pipeline=memory.pipeline(1, 1, warps),
-            # Two arrivals fill a stage: one for TMA, one for the metadata.
-            q_pipeline=memory.pipeline(Q_STAGES, 2, warps),
             ds_pipeline=memory.pipeline(1, warps, warps),
             dq_target_pipeline=memory.pipeline(_DQ_TARGET_STAGES, 1, 1),
             semaphore_pipeline=memory.pipeline(_DQ_TARGET_STAGES, 1, 1),
             staging_pipeline=memory.pipeline(1, 1, warps),
-            scheduler=Scheduler.allocate(memory, KeyTile, warps + wgmma.WARPS),
-            corners=memory.reserve(Q_STAGES * score_hook.CORNER_BYTES),
             tickets=Tickets.allocate(memory, reading_warps=1) if lists_blocks else None,
-            config=config,
             first_column=arguments.first_column if config.is_sliced else 0,
         )
-
-    def metadata(self, stage: Value) -> BlockMetadata:
-        flags, queries = (
-            self.block_metadata + stage * _metadata_bytes(self.config),
-            self.config.queries,
-        )
-        vectors = flags + _FLAGS_BYTES + masks.size(queries)
-        return BlockMetadata(
-            flags, flags + _FLAGS_BYTES, vectors, vectors + column_vectors.size(queries)
-        )
-
-    def corner(self, stage: Value) -> Value:
-        return self.corners + stage * score_hook.CORNER_BYTES
-
-    def statistic_addends(self, stage: Value) -> tuple[SharedTile, SharedTile]:
-        """The addends of S, which is lse negated and unscaled, and of -dP, which is delta."""
-        assert self.addends is not None
-        return self.addends[2 * stage], self.addends[2 * stage + 1]
 
     def write_dq_target(self, stage: Value, target: DqTarget) -> None:
         record = self.dq_targets + stage * _DQ_TARGET_BYTES
@@ -168,15 +111,9 @@ class Storage:
             return tile
         return tile.panel_slice(self.first_column // PANEL_COLUMNS, SLICE_COLUMNS // PANEL_COLUMNS)
 
-    def warpgroup_keys(self, tile: SharedTile, warpgroup: int) -> SharedTile:
-        """The keys of K or V that a warpgroup works on."""
-        if self.config.splits_columns:
-            return tile
-        return tile.row_slice(warpgroup * wgmma.ROWS, wgmma.ROWS)
-
     def warpgroup_columns(self, tile: SharedTile, warpgroup: int) -> SharedTile:
         """The columns that go into a warpgroup's dK or dV."""
-        if not self.config.splits_columns:
+        if not self.config.shares_keys:
             return tile.first_columns(self.config.narrow_width)
         tile = self.in_slice(tile)
         return tile.panel_slice(warpgroup * (tile.panels // 2), tile.panels // 2)
@@ -220,8 +157,3 @@ def staging_bytes(config: BackwardConfig) -> int:
 
 def _score_bytes(config: BackwardConfig) -> int:
     return 4 * config.keys * config.queries
-
-
-def _metadata_bytes(config: BackwardConfig) -> int:
-    vectors = 0 if config.adds_delta else 2 * column_vectors.size(config.queries)
-    return _FLAGS_BYTES + masks.size(config.queries) + vectors

@@ -37,6 +37,12 @@ class ForwardConfig:
     # Panels of Q that stay in registers, which leaves the widening more shared-memory bandwidth.
     held_panels: int = 0
     narrow_width: int | None = None  # if the MMAs take only this much of a tile
+    # Whether O goes from registers to global memory, so that the next Q can load meanwhile.
+    stores_directly: bool = False
+    X_prefetch: bool = True
+    X_turns: bool = True
+    X_kprefetch: bool = False
+    X_claim: int = 3
 
     @property
     def queries(self) -> int:
@@ -49,7 +55,7 @@ class ForwardConfig:
     @property
     def takes_turns(self) -> bool:
         """Whether they run in ping-pong. Four would all wait for the one whose bias is late."""
-        return self.warpgroups < 4
+        return self.warpgroups < 4 and self.X_turns
 
     @property
     def registers(self) -> Registers:
@@ -93,6 +99,22 @@ class ForwardConfig:
         return replace(whole, narrow_width=narrow_width(head_dim, value_dim))
 
     @classmethod
+    def for_dq(cls, head_dim: int, value_dim: int) -> ForwardConfig:
+        """The tiles of `sm90.dq`, whose shared memory holds dO beside Q."""
+        widths = tile_width(head_dim), tile_width(value_dim)
+        keys = (_TILE_ELEMENTS - 128 * sum(widths)) // (2 * sum(widths)) // 16 * 16
+        keys = min(keys, 64 if widths[0] == 256 else 96)  # what dQ leaves of the registers
+        narrow = narrow_width(head_dim, value_dim)
+        return cls(
+            *widths,
+            warpgroups=2,
+            keys=keys,
+            query_stages=1,
+            stores_directly=True,
+            narrow_width=narrow,
+        )
+
+    @classmethod
     def _for_tiles(cls, key_width: int, value_width: int) -> ForwardConfig:
         widths = key_width, value_width
         if max(widths) == 64:
@@ -114,4 +136,4 @@ class ForwardConfig:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
         # Q comes first, and two stages of K and V take what it leaves.
         keys = (_TILE_ELEMENTS - 128 * max(widths)) // (2 * sum(widths)) // 16 * 16
-        return cls(*widths, warpgroups=2, keys=min(keys, 80), query_stages=1)
+        return cls(*widths, warpgroups=2, keys=min(keys, 80), query_stages=1, stores_directly=True)

@@ -9,30 +9,25 @@ the one before.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, const_expr
+from cutlass import Boolean, Float32, const_expr
 
-from jax_fa4._core.mods import POSITION
-from jax_fa4._core.tiles import KeyBlock
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import read_sink
-from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
-from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.sm90.direct_store import store_rows
 from jax_fa4._kernels.sm90.forward import float16_q
+from jax_fa4._kernels.sm90.forward.query_rows import Block, PendingMma, QueryRows
 from jax_fa4._kernels.sm90.forward.softmax import (
     Probabilities,
     RowSoftmax,
     Scores,
-    entries_within,
 )
-from jax_fa4._kernels.sm90.forward.storage import Storage
 from jax_fa4._kernels.sm90.row_bits import where_set, where_set_again
 
 _LEAST_SCALE = 2.0**-100  # never 0, because a masked score is -inf and -inf * 0 is NaN
@@ -49,48 +44,22 @@ class TileState(NamedTuple):
     value_scale: Value | None  # of an fp8 V, if it is the same for all the keys
 
 
-@dataclass(frozen=True)
-class Block:
-    keys: KeyBlock
-    places: list[Any]  # as `Consumer.places`
-
-
-class PendingMma(NamedTuple):
-    """An MMA in flight, and the stage of K or V that it reads."""
-
-    mma: wgmma.Pending
-    stage: Value
-    listed_block: KeyBlock | None = None  # what the stage of K holds, under a block list
-
-
-@dataclass(frozen=True)
-class Consumer:
+class Consumer(QueryRows):
     """The role of a consumer warpgroup."""
 
-    storage: Storage
     arguments: Arguments
-    warp: Value  # among the warps of this role
-    q_consumer: PipelineState
-    k_consumer: PipelineState
-    v_consumer: PipelineState
-
-    @classmethod
-    def start(cls, storage: Storage, arguments: Arguments, warp: Value) -> Consumer:
-        pipelines = storage.q_pipeline, storage.k.ready, storage.v.ready
-        return cls(storage, arguments, warp, *(pipeline.consumer() for pipeline in pipelines))
 
     @cute.jit
     def run(self) -> None:
         config, work_tiles = self.storage.config, self.storage.scheduler.work_tiles()
-        if self.warpgroup == config.warpgroups - 1:  # lets warpgroup 0 begin
-            self.ping_pong_signal()
+        self.begin_ping_pong()
         out = wgmma.zeros(config.narrow_width or config.value_width)
         work = work_tiles.next()
         while work.exists:
             ahead = self.look_ahead(work)
             current = self.open(work)
             self.ping_pong_wait()
-            qk = self.issue_qk(current)
+            qk = self.issue_qk(current.query_stage, current.held_q)
             self.ping_pong_signal()
             first = self.block_of(qk, work, ahead)
             kept = self.kept_by_dropout(first)
@@ -112,8 +81,7 @@ class Consumer:
             self.ping_pong_signal()
             out = self.wait_for_pv(pv)
             self.epilogue(current, softmax, out)
-        if self.warpgroup == 0:  # or the last warpgroup's final arrival would stay unmatched
-            self.ping_pong_wait()
+        self.end_ping_pong()
 
     @cute.jit
     def main_loop(
@@ -128,7 +96,7 @@ class Consumer:
         while blocks.includes(cursor):
             ahead = self.look_ahead(current.work, cursor)
             self.ping_pong_wait()
-            qk = self.issue_qk(current)
+            qk = self.issue_qk(current.query_stage, current.held_q)
             pv = self.issue_pv(p, out, accumulate)
             self.ping_pong_signal()
             block = self.block_of(qk, current.work, ahead)
@@ -144,6 +112,8 @@ class Consumer:
             softmax = softmax.adding(row_sums)
             self.release_scales(qk)
             cursor, accumulate = blocks.after(cursor), Boolean(True)
+        if const_expr(self.storage.config.stores_directly):
+            self.storage.q_pipeline.empty(current.query_stage).arrive()
         return softmax, p, out
 
     def probabilities_during_pv(
@@ -171,7 +141,7 @@ class Consumer:
         ahead = self.look_ahead(work)
         following = self.open(work)
         self.ping_pong_wait()
-        qk = self.issue_qk(following)
+        qk = self.issue_qk(following.query_stage, following.held_q)
         pv = self.issue_last_pv(current, p, out)
         self.ping_pong_signal()
         first = self.block_of(qk, work, ahead)
@@ -186,48 +156,10 @@ class Consumer:
         self.epilogue(current, softmax, out)
         return following, fresh, p, out
 
-    def look_ahead(self, work: WorkTile, cursor: Value = None) -> Block | None:
-        """The block at `cursor`, or the first. Under a block list only K's stage says which."""
-        if self.storage.order.words is not None:
-            return None
-        blocks = self.storage.key_blocks(work)
-        return self.prepare(work, blocks.at(blocks.start if cursor is None else cursor))
-
-    def block_of(self, qk: PendingMma, work: WorkTile, ahead: Block | None) -> Block:
-        if ahead is not None:
-            return ahead
-        assert qk.listed_block is not None
-        return self.prepare(work, qk.listed_block)
-
-    def prepare(self, work: WorkTile, keys: KeyBlock) -> Block:
-        """Starts the loads of the score function, which can then run beside Q K'."""
-        places, score = self.places(work, keys), self.arguments.hook.mods.score
-        for place in places if score else ():
-            place.start_loads(score)
-        return Block(keys, places)
-
-    @property
-    def warpgroup(self) -> Value:
-        return self.warp >> 2
-
-    def ping_pong_wait(self) -> None:
-        """Waits at this warpgroup's named barrier until the one before has issued its MMAs."""
-        if self.storage.config.takes_turns:
-            ptx.sync_threads(1 + self.warpgroup, 2 * wgmma.THREADS)
-
-    def ping_pong_signal(self) -> None:
-        """Lets the next warpgroup issue its MMAs."""
-        if self.storage.config.takes_turns:
-            is_last = self.warpgroup == self.storage.config.warpgroups - 1
-            ptx.arrive_threads(ptx.where(is_last, 1, 2 + self.warpgroup), 2 * wgmma.THREADS)
-
     def open(self, work: WorkTile) -> TileState:
         """Waits for the work tile's Q and, with an fp8 cache, converts it to float16."""
         arguments, config = self.arguments, self.storage.config
-        rows = wgmma.thread_rows(self.warp)
-        addresses = [ptx.address_of(arguments.intervals, work.index, row) for row in rows]
-        # Not "global.nc": the assembler would move those loads down to their first use.
-        intervals = [ptx.load("global", address, Int32, 2) for address in addresses]
+        intervals = self.read_intervals(work)
         if not config.widens:
             return TileState(work, self.q_consumer.wait(), [], intervals, None, None)
 
@@ -245,56 +177,19 @@ class Consumer:
         held = wgmma.load(self.storage.query(stage).panel_slice(0, config.held_panels), self.warp)
         return TileState(work, stage, held, intervals, qk_scales, value_scale)
 
-    def issue_qk(self, current: TileState) -> PendingMma:
-        q = self.storage.query(current.query_stage)
-        q = q.row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
-        stage = self.k_consumer.wait()
-        k, held = self.storage.k.tiles[stage], self.storage.config.held_panels
-        block = self.storage.read_listed_block(stage)
-        if not held:
-            k = k.first_columns(self.storage.config.narrow_width)
-            return PendingMma(wgmma.multiply(q, k.T), stage, block)
-        part = wgmma.multiply(current.held_q, k.panel_slice(0, held).T)
-        q, k = (x.panel_slice(held, k.panels - held) for x in (q, k))
-        return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage, block)
-
-    @cute.jit
     def wait_for_scores(
-        self, qk: PendingMma, current: TileState, prepared: Block, later: Constexpr
+        self, qk: PendingMma, current: TileState, block: Block, later: int
     ) -> Scores:
         """Waits for `qk` and returns the masked scores. `later` MMAs were issued after it."""
-        block = prepared.keys
-        needs_mask = self.storage.key_blocks(current.work).needs_mask(block.first_key)
-        shown = [Int32(-1)] * 2
-        if const_expr(block.is_partial is not None):
-            needs_mask |= block.is_partial
-            if block.is_partial:  # while the MMA runs
-                shown = self.shown_by_mods(current.work, block)
+        mask = self.mask_of(current.work, block.keys)
         accumulator = qk.mma.wait(later)
-        if const_expr(self.storage.config.scales_by_key):
+        if self.storage.config.scales_by_key:
             accumulator = wgmma.scale_columns(accumulator, self.storage.scale_vectors(qk.stage)[0])
         else:
             self.storage.k.ready.empty(qk.stage).arrive()
-        values, scales = self.apply_hook(accumulator, current, prepared)
-        if needs_mask:
-            within = entries_within(current.intervals, block.first_key)
-            visible = [x & y for x, y in zip(within, shown, strict=True)]
-            values = where_set(visible, values, -math.inf)
+        values, scales = self.apply_hook(accumulator, current, block)
+        values = self.masked(values, mask, current.intervals, block.keys.first_key, -math.inf)
         return Scores(values, scales)
-
-    def places(self, work: WorkTile, block: KeyBlock) -> list[Any]:
-        """The `Place` of each of this thread's two rows, or None without mods."""
-        hook, size = self.arguments.hook, self.storage.config.keys
-        if not hook.has_mods:
-            return [None] * 2
-        columns = wgmma.column_offsets(size)
-        keys = indices(block.first_key + wgmma.first_column(), columns, low_bits(size) & ~6)
-        rows = indices(work.tile.position + wgmma.thread_rows(self.warp)[0], (0, 8), clear_bits=8)
-        place = hook.place(work.tile.sequence, indices(work.head), rows[:1], keys)
-        return [place.given({POSITION: [row]}) for row in rows]
-
-    def shown_by_mods(self, work: WorkTile, block: KeyBlock) -> Fragment:
-        return [row.words(self.arguments.hook.mods.visible)[0] for row in self.places(work, block)]
 
     def apply_hook(self, accumulator: Fragment, current: TileState, block: Block) -> Scores:
         hook, qk_scales = self.arguments.hook, current.qk_scales
@@ -305,11 +200,6 @@ class Consumer:
             return Scores(wgmma.join_rows(rows), None)
         rows = [own.apply(ScalarMath(), row, place) for own, row, place in terms]
         return Scores(wgmma.join_rows(rows), [x.outer for x in hooks])
-
-    def kept_by_dropout(self, block: Block) -> Fragment:
-        """Needs no scores, so it runs beside their MMA."""
-        kept = self.arguments.hook.mods.kept
-        return [] if kept is None else [row.words(kept)[0] for row in block.places]
 
     def pack_p(
         self, probabilities: Probabilities, qk: PendingMma, kept: Fragment, again: bool = False
@@ -344,7 +234,7 @@ class Consumer:
         return out
 
     def epilogue(self, current: TileState, softmax: RowSoftmax, out: Fragment) -> None:
-        """Normalises O and leaves it in Q's stage, for warp 1 to store. Writes lse itself."""
+        """Normalises O, and stores it or leaves it in Q's stage for warp 1. Writes lse."""
         tile, head = current.work.tile, current.work.head
         rows = wgmma.thread_rows(self.warp)
         sink = read_sink(self.arguments.sinks, tile.row, head)
@@ -357,9 +247,14 @@ class Consumer:
         out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
         packed = ptx.pack(out, self.storage.q.dtype)
         packed = wgmma.keep_rows(packed, [result.has_keys for result in results])
-        wgmma.store(self.storage.output(current.query_stage), packed, self.warp)
-        ptx.fence_shared_for_async()
-        self.storage.q_pipeline.empty(current.query_stage).arrive()
+        if self.storage.config.stores_directly:
+            place = [tile.row + row for row in rows], [row < tile.slot_rows for row in rows], head
+            column = 0 if self.arguments.first_column is None else self.arguments.first_column
+            store_rows(self.arguments.out, packed, *place, column)
+        else:
+            wgmma.store(self.storage.output(current.query_stage), packed, self.warp)
+            ptx.fence_shared_for_async()
+            self.storage.q_pipeline.empty(current.query_stage).arrive()
 
         for row, result in zip(rows, results, strict=True):
             writes = (row < tile.slot_rows) & (ptx.lane() & 3 == 0)

@@ -48,6 +48,8 @@ def launch(
     stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
 ) -> None:
     arguments = forward_arguments.describe(given, config.queries, box_rows)
+    if config.stores_directly:
+        arguments = arguments._replace(out=given["out"])
     widening = Widening(given["k"].element_type, given["q"].element_type, blackwell=False)
     memory = SharedMemory()
     Storage.allocate(memory, config, widening.wide, arguments.block_order)
@@ -75,10 +77,14 @@ def attention_forward(
         if warp == 0:
             storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
         elif warp == 1:
-            out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
-            load_q_and_store_output(storage, tma.Rows.of(arguments.q), out)
+            if const_expr(config.stores_directly):
+                load_queries(storage, [(tma.Rows.of(arguments.q), storage.q)])
+            else:
+                out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
+                load_q_and_store_output(storage, tma.Rows.of(arguments.q), out)
         elif warp == 2:
-            load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
+            k, q = tma.Rows.of(arguments.k), tma.Rows.of(arguments.q)
+            load_blocks(storage, storage.k, key_rows, k, arguments.group, q)
         else:
             v = tma.Rows.of(arguments.v).from_column(arguments.first_column)
             load_blocks(storage, storage.v, key_rows, v, arguments.group)
@@ -90,6 +96,24 @@ def attention_forward(
         row = cute.arch.thread_idx()[0] % wgmma.THREADS
         landed = storage.k.landed.consumer(), storage.v.landed.consumer()
         Widener(storage, arguments, key_rows, widening, row, *landed).run()
+
+
+@cute.jit
+def load_queries(storage: Storage, copies: Constexpr) -> None:
+    """Loads each work tile's rows. `copies` pairs each array with its stages."""
+    work_tiles, producer = storage.scheduler.work_tiles(), storage.q_pipeline.producer()
+    work = work_tiles.next()
+    while work.exists:
+        rows = work.tile.row, work.tile.rows, work.head
+        if const_expr(storage.config.X_prefetch):
+            for array, tile in copies:
+                array.prefetch(tile, *rows)
+        stage = producer.wait()
+        full = storage.q_pipeline.full(stage)
+        full.arrive_expecting(sum(tile.size for _, tile in copies))
+        for array, tile in copies:
+            array.load_in_a_loop(tile[stage], *rows, full)
+        work = work_tiles.next()
 
 
 @cute.jit
@@ -123,7 +147,12 @@ def load_q(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
 
 @cute.jit
 def load_blocks(
-    storage: Storage, stages: KvStages, key_rows: KeyRows, array: tma.Rows, group: Int32
+    storage: Storage,
+    stages: KvStages,
+    key_rows: KeyRows,
+    array: tma.Rows,
+    group: Int32,
+    q: Constexpr = None,
 ) -> None:
     """Loads every block of K, or of V."""
     work_tiles, producer = storage.scheduler.work_tiles(), stages.ready.producer()
@@ -132,9 +161,11 @@ def load_blocks(
     while work.exists:
         key_blocks, head = storage.key_blocks(work), work.head // group
         count = key_blocks.count
+        if const_expr(q is not None and storage.config.X_kprefetch):
+            q.prefetch(storage.q, work.tile.row, work.tile.rows, work.head)
         for number in range(count):
             if const_expr(stages is storage.k):
-                if number == max(count - _CLAIM_AHEAD, 0):
+                if number == max(count - storage.config.X_claim, 0):
                     storage.scheduler.request()
             block = key_blocks.nth(number)
             first_key = block.first_key

@@ -56,7 +56,7 @@ class Storage:
         cls, memory: SharedMemory, config: ForwardConfig, dtype: type[Numeric], order: BlockOrder
     ) -> Storage:
         warps = config.warpgroups * wgmma.WARPS
-        width = max(config.key_width, config.value_width)
+        width = max(config.key_width, 0 if config.stores_directly else config.value_width)
         q = memory.tile(config.queries, width, dtype, config.query_stages)
         # fp8 widens fastest to float16. But P has V's type, and if each key's scale for V is
         # multiplied into P, it needs the range of the queries' type.

@@ -1,0 +1,49 @@
+"""Writes a result from a warpgroup's registers to global memory, without shared memory.
+
+TMA is cheaper for the warps. But at wide heads the only room to stage a result is that of an
+operand, which the next work tile could then load only after the store.
+"""
+
+from __future__ import annotations
+
+import cutlass.cute as cute
+
+from jax_fa4._kernels.hardware import ptx
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
+
+_ROW_LANES = 4
+_VECTOR_COLUMNS = 8  # 16 bytes
+_NOTHING = [0] * 2  # completes the last four vectors of a narrow head
+
+
+def store_rows(
+    array: cute.Tensor,
+    packed: Fragment,
+    rows: list[Value],
+    are_written: list[Value],
+    head: Value,
+    first_column: Value = 0,
+) -> None:
+    """`array` is `[rows, heads, dim]`. Columns of the packed fragment past its edge are dropped."""
+    text = f"@$5 st.global.v4.b32 [$0], {ptx.operands(1, 4)};"
+    column = first_column + _VECTOR_COLUMNS * (ptx.lane() % _ROW_LANES)
+    addresses = [ptx.address_of(array, row, head, column) for row in rows]
+    for first in range(0, len(packed), 2 * _ROW_LANES):
+        offset = first // 2 * _VECTOR_COLUMNS
+        is_inside = column + offset < array.shape[2]
+        for i, address in enumerate(addresses):
+            vector = _transposed([*packed[first + i :: 2], *_NOTHING][:_ROW_LANES])
+            ptx.asm(text, address + 2 * offset, *vector, are_written[i] & is_inside)
+
+
+def _transposed(words: Fragment) -> Fragment:
+    """A row's four lanes each have a word of four vectors. Each then has one whole vector."""
+    words = list(words)
+    for distance in (1, 2):
+        is_upper = ptx.lane() & distance != 0
+        for low in (i for i in range(_ROW_LANES) if not i & distance):
+            a, b = words[low], words[low + distance]
+            received = cute.arch.shuffle_sync_bfly(ptx.where(is_upper, a, b), distance)
+            words[low] = ptx.where(is_upper, received, a)
+            words[low + distance] = ptx.where(is_upper, b, received)
+    return words

@@ -1,0 +1,1 @@
+"""dK and dV of a wide head on Hopper."""

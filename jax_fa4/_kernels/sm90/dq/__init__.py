@@ -1,0 +1,1 @@
+"""dQ of a wide head on Hopper."""
