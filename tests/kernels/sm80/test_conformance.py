@@ -19,8 +19,8 @@ QUICK = {
 }
 SAMPLE = QUICK | {
     "dense-d128-deterministic": "sm_80",
-    "dense-d64-f16-softcap-sinks-non-additive-positions": "sm_86",
-    "cache-d64-fp8-nan-and-infinity-id-pairs": "sm_89",
+    "mods-dense-d64-f16-softcap-sinks-non-additive-positions": "sm_86",
+    "mods-cache-d64-fp8-nan-and-infinity-id-pairs": "sm_89",
     "packed-paged-d256-f16-fp8-softcap-sinks": "sm_86",
     "float32-dense-d512-500-bias-lse": "sm_86",
     "float32-decode-d128-paged": "sm_80",
