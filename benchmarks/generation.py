@@ -51,12 +51,12 @@ def attend_in_jax_nn(
 @contextlib.contextmanager
 def on_jax_nn(implementation: str) -> Iterator[None]:
     attend = functools.partialmethod(attend_in_jax_nn, implementation)
-    generate.decoder_layer.clear_cache()
+    jax.clear_caches()  # or the example's layer would keep the `attend` that it was traced with
     try:
         with mock.patch.object(PagedKVCache, "attend", attend):
             yield
     finally:
-        generate.decoder_layer.clear_cache()
+        jax.clear_caches()
 
 
 def main() -> None:

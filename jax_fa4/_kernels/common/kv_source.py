@@ -63,7 +63,8 @@ class KeyRows:
             if first < block.rows:
                 key, box = first_key + first, block.row_slice(first, self.box_rows)
                 row = self.row_of(blocks.queries, key)
-                array.load_in_lane(box, row, blocks.keys_to_load(key), head, full)
+                keys = blocks.keys_to_load(key)
+                array.load_in_a_loop(box, row, keys, head, full, by_every_lane=True)
         cute.arch.sync_warp()
 
     def box_starts(self, queries: QueryTile, first_key: Value, keys: int) -> list[Value]:

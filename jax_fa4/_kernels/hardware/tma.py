@@ -73,21 +73,22 @@ class Rows:
 
     @cute.jit
     def load_in_a_loop(
-        self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier
+        self,
+        tile: SharedTile,
+        row: Value,
+        count: Value,
+        head: Value,
+        full: Barrier,
+        by_every_lane: cutlass.Constexpr = False,
     ) -> None:
-        """As `load`, with fewer registers: the assembler prepares all unrolled copies at once."""
-        for i in cutlass.range(tile.panels, unroll=1):
-            (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
-            ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+        """As `load`, with fewer registers: the assembler prepares all unrolled copies at once.
 
-    @cute.jit
-    def load_in_lane(
-        self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier
-    ) -> None:
-        """As `load`, but every lane that calls this copies a tile of its own."""
+        With `by_every_lane`, each lane that calls this copies a tile of its own.
+        """
+        issue = ptx.asm if cutlass.const_expr(by_every_lane) else ptx.elected
         for i in cutlass.range(tile.panels, unroll=1):
             (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
-            ptx.asm(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+            issue(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
 
     @cute.jit
     def prefetch(self, tile: SharedTile, row: Value, count: Value, head: Value) -> None:
