@@ -134,6 +134,12 @@ def test_a_chunk_keeps_its_bits_in_any_batch_and_cache(place, name, seed):
     assert_same_bits(results[slot], wanted, np.s_[start : start + size])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, 1])
+def test_xla_keeps_them_on_a_gpu_too(seed):
+    test_a_chunk_keeps_its_bits_in_any_batch_and_cache("xla", "fp8", seed)
+
+
 @pytest.mark.parametrize("place", places(SWEEP))
 def test_a_prompt_without_pages_has_those_bits_too(place):
     (q, cache), wanted = whole(place, MODELS["bf16"])

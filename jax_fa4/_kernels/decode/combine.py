@@ -25,6 +25,7 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 
 _WARPS = 8
+_CTAS_PER_SM = 3  # whose registers fit
 _WIDTH = 4  # dims in one load of a thread
 _AT_ONCE = 8  # partials whose loads a thread has in flight together
 _PARTIAL_BYTES = 32  # of shared memory, for one thread's `_Partial`
@@ -86,19 +87,24 @@ def _merge(parts: list[_Partial], count: Value) -> _Partial:
 
 
 def launch(
-    stream: CUstream, plan: SplitPlan, partials: Partials, results: Results, block_keys: int
+    stream: CUstream,
+    sm_count: Int32,
+    plan: SplitPlan,
+    partials: Partials,
+    results: Results,
+    block_keys: int,
 ) -> None:
     _, heads, value_dim = results.out.shape
     outputs = plan.tiles * plan.tile_queries * heads
-    warps_per_output = ptx.where(plan.splits > _AT_ONCE * plan.tiles, _WARPS, 1)
+    parts = split_kv.ceil_div(value_dim, 32 * _WIDTH)
+    # A CTA for each output saves rounds of loads, but a further wave of CTAs takes as long as one.
+    waves = split_kv.ceil_div(outputs * parts, _CTAS_PER_SM * sm_count)
+    rounds = split_kv.ceil_div(plan.splits, _AT_ONCE * plan.tiles)
+    warps_per_output = ptx.where(rounds > waves, _WARPS, 1)
     if plan.segments is not None:
         warps_per_output = Int32(1)
     attention_combine(plan, partials, results, warps_per_output, block_keys).launch(
-        grid=(
-            split_kv.ceil_div(outputs, _WARPS // warps_per_output),
-            split_kv.ceil_div(value_dim, 32 * _WIDTH),
-            1,
-        ),
+        grid=(split_kv.ceil_div(outputs, _WARPS // warps_per_output), parts, 1),
         block=(32 * _WARPS, 1, 1),
         smem=32 * _WARPS * _PARTIAL_BYTES,
         stream=stream,

@@ -117,7 +117,8 @@ def launch(
         min_blocks_per_mp=_ctas_in_registers(footprint),
         preferred_smem_carveout=100,
     )
-    combine.launch(stream, plan, partials, combine.Results(out, lse, sinks), config.keys)
+    results = combine.Results(out, lse, sinks)
+    combine.launch(stream, sm_count, plan, partials, results, config.keys)
 
 
 def _ctas_in_registers(footprint: Footprint) -> int:
