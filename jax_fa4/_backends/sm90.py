@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import TypeVar
 
 from jax_fa4._backends.kernel_backend import KernelBackend
-from jax_fa4._backends.launch import backward, decode
+from jax_fa4._backends.launch import backward, decode, tile_costs
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS, BackwardConfig
@@ -15,6 +16,10 @@ from jax_fa4._plan.order import Tuning
 
 _LEAST_DIVISOR = 2.0**-64  # lse over a smaller scale might leave float32's range
 _CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
+# Keys times warpgroups. Such a work tile is over before a staged output has left, and the next Q
+# has come in its place.
+_SHORT_TILE = 768
+Config = TypeVar("Config", ForwardConfig, BackwardConfig)
 
 
 class Sm90(KernelBackend):
@@ -35,24 +40,41 @@ class Sm90(KernelBackend):
         config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
         if batch.is_fp8:
             return config.for_fp8(batch.scales_vary_by_key)
-        return config.for_heavy_softmax(batch.queries.size) if _is_heavy(batch) else config
+        if _is_heavy(batch):
+            return config.for_heavy_softmax(batch.queries.size)
+        if _is_plain(batch):
+            config = config.holding_queries(config.value_width + 2 * config.keys)
+        if batch.mods is not None or batch.page_size is not None:
+            return config  # block lists and pages come in powers of two
+        is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
+        config = _fastest(batch, config, config.alternatives(is_aligned))
+        is_short = tile_costs.mean_keys(batch) * config.warpgroups <= _SHORT_TILE
+        return dataclasses.replace(config, stores_directly=True) if is_short else config
 
     def backward_tiling(self, batch: Batch) -> backward.Tiling:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
+        if batch.mods is None:
+            config = _fastest(batch, config, config.alternatives(), key_alignment=config.keys)
         mods = batch.mods or Mods()
         config = dataclasses.replace(config, drops=mods.kept is not None)
         if not config.computes_dq:
+            dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
+            if _is_plain(batch):
+                dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
+            larger_gradient = config.keys * max(config.gradient_widths)
             return backward.Tiling(
                 config,
                 config.queries,
                 config.keys,
                 dq_accum=backward.UNUSED,
-                dkv_blocks=(_CONSUMER_WARPS, config.keys * max(config.gradient_widths) // 4),
+                dkv_blocks=(_CONSUMER_WARPS, 2 * larger_gradient // _CONSUMER_WARPS),
                 scalars={},
                 has_fragments=True,
                 kernel="dkv",
-                dq_config=ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2]),
+                dq_config=dq_config,
             )
+        if config.is_sliced and _is_plain(batch):
+            config = dataclasses.replace(config, held_panels=3)
         # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
         is_linear = batch.softcap is None and mods.is_additive
         # A sliced kernel has no shared memory left for that, and few scores for its MMAs.
@@ -73,6 +95,23 @@ class Sm90(KernelBackend):
             has_fragments=True,
             first_columns=config.first_columns,
         )
+
+
+def _fastest(
+    batch: Batch, usual: Config, rates: dict[Config, float], key_alignment: int = 1
+) -> Config:
+    """`rates` has other tiles' scores a second, over those of `usual`."""
+
+    def time(config: Config) -> float:
+        scores = tile_costs.computed_scores(batch, config.queries, config.keys, key_alignment)
+        return scores / rates.get(config, 1.0)
+
+    return min({usual: 1.0} | rates, key=time)
+
+
+def _is_plain(batch: Batch) -> bool:
+    """Whether the consumers have registers to spare."""
+    return batch.mods is None and batch.softcap is None and not batch.is_fp8
 
 
 def _is_heavy(batch: Batch) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.operands import FP8_DTYPES, Operands, row_of
-from jax_fa4._plan.scans import count_up_to
+from jax_fa4._plan.scans import count_up_to, namespace_of
 
 _STATIC = {"static": True}
 
@@ -27,6 +27,10 @@ class Slots:
     offsets: jax.Array  # int32 [N + 1]
     used: jax.Array  # int32 [N]: real rows at the start of each slot
     size: int | None = dataclasses.field(metadata=_STATIC)  # of every slot, in a dense layout
+    is_full: bool = dataclasses.field(default=False, metadata=_STATIC)  # `used` is `size` in all
+
+    def with_used(self, used: jax.Array) -> Slots:
+        return Slots(self.offsets, used, self.size)
 
     @property
     def count(self) -> int:
@@ -129,20 +133,21 @@ class Batch:
         A row that sees nothing, as padding and rows past the slot do, gets `(0, 0)`.
         """
         position = rows - self.queries.offsets[sequences]
+        xp = namespace_of(position)
         query_count, key_count = self.queries.used[sequences], self.keys.used[sequences]
         diagonal = position + key_count - query_count
-        start, end = jnp.zeros_like(position), jnp.where(position < query_count, key_count, 0)
+        start, end = xp.zeros_like(position), xp.where(position < query_count, key_count, 0)
         left, right = self.window
         if left is not None:
-            start = jnp.maximum(start, diagonal - left)
+            start = xp.maximum(start, diagonal - left)
         if right is not None:
-            end = jnp.minimum(end, diagonal + right + 1)
+            end = xp.minimum(end, diagonal + right + 1)
         if self.key_start is not None:
-            start = jnp.maximum(start, jnp.take(self.key_start, rows, mode="clip"))
+            start = xp.maximum(start, xp.take(self.key_start, rows, mode="clip"))
         if self.key_end is not None:
-            end = jnp.minimum(end, jnp.take(self.key_end, rows, mode="clip"))
+            end = xp.minimum(end, xp.take(self.key_end, rows, mode="clip"))
         sees_keys = start < end
-        return jnp.where(sees_keys, start, 0), jnp.where(sees_keys, end, 0)
+        return xp.where(sees_keys, start, 0), xp.where(sees_keys, end, 0)
 
     def take_rows(self, rows: jax.Array, slots: Slots) -> Batch:
         """With these rows of q, and of all that goes with them. Each slot keeps its first query."""

@@ -124,7 +124,7 @@ def _dense_slots(used: jax.Array | None, shape: tuple[int, ...], size: int) -> S
     xp = _numpy_for(count, size)
     offsets = jnp.asarray(xp.arange(count + 1, dtype=np.int32) * size)
     if used is None:
-        return Slots(offsets, jnp.asarray(xp.full(count, size, np.int32)), size)
+        return Slots(offsets, jnp.asarray(xp.full(count, size, np.int32)), size, is_full=xp is np)
     return Slots(offsets, jnp.clip(_by_element(used, shape), 0, size), size)
 
 

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax_fa4._core.tiles import KeyTile, Schedule
 from jax_fa4._plan import scans
 from jax_fa4._plan.batch import Slots
-from jax_fa4._plan.scans import count_up_to, running_max
+from jax_fa4._plan.scans import count_up_to, namespace_of, running_max
 
 _NEVER = 2**31 - 1
 _TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike in every order
 _LONGEST_TICKS = 2**29
+_WAVES = 2.5  # work tiles for each SM, with which a causal section ends within 1% of evenly
 _HEAVY = 3  # times the mean work. The first key tile of a causal mask has twice that
 
 
@@ -119,12 +120,19 @@ def heads_within(row_budget: int, reaches: jax.Array, lengths: jax.Array | None)
 
     `lengths` are those of the tiles' sequences, or None where all must get one answer.
     """
+    xp = namespace_of(reaches, lengths)
     work = reaches.astype(jnp.float32)  # a tile counts for as long as it runs
     if lengths is None:
-        typical = (work * work).sum() / jnp.maximum(work.sum(), 1)
+        typical = (work * work).sum() / xp.maximum(work.sum(), 1)
     else:
-        typical = lengths * ((work * work).sum() / jnp.maximum((work * lengths).sum(), 1))
-    return jnp.maximum(jnp.round(row_budget / jnp.maximum(typical, 1)).astype(jnp.int32), 1)
+        typical = lengths * ((work * work).sum() / xp.maximum((work * lengths).sum(), 1))
+    return xp.maximum(xp.round(row_budget / xp.maximum(typical, 1)).astype(jnp.int32), 1)
+
+
+def for_an_even_finish(heads: jax.Array, tiles: int, sms: int) -> jax.Array:
+    """Up to twice `heads`, if their tiles are too few to make up for the longest ones' time."""
+    xp = namespace_of(heads)
+    return xp.clip(round(_WAVES * sms / tiles), heads, 2 * heads)
 
 
 def common_leads(visits: jax.Array, candidates: jax.Array, before_end: jax.Array) -> jax.Array:
@@ -183,4 +191,5 @@ def heads_to_cover(work: jax.Array, sequences: int, sms: int) -> jax.Array:
 
 
 def with_sections(schedule: Schedule, section_heads: jax.Array, heads: int) -> Schedule:
-    return schedule._replace(section_heads=jnp.minimum(section_heads, schedule.sequences * heads))
+    xp = namespace_of(section_heads)
+    return schedule._replace(section_heads=xp.minimum(section_heads, schedule.sequences * heads))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_fa4._core.problem import MAX_ROWS, is_symbolic
@@ -14,6 +17,11 @@ _ALL_PAIRS_LIMIT = 1024
 _WORD = 32
 _MOST_PAIRS = 2**25  # where all pairs and a sort take about equally long on an H200
 _FEW_PARTNERS = 256  # with no more for each element, all pairs are linear work too
+
+
+def namespace_of(*arrays: object) -> ModuleType:
+    """NumPy if none of these is JAX's, as when a plan is made `ahead`."""
+    return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(arrays)) else np
 
 
 def all_pairs_win(elements: int, partners: int) -> bool:
@@ -91,9 +99,10 @@ def extent(
     flags: jax.Array, numbers: jax.Array, none: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Along axis 1: the least and the greatest of the flagged `numbers`, and how many there are."""
+    xp = namespace_of(flags, numbers)
     return (
-        jnp.where(flags, numbers, none).min(axis=1),
-        jnp.where(flags, numbers, -1).max(axis=1),
+        xp.where(flags, numbers, none).min(axis=1),
+        xp.where(flags, numbers, -1).max(axis=1),
         flags.sum(axis=1, dtype=jnp.int32),
     )
 

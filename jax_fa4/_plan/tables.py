@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax_fa4._core.split_kv import block_count
 from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule
 from jax_fa4._plan import block_lists, order, scans
+from jax_fa4._plan.ahead import planner
 from jax_fa4._plan.batch import Batch, Slots
 from jax_fa4._plan.order import Tuning
-from jax_fa4._plan.scans import covering_ranges
+from jax_fa4._plan.scans import covering_ranges, namespace_of
 from jax_fa4._plan.sorting import Tiles
 
 _NEVER = 2**31 - 1
@@ -55,12 +56,13 @@ class _Cut(NamedTuple):
 
     def partners(self, sequences: jax.Array) -> jax.Array:
         """Rows of this cut's table, `[len(sequences) or 1, n]`, with all of each sequence's."""
+        xp = namespace_of(sequences)
         if isinstance(per_sequence := self.schedule.tiles, int):
-            return sequences[:, None] * per_sequence + jnp.arange(per_sequence, dtype=jnp.int32)
-        return jnp.arange(self.row.size, dtype=jnp.int32)[None]
+            return sequences[:, None] * per_sequence + xp.arange(per_sequence, dtype=jnp.int32)
+        return xp.arange(self.row.size, dtype=jnp.int32)[None]
 
 
-@jax.jit(static_argnames=("tuning", "tile_rows", "block_keys", "key_alignment"))
+@planner
 def plan_forward(
     batch: Batch, tuning: Tuning, tile_rows: int, block_keys: int, key_alignment: int = 1
 ) -> QueryPlan:
@@ -74,7 +76,10 @@ def plan_forward(
     key_bytes = (batch.k.shape[2] + batch.v.shape[2]) * batch.k.dtype.itemsize
     row_budget = tuning.forward_l2_bytes // key_bytes
     kv_heads = order.heads_within(row_budget, reaches, cut.lengths(batch.keys))
-    schedule = order.with_sections(cut.schedule, kv_heads * batch.group, batch.q.shape[1])
+    heads = kv_heads * batch.group
+    if batch.queries.size is not None:
+        heads = order.for_an_even_finish(heads, cut.schedule.tiles, tuning.sms)
+    schedule = order.with_sections(cut.schedule, heads, batch.q.shape[1])
     return QueryPlan(_table(schedule, tiles), intervals, words)
 
 
@@ -92,7 +97,7 @@ def plan_decode(
     return QueryPlan(_table(Schedule(0, 0, 0, 0), tiles), intervals, words), blocks
 
 
-@jax.jit(static_argnames=("tuning", "query_rows", "key_rows", "heads_per_work_tile"))
+@planner
 def plan_backward(
     batch: Batch, tuning: Tuning, query_rows: int, key_rows: int, heads_per_work_tile: int
 ) -> BackwardPlan:
@@ -103,7 +108,7 @@ def plan_backward(
 
     partners, words = query_cut.partners(cut.sequence), None
     is_own = query_cut.sequence[partners] == cut.sequence[:, None]
-    lead = jnp.zeros_like(cut.row)
+    lead = 0 * cut.row
     if batch.lists_blocks:
         words, queries = _list_blocks(batch, queries, query_rows, key_rows)
         visits = block_lists.visits(words, partners, is_own, cut.position // key_rows)
@@ -181,27 +186,29 @@ def most_tiles(slots: Slots, total_rows: int, tile_rows: int) -> int:
 
 def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
     """Tiles that cover every slot, padding included."""
+    xp = namespace_of(slots)
     if slots.size is not None:
         per_slot = -(-slots.size // tile_rows)
-        tile = jnp.arange(slots.count * per_slot, dtype=jnp.int32)
+        tile = xp.arange(slots.count * per_slot, dtype=jnp.int32)
         sequence, index = tile // per_slot, tile % per_slot
         schedule = Schedule(0, per_slot, slots.count, 0)
-        first_tiles = jnp.arange(slots.count, dtype=jnp.int32) * per_slot
+        first_tiles = xp.arange(slots.count, dtype=jnp.int32) * per_slot
     else:
         sequence, index, schedule, first_tiles = order.longest_first(
             slots, most_tiles(slots, total_rows, tile_rows), tile_rows
         )
     position = index * tile_rows
     row = slots.offsets[sequence] + position
-    rows = jnp.clip(slots.used[sequence] - position, 0, tile_rows)
-    slot_rows = jnp.clip(slots.offsets[sequence + 1] - row, 0, tile_rows)
+    rows = xp.clip(slots.used[sequence] - position, 0, tile_rows)
+    slot_rows = xp.clip(slots.offsets[sequence + 1] - row, 0, tile_rows)
     return _Cut(sequence, position, row, rows, slot_rows, schedule, first_tiles)
 
 
 def _query_tiles(
     batch: Batch, cut: _Cut, tile_rows: int, key_alignment: int = 1
 ) -> tuple[QueryTile, jax.Array]:
-    within = jnp.arange(tile_rows, dtype=jnp.int32)
+    xp = namespace_of(cut)
+    within = xp.arange(tile_rows, dtype=jnp.int32)
     start, end = batch.key_intervals(cut.row[:, None] + within, cut.sequence[:, None])
     is_real = within < cut.rows[:, None]
     hull_end = end.max(axis=1)
@@ -211,28 +218,27 @@ def _query_tiles(
         cut.slot_rows,
         cut.sequence,
         key_row=batch.keys.offsets[cut.sequence],
-        start=jnp.minimum(jnp.where(start < end, start, _NEVER).min(axis=1), hull_end),
+        start=xp.minimum(xp.where(start < end, start, _NEVER).min(axis=1), hull_end),
         end=hull_end,
         full_start=start.max(axis=1),
-        full_end=jnp.minimum(jnp.where(is_real, end, _NEVER).min(axis=1), hull_end),
+        full_end=xp.minimum(xp.where(is_real, end, _NEVER).min(axis=1), hull_end),
         position=cut.position,
-        listed_blocks=jnp.zeros_like(cut.row),
+        listed_blocks=xp.zeros_like(cut.row),
     )
     tiles = tiles._replace(start=tiles.start // key_alignment * key_alignment)
     if batch.mods is not None and batch.mods.score is not None:
         # Padding has zeros for q, but a function can make anything of those, so it must be masked.
-        tiles = tiles._replace(full_end=jnp.where(cut.rows < tile_rows, 0, tiles.full_end))
-    return tiles, jnp.stack([start, end], axis=-1)
+        tiles = tiles._replace(full_end=xp.where(cut.rows < tile_rows, 0, tiles.full_end))
+    return tiles, xp.stack([start, end], axis=-1)
 
 
 def _table(schedule: Schedule, tiles: QueryTile | KeyTile) -> jax.Array:
     """A field is a number, `[tiles]`, or `[tiles, heads or 1]`."""
+    xp = namespace_of(schedule, tiles)
     # Selects fuse with their producers, where a concatenation would be a kernel of its own.
-    word, count = jnp.arange(RECORD_WORDS), len(tiles.row)
-    table = jnp.zeros((count, 1, RECORD_WORDS), jnp.int32)
+    word, count = xp.arange(RECORD_WORDS), len(tiles.row)
+    table = xp.zeros((count, 1, RECORD_WORDS), jnp.int32)
     for place, field in enumerate((*schedule, *tiles)):
-        field = jnp.asarray(field, jnp.int32)
-        table = jnp.where(
-            word == place, field.reshape(count, -1, 1) if field.ndim else field, table
-        )
+        field = xp.asarray(field, jnp.int32)
+        table = xp.where(word == place, field.reshape(count, -1, 1) if field.ndim else field, table)
     return table[:, 0] if table.shape[1] == 1 else table

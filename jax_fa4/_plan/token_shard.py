@@ -96,7 +96,7 @@ def narrow_pages(whole: Batch, shard: Shard) -> Batch:
     used = count_before(slots[:, 0], whole.keys.used)
     return dataclasses.replace(
         _renumber_keys(whole, count_before),
-        keys=dataclasses.replace(whole.keys, used=used),
+        keys=whole.keys.with_used(used),
         page_table=compact(pool * shard.size + page),
         first_keys=compact((columns - places) * page_size),
     )

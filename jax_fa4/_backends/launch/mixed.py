@@ -32,7 +32,7 @@ def applies(batch: Batch) -> bool:
 def run(batch: Batch, general: Forward, decode: Forward) -> Operands:
     slots, past_the_end = batch.queries, batch.q.shape[0]
     step_queries = jnp.where(slots.used <= STEP_QUERIES, slots.used, 0)
-    prompts = replace(batch, queries=replace(slots, used=slots.used - step_queries))
+    prompts = replace(batch, queries=slots.with_used(slots.used - step_queries))
 
     position = jnp.arange(STEP_QUERIES, dtype=jnp.int32)
     is_real = position < step_queries[:, None]

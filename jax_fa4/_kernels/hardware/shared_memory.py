@@ -60,6 +60,10 @@ class SharedTile:
         address = self.address + first * self.panel_bytes
         return replace(self, address=address, columns=panels * self.panel_columns)
 
+    def from_panel(self, first: int) -> SharedTile:
+        address = self.address + first * self.panel_bytes
+        return replace(self, address=address, columns=self.columns - first * self.panel_columns)
+
     def first_columns(self, columns: int | None) -> SharedTile:
         """All of them for None."""
         return self if columns is None else replace(self, columns=columns)

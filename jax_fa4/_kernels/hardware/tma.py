@@ -80,14 +80,6 @@ class Rows:
             (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
             ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
 
-    @cute.jit
-    def prefetch(self, tile: SharedTile, row: Value, count: Value, head: Value) -> None:
-        """Brings into L2 what `load` would copy, while `tile` is still in use."""
-        text = "cp.async.bulk.prefetch.tensor.5d.L2.global.tile [$0, {$1, $2, $3, $4, $5}];"
-        for i in cutlass.range(tile.panels, unroll=1):
-            (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
-            ptx.elected(text, *box[1:])
-
     def load_for_pair(
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value, full: Barrier
     ) -> None:

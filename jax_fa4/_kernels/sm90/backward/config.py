@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_fa4._core.tiles import PANEL_COLUMNS, tile_width
 from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
@@ -19,8 +19,8 @@ class BackwardConfig:
     """Two consumer warpgroups hold a tile's dK and dV in registers.
 
     Up to widths of 192 and 128, each takes 64 of the tile's 128 keys. Above that, dK and dV of 64
-    keys fill the registers of both. Then each takes half the columns, and needs all of S and dP.
-    Above 256, a launch computes only a slice of the gradients' columns.
+    keys fill the registers of both. Up to 256, one then takes dK and the other dV (`sm90.dkv`).
+    Above 256, a launch computes a slice of the gradients' columns, and each takes half of it.
     """
 
     key_width: int  # the head dim, padded
@@ -34,9 +34,8 @@ class BackwardConfig:
     drops: bool = False  # dropout comes between dP and delta
     computes_dq: bool = True  # or it is for `sm90.dkv`, and `sm90.dq` does
     query_stages: int = 2
-    X_prefetch: bool = False
-    X_order: int = 1
-    X_gate: bool = True
+    # Panels of K and of V that stay in registers, which spares shared memory's bandwidth.
+    held_panels: int = 0
 
     @property
     def subtracts_delta_late(self) -> bool:
@@ -58,7 +57,7 @@ class BackwardConfig:
     @property
     def shares_keys(self) -> bool:
         """Whether both warpgroups work on the same 64 keys."""
-        return self.key_width > 192 or not self.computes_dq
+        return self.is_sliced or not self.computes_dq
 
     @property
     def is_sliced(self) -> bool:
@@ -92,7 +91,7 @@ class BackwardConfig:
     @property
     def dq_columns(self) -> int:
         """Those that one launch sums."""
-        return self.narrow_width or self.gradient_widths[0]
+        return min(self.narrow_width or self.key_width, SLICE_COLUMNS)
 
     def dq_warps(self, warpgroup: int) -> int:
         """How many of a warpgroup's hold such columns. In a narrow head, the others hold zeros."""
@@ -101,12 +100,14 @@ class BackwardConfig:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of each thread in the first four warps, and of each consumer thread.
-
-        At head dim 256 the consumers need all 240: with 232, the assembler makes every MMA
-        synchronous. A sliced kernel's few queries need fewer.
-        """
+        """Of each thread in the first four warps, and of each consumer thread."""
         return (40, 232) if self.is_sliced else (24, 240)
+
+    def alternatives(self) -> dict[BackwardConfig, float]:
+        """As `ForwardConfig.alternatives`."""
+        if self.queries < 128:
+            return {}
+        return {replace(self, queries=96): 0.94, replace(self, queries=64): 0.83}
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int, is_heavy: bool = False) -> BackwardConfig:
@@ -118,10 +119,12 @@ class BackwardConfig:
             return cls(
                 width, width, 128 if has_registers else 64, key_stages=2, narrow_width=narrow
             )
+        if width == 192 and value_dim <= 128:
+            # dK and dV take 160 registers, which leaves room for the scores of few queries.
+            return cls(192, 128, queries=32, key_stages=2)
         if width > SLICE_COLUMNS:
             # K and V take 128 KB of shared memory, and two stages of these queries 64 KB.
-            return cls(512, 512, queries=16, key_stages=1)
+            return cls(512, 512, queries=16, key_stages=1, narrow_width=width, held_panels=1)
         widths = tile_width(head_dim), tile_width(value_dim)
-        queries = 96 if max(widths) <= 192 and sum(widths) <= 320 else 64
         narrow = narrow_width(head_dim, value_dim)
-        return cls(*widths, queries, 1, narrow_width=narrow, computes_dq=False, X_prefetch=True)
+        return cls(*widths, 64, 1, narrow_width=narrow, computes_dq=False)

@@ -47,8 +47,6 @@ class Loader:
             if const_expr(self.tickets is not None):
                 if self.blocks.count(work) == 0:
                     self.tickets.catch_up()
-            if const_expr(storage.config.X_prefetch):
-                self.prefetch(work)
             self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
             self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
             self.blocks.walk(work, self, None)
@@ -62,13 +60,6 @@ class Loader:
         self.storage.scheduler.claim(
             work_producer, table, counter, self.arguments.work_tiles_per_key_tile
         )
-
-    def prefetch(self, work: WorkTile) -> None:
-        """K and V have one stage, which the previous work tile still holds."""
-        rows = work.tile.row, work.tile.rows, self.blocks.kv_head(work)
-        if self.storage.config.key_stages == 1:
-            tma.Rows.of(self.arguments.k).prefetch(self.storage.k, *rows)
-        tma.Rows.of(self.arguments.v).prefetch(self.storage.v, *rows)
 
     def load_tile(
         self,

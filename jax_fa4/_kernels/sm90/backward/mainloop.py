@@ -16,11 +16,13 @@ In a sliced kernel S and dP are most of the work, so each warpgroup computes onl
 from __future__ import annotations
 
 import cutlass.cute as cute
+from cutlass import Int32
 
 from jax_fa4._kernels.common import semaphore
 from jax_fa4._kernels.common.score_hook import Factors
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.hardware.wgmma import Pending
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 from jax_fa4._kernels.sm90.backward.consumer import Consumer
@@ -55,12 +57,7 @@ class FirstConsumer(Consumer):
         self.publish_ds(is_last)
 
         self.add_to_learned(centred, factors, block)  # dQ has to wait for the other's dS anyway
-        dq_mmas = self.issue_dq(tile)
-        dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
-        self.storage.q_pipeline.empty(block.stage).arrive()
-        self.staging_consumer.wait()
-        self.stage_dq([mma.wait() for mma in dq_mmas], tile, block.flags)
-        return dk, dv
+        return self.end_with_dq(tile, block, dk_mma, dv_mma)
 
 
 class SecondConsumer(Consumer):
@@ -101,9 +98,32 @@ class SecondConsumer(Consumer):
 
 
 class SlicedConsumer(Consumer):
+    """With so few queries, an MMA's time is that of reading K or V, so some stays in registers."""
+
+    def stationary(self, tile: TileState) -> SharedTile:
+        """K or V."""
+        raise NotImplementedError
+
     def issue_own(self, tile: TileState, block: BlockState) -> Pending:
         """The MMA of S or of dP."""
         raise NotImplementedError
+
+    @cute.jit
+    def with_held_panels(self, tile: TileState, blocks: Value) -> TileState:
+        panels = self.stationary(tile).panel_slice(0, self.storage.config.held_panels)
+        held = [Int32(0)] * (panels.columns // 4)
+        if blocks > 0:  # or the other warpgroup may already be staging its results there
+            held = wgmma.load(panels, self.warp)
+        return tile._replace(held=held)
+
+    def multiply(self, tile: TileState, rows: SharedTile, onto: Fragment, sign: int) -> Pending:
+        """K or V times the transposed `rows` of Q or dO."""
+        held, columns = self.storage.config.held_panels, self.storage.config.narrow_width
+        part = wgmma.multiply(tile.held, rows.panel_slice(0, held).T, onto, sign=sign)
+        left, rows = (
+            x.first_columns(columns).from_panel(held) for x in (self.stationary(tile), rows)
+        )
+        return wgmma.multiply(left, rows.T, part.registers, sign=sign, fenced=True)
 
     def iteration(
         self, tile: TileState, block: BlockState, dk: Fragment, dv: Fragment, is_last: Value
@@ -120,12 +140,7 @@ class SlicedConsumer(Consumer):
         self.publish_ds(is_last)
 
         self.add_to_learned_once(centred, factors, block)
-        dq_mmas = self.issue_dq(tile)
-        dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
-        self.storage.q_pipeline.empty(block.stage).arrive()
-        self.staging_consumer.wait()
-        self.stage_dq([mma.wait() for mma in dq_mmas], tile, block.flags)
-        return dk, dv
+        return self.end_with_dq(tile, block, dk_mma, dv_mma)
 
     def exchange(self, own: Fragment) -> tuple[Fragment, Fragment]:
         """The accumulators of S and dP, one of which is `own`.
@@ -150,12 +165,19 @@ class SlicedConsumer(Consumer):
 class QkConsumer(SlicedConsumer):
     warpgroup = 0
 
+    def stationary(self, tile: TileState) -> SharedTile:
+        return self.storage.k[tile.stage]
+
     def issue_own(self, tile: TileState, block: BlockState) -> Pending:
-        return self.issue_qk(tile, block)
+        return self.multiply(tile, self.storage.q[block.stage], [], sign=1)
 
 
 class DpConsumer(SlicedConsumer):
     warpgroup = 1
 
+    def stationary(self, tile: TileState) -> SharedTile:
+        return self.storage.v
+
     def issue_own(self, tile: TileState, block: BlockState) -> Pending:
-        return self.issue_dp(block, self.read_deltas(tile, block), fenced=False)
+        dout = self.storage.dout[block.stage]
+        return self.multiply(tile, dout, self.read_deltas(tile, block), sign=-1)

@@ -3,9 +3,8 @@
 All the arithmetic is in one, and overlaps the other's MMAs. They pass P and dP through shared
 memory, as the fragments lie in their registers.
 
-    DkConsumer    S    exp, send P       dS    dK
-    DvConsumer         dP           dV
-                                    send dP
+    DkConsumer    S    exp, send P             dS    dK
+    DvConsumer         dP            send dP   dV
 """
 
 from __future__ import annotations
@@ -22,8 +21,9 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.hardware.wgmma import Pending
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
-from jax_fa4._kernels.sm90.backward.key_rows import KeyRowsConsumer, TileState
+from jax_fa4._kernels.sm90.backward.key_rows import BlockState, KeyRowsConsumer, TileState
 from jax_fa4._kernels.sm90.backward.operands import Operands, Readers
 from jax_fa4._kernels.sm90.direct_store import store_rows
 
@@ -64,7 +64,8 @@ class GradientConsumer(KeyRowsConsumer):
         """K or V."""
         raise NotImplementedError
 
-    def iteration(self, tile: TileState, gradient: Fragment, is_last: Value) -> Fragment:
+    def main_loop(self, tile: TileState, count: Value, gradient: Fragment) -> Fragment:
+        """Adds the work tile's `count` blocks to `gradient`."""
         raise NotImplementedError
 
     def result(self, tile: TileState) -> tuple[cute.Tensor, Value | None]:
@@ -79,9 +80,7 @@ class GradientConsumer(KeyRowsConsumer):
             tile, count = self.open(work, consumer.wait()), self.blocks.count(work)
             gradient = wgmma.zeros(self.narrowed(operand).columns)
             self.release_stationary(tile, count == 0)
-            for number in cutlass.range(count, unroll=1):
-                gradient = self.iteration(tile, gradient, number == count - 1)
-            self.epilogue(work, tile, gradient)
+            self.epilogue(work, tile, self.main_loop(tile, count, gradient))
             work = work_tiles.next()
 
     def narrowed(self, tile: SharedTile) -> SharedTile:
@@ -129,26 +128,38 @@ class DkConsumer(GradientConsumer):
     def result(self, tile: TileState) -> tuple[cute.Tensor, Value | None]:
         return self.arguments.dk, tile.rescaling.dq_and_dk(self.arguments.scale)
 
-    def iteration(self, tile: TileState, gradient: Fragment, is_last: Value) -> Fragment:
-        storage, block = self.storage, self.next_block()
-        qk_mma = self.issue_qk(tile, block)
-        if storage.config.X_gate:
-            ptx.arrive_threads(_QK_ISSUED, _BOTH)
-        block = self.evaluate_masks(self.prefetch_metadata(block))
-        qk = qk_mma.wait()
-        self.release_stationary(tile, is_last)
-        p, factors = self.probabilities(qk, tile, block)
-        self.send(storage.p_buffer, p, _P_SENT)
-
-        block = block._replace(early_deltas=self.deltas(block))
-        negated_dp = self.receive(storage.dp_buffer, Float32, len(qk), _DP_SENT)
-        centred = self.centred(negated_dp, tile, block)
-        ds = self.packed_ds(centred, factors, tile)
-        dk_mma = wgmma.multiply(ds, self.narrowed(storage.q[block.stage]), gradient)
-        self.add_to_learned(centred, factors, block)
-        gradient = dk_mma.wait()
-        storage.q_pipeline.empty(block.stage).arrive()
+    @cute.jit
+    def main_loop(self, tile: TileState, count: Value, gradient: Fragment) -> Fragment:
+        """Each block's dK is issued together with the next one's S, and the first S with zeros."""
+        if count > 0:
+            ds, stage = [Int32(0)] * (self.storage.config.queries // 4), self.q_consumer.peek()
+            for number in cutlass.range(count, unroll=1):
+                dk_mma, block = self.issue_dk(ds, stage, gradient), self.next_block()
+                qk_mma = self.issue_qk(tile, block)
+                ptx.arrive_threads(_QK_ISSUED, _BOTH)
+                block = self.evaluate_masks(self.prefetch_metadata(block))
+                gradient = dk_mma.wait(later=1)
+                if number > 0:
+                    self.storage.q_pipeline.empty(stage).arrive()
+                qk = qk_mma.wait()
+                self.release_stationary(tile, number == count - 1)
+                ds, stage = self.exchange_for_ds(qk, tile, block), block.stage
+            gradient = self.issue_dk(ds, stage, gradient).wait()
+            self.storage.q_pipeline.empty(stage).arrive()
         return gradient
+
+    def issue_dk(self, ds: Fragment, stage: Value, gradient: Fragment) -> Pending:
+        return wgmma.multiply(ds, self.narrowed(self.storage.q[stage]), gradient)
+
+    def exchange_for_ds(self, qk: Fragment, tile: TileState, block: BlockState) -> Fragment:
+        """Sends P, receives dP, and returns dS, packed."""
+        p, factors = self.probabilities(qk, tile, block)
+        self.send(self.storage.p_buffer, p, _P_SENT)
+        block = block._replace(early_deltas=self.deltas(block))
+        negated_dp = self.receive(self.storage.dp_buffer, Float32, len(qk), _DP_SENT)
+        centred = self.centred(negated_dp, tile, block)
+        self.add_to_learned(centred, factors, block)
+        return self.packed_ds(centred, factors, tile)
 
 
 class DvConsumer(GradientConsumer):
@@ -161,22 +172,18 @@ class DvConsumer(GradientConsumer):
     def result(self, tile: TileState) -> tuple[cute.Tensor, Value | None]:
         return self.arguments.dv, self.arguments.dv_scale
 
-    def iteration(self, tile: TileState, gradient: Fragment, is_last: Value) -> Fragment:
-        storage, stage = self.storage, self.q_consumer.wait()
-        dout = self.narrowed(storage.dout[stage])
-        if storage.config.X_gate:
-            ptx.sync_threads(
-                _QK_ISSUED, _BOTH
-            )  # S goes first, so that dP overlaps the exponentials
-        dp_mma = wgmma.multiply(storage.v, dout.T, sign=-1)
-        p = self.receive(storage.p_buffer, Int32, dout.rows // 4, _P_SENT)
-        if storage.config.X_order == 1:
-            dv_mma = wgmma.multiply(p, dout, gradient)
-            self.send(storage.dp_buffer, dp_mma.wait(later=1), _DP_SENT)
-        else:
+    @cute.jit
+    def main_loop(self, tile: TileState, count: Value, gradient: Fragment) -> Fragment:
+        storage = self.storage
+        for number in cutlass.range(count, unroll=1):
+            stage = self.q_consumer.wait()
+            dout = self.narrowed(storage.dout[stage])
+            ptx.sync_threads(_QK_ISSUED, _BOTH)  # so that dP overlaps the exponentials
+            dp_mma = wgmma.multiply(storage.v, dout.T, sign=-1)
+            p = self.receive(storage.p_buffer, Int32, dout.rows // 4, _P_SENT)
             self.send(storage.dp_buffer, dp_mma.wait(), _DP_SENT)
             dv_mma = wgmma.multiply(p, dout, gradient)
-        self.release_stationary(tile, is_last)
-        gradient = dv_mma.wait()
-        storage.dout_pipeline.empty(stage).arrive()
+            self.release_stationary(tile, number == count - 1)
+            gradient = dv_mma.wait()
+            storage.dout_pipeline.empty(stage).arrive()
         return gradient

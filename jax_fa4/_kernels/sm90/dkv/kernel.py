@@ -36,7 +36,7 @@ from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 from jax_fa4._kernels.sm90.backward.loader import Loader
 from jax_fa4._kernels.sm90.dkv.consumers import DkConsumer, DvConsumer, Storage
 
-_LOADER_REGISTERS, _DK_REGISTERS, _DV_REGISTERS = 32, 256, 216
+_LOADER_REGISTERS, _DK_REGISTERS, _DV_REGISTERS = 32, 240, 232
 
 
 def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:

@@ -99,8 +99,7 @@ class Consumer(QueryRows):
             kv_head = work.head // arguments.group
             rescaling = Rescaling.to(arguments.ds_scales[tile.sequence, kv_head])
         statistics = [self.read_statistics(work, row) for row in wgmma.thread_rows(self.warp)]
-        q = self.storage.query(self.q_consumer.wait())
-        held = wgmma.load(q.panel_slice(0, self.storage.config.held_panels), self.warp)
+        held = self.hold_queries(self.q_consumer.wait())
         lse_log2, deltas = map(list, zip(*statistics, strict=True))
         return TileState(work, held, intervals, lse_log2, deltas, rescaling)
 

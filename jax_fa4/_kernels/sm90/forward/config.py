@@ -10,6 +10,9 @@ from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
 
 _MOST_OUTPUT_COLUMNS = 256  # in a warpgroup's registers, and in one MMA
 _TILE_ELEMENTS = 112 * 1024  # of 16 bits in shared memory, which leaves 3 KB for the rest
+_FRAGMENT_REGISTERS, _PANEL_REGISTERS, _MOST_HELD_PANELS = 208, 16, 3  # of a consumer thread
+# What a third warpgroup gains in a narrow head of two panels, where the softmax sets the pace.
+_THIRD_WARPGROUP = {80: 1.18, 96: 1.10, 112: 1.04}
 
 
 class Registers(NamedTuple):
@@ -34,15 +37,11 @@ class ForwardConfig:
     early_probabilities: int = 0
     widens: bool = False  # the cache is fp8
     scales_by_key: bool = False  # its scales differ between the keys of one sequence
-    # Panels of Q that stay in registers, which leaves the widening more shared-memory bandwidth.
+    # Panels of Q that stay in registers, which spares shared memory's bandwidth.
     held_panels: int = 0
     narrow_width: int | None = None  # if the MMAs take only this much of a tile
     # Whether O goes from registers to global memory, so that the next Q can load meanwhile.
     stores_directly: bool = False
-    X_prefetch: bool = True
-    X_turns: bool = True
-    X_kprefetch: bool = False
-    X_claim: int = 3
 
     @property
     def queries(self) -> int:
@@ -55,7 +54,7 @@ class ForwardConfig:
     @property
     def takes_turns(self) -> bool:
         """Whether they run in ping-pong. Four would all wait for the one whose bias is late."""
-        return self.warpgroups < 4 and self.X_turns
+        return self.warpgroups < 4
 
     @property
     def registers(self) -> Registers:
@@ -71,10 +70,9 @@ class ForwardConfig:
         """The config for an fp8 cache, which adds a warpgroup that widens K and V.
 
         That leaves registers for only two consumer warpgroups, with 224 a thread instead of 240.
-        So they compute less of P early, and at head dim 256 take fewer keys in a block.
+        So they compute less of P early.
         """
-        keys = min(self.keys, 64) if self.value_width == 256 else self.keys
-        config = replace(self, warpgroups=2, keys=keys, widens=True, scales_by_key=scales_by_key)
+        config = replace(self, warpgroups=2, widens=True, scales_by_key=scales_by_key)
         config = replace(config, narrow_width=None)
         if self.key_width == self.value_width == 128 and not scales_by_key:
             return replace(config, early_probabilities=24, held_panels=1)
@@ -90,6 +88,28 @@ class ForwardConfig:
         fills_tiles = queries is not None and -queries % large.queries <= queries // 8
         is_large = self.narrow_width == NARROWEST and fills_tiles
         return large if is_large else replace(self, warpgroups=2)
+
+    def holding_queries(self, accumulated: int) -> ForwardConfig:
+        """With panels of a wide Q in the registers that `accumulated` floats a row leave spare."""
+        spare = _FRAGMENT_REGISTERS - accumulated // 2
+        panels = min(spare // _PANEL_REGISTERS, _MOST_HELD_PANELS)
+        return replace(self, held_panels=panels) if self.key_width >= 256 else self
+
+    def alternatives(self, is_aligned: bool) -> dict[ForwardConfig, float]:
+        """Tiles that may suit some lengths better, with their scores a second over these tiles'.
+
+        The figures are from an H200. TMA is slow on a head that is no multiple of 32 bytes, which
+        `is_aligned` denies, and so favours tiles with more queries for each key that they load.
+        """
+        if self.warpgroups == 3:
+            rates = {replace(self, keys=96): 0.97, replace(self, warpgroups=2): 0.85}
+            if self.narrow_width == NARROWEST:
+                rates[replace(self, warpgroups=4, keys=64)] = 0.94
+            return rates
+        if self.narrow_width in _THIRD_WARPGROUP:
+            taller = replace(self, warpgroups=3, keys=96, value_stages=2, early_probabilities=0)
+            return {taller: _THIRD_WARPGROUP[self.narrow_width if is_aligned else 80]}
+        return {}
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> ForwardConfig:
@@ -136,4 +156,5 @@ class ForwardConfig:
             return cls(*widths, warpgroups=2, keys=96 if sum(widths) <= 320 else 80, query_stages=2)
         # Q comes first, and two stages of K and V take what it leaves.
         keys = (_TILE_ELEMENTS - 128 * max(widths)) // (2 * sum(widths)) // 16 * 16
-        return cls(*widths, warpgroups=2, keys=min(keys, 80), query_stages=1, stores_directly=True)
+        # Blocks of 64 keys end on a causal tile's diagonal, and leave registers for some of Q.
+        return cls(*widths, warpgroups=2, keys=min(keys, 64), query_stages=1, stores_directly=True)

@@ -161,7 +161,8 @@ class Consumer(QueryRows):
         arguments, config = self.arguments, self.storage.config
         intervals = self.read_intervals(work)
         if not config.widens:
-            return TileState(work, self.q_consumer.wait(), [], intervals, None, None)
+            stage = self.q_consumer.wait()
+            return TileState(work, stage, self.hold_queries(stage), intervals, None, None)
 
         key_scale, value_scale = Float32(1.0), None
         if not config.scales_by_key:
@@ -174,8 +175,7 @@ class Consumer(QueryRows):
         qk_scales = [power * sign * key_scale for power in powers]
         qk_scales = [ptx.where(x < _LEAST_SCALE, _LEAST_SCALE, x) for x in qk_scales]
         cute.arch.sync_warp()
-        held = wgmma.load(self.storage.query(stage).panel_slice(0, config.held_panels), self.warp)
-        return TileState(work, stage, held, intervals, qk_scales, value_scale)
+        return TileState(work, stage, self.hold_queries(stage), intervals, qk_scales, value_scale)
 
     def wait_for_scores(
         self, qk: PendingMma, current: TileState, block: Block, later: int

@@ -5,13 +5,14 @@ the tile's `start`. If V is wider than 256, a launch computes a slice of the out
 
     warps          role
     0              claims work tiles
-    1              loads Q, and stores the output, which is staged where its Q was
+    1              loads Q, and stores an output that is staged where its Q was
     2, 3           load K, load V
     next 8 to 16   consumer warpgroups of 64 queries each: the MMAs and the softmax (`consumer`)
     last 4         with an fp8 cache: widen K and V in place
 
     pipeline             filled by                      emptied by
-    q_pipeline           warp 1 (TMA)                   the consumers, once the output is there
+    q_pipeline           warp 1 (TMA)                   the consumers, once the output is there, or
+                                                        after the last Q K' if they store it
     k.ready              warp 2 (TMA), or the widener   the consumers, after Q K' (or after P, with
                                                         a scale for each key)
     v.ready              warp 3 (TMA), or the widener   the consumers, after P V
@@ -83,8 +84,7 @@ def attention_forward(
                 out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
                 load_q_and_store_output(storage, tma.Rows.of(arguments.q), out)
         elif warp == 2:
-            k, q = tma.Rows.of(arguments.k), tma.Rows.of(arguments.q)
-            load_blocks(storage, storage.k, key_rows, k, arguments.group, q)
+            load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
         else:
             v = tma.Rows.of(arguments.v).from_column(arguments.first_column)
             load_blocks(storage, storage.v, key_rows, v, arguments.group)
@@ -105,9 +105,6 @@ def load_queries(storage: Storage, copies: Constexpr) -> None:
     work = work_tiles.next()
     while work.exists:
         rows = work.tile.row, work.tile.rows, work.head
-        if const_expr(storage.config.X_prefetch):
-            for array, tile in copies:
-                array.prefetch(tile, *rows)
         stage = producer.wait()
         full = storage.q_pipeline.full(stage)
         full.arrive_expecting(sum(tile.size for _, tile in copies))
@@ -119,21 +116,18 @@ def load_queries(storage: Storage, copies: Constexpr) -> None:
 @cute.jit
 def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
     """Loads each work tile's Q, and stores the output that the consumers leave in its place."""
-    work_tiles, pipeline = storage.scheduler.work_tiles(), storage.q_pipeline
-    outputs = pipeline.collector()
+    assert storage.q_pipeline.stages == 2
+    work_tiles, outputs = storage.scheduler.work_tiles(), storage.q_pipeline.collector()
     work = work_tiles.next()
     load_q(storage, q, work, 0)
     stage = Int32(0)
     while work.exists:
         following = work_tiles.next()
-        if const_expr(pipeline.stages == 2):
-            load_q(storage, q, following, stage ^ 1)
+        load_q(storage, q, following, stage ^ 1)
         outputs.wait()
         out.store(storage.output(stage), work.tile.row, work.tile.slot_rows, work.head)
         tma.finish_reads()
-        if const_expr(pipeline.stages == 1):
-            load_q(storage, q, following, 0)
-        work, stage = following, (stage + 1) % pipeline.stages
+        work, stage = following, stage ^ 1
     tma.finish_writes()
 
 
@@ -147,12 +141,7 @@ def load_q(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
 
 @cute.jit
 def load_blocks(
-    storage: Storage,
-    stages: KvStages,
-    key_rows: KeyRows,
-    array: tma.Rows,
-    group: Int32,
-    q: Constexpr = None,
+    storage: Storage, stages: KvStages, key_rows: KeyRows, array: tma.Rows, group: Int32
 ) -> None:
     """Loads every block of K, or of V."""
     work_tiles, producer = storage.scheduler.work_tiles(), stages.ready.producer()
@@ -161,11 +150,9 @@ def load_blocks(
     while work.exists:
         key_blocks, head = storage.key_blocks(work), work.head // group
         count = key_blocks.count
-        if const_expr(q is not None and storage.config.X_kprefetch):
-            q.prefetch(storage.q, work.tile.row, work.tile.rows, work.head)
         for number in range(count):
             if const_expr(stages is storage.k):
-                if number == max(count - storage.config.X_claim, 0):
+                if number == max(count - _CLAIM_AHEAD, 0):
                     storage.scheduler.request()
             block = key_blocks.nth(number)
             first_key = block.first_key

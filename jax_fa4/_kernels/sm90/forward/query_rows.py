@@ -108,17 +108,20 @@ class QueryRows:
         # Not "global.nc": the assembler would move those loads down to their first use.
         return [ptx.load("global", address, Int32, 2) for address in addresses]
 
+    def hold_queries(self, stage: Value) -> Fragment:
+        """The first panels of Q, if any stay in registers."""
+        panels = self.storage.query(stage).panel_slice(0, self.storage.config.held_panels)
+        return wgmma.load(panels, self.warp)
+
     def issue_qk(self, query_stage: Value, held_q: Fragment) -> PendingMma:
-        """`held_q` is the first panels of Q, if any stay in registers."""
         q = self.storage.query(query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
         stage = self.k_consumer.wait()
-        k, held = self.storage.k.tiles[stage], self.storage.config.held_panels
-        block = self.storage.read_listed_block(stage)
+        k = self.storage.k.tiles[stage].first_columns(self.storage.config.narrow_width)
+        block, held = self.storage.read_listed_block(stage), self.storage.config.held_panels
         if not held:
-            k = k.first_columns(self.storage.config.narrow_width)
             return PendingMma(wgmma.multiply(q, k.T), stage, block)
         part = wgmma.multiply(held_q, k.panel_slice(0, held).T)
-        q, k = (x.panel_slice(held, k.panels - held) for x in (q, k))
+        q, k = q.from_panel(held), k.from_panel(held)
         return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage, block)
 
     @cute.jit
