@@ -111,7 +111,10 @@ class QueryRows:
     def hold_queries(self, stage: Value) -> Fragment:
         """The first panels of Q, if any stay in registers."""
         panels = self.storage.query(stage).panel_slice(0, self.storage.config.held_panels)
-        return wgmma.load(panels, self.warp)
+        held = wgmma.load(panels, self.warp)
+        if held and self.storage.config.stores_directly:  # the next to write there is TMA
+            ptx.fence_shared_for_async()
+        return held
 
     def issue_qk(self, query_stage: Value, held_q: Fragment) -> PendingMma:
         q = self.storage.query(query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
