@@ -84,7 +84,10 @@ VALUE_ERRORS = [
     (DENSE | {"window_size": (-2, 0)}, r"window_size\[0\] is -2"),
     (DENSE | {"scale": float("nan")}, "scale is nan"),
     (DENSE | {"softcap": 0.0}, "softcap is 0.0; it must be positive"),
-    (DENSE | {"backend": "cudnn"}, "backend is 'cudnn'; it must be one of auto, sm100, sm90, sm80, xla"),
+    (
+        DENSE | {"backend": "cudnn"},
+        "backend is 'cudnn'; it must be one of auto, sm100, sm90, sm80, xla",
+    ),
     (DENSE | {"backend": "xla", "interpret": True}, "interpret=True simulates kernels"),
     (DENSE | {"interpret": True}, "interpret=True simulates kernels"),
     (DENSE | {"v": shaped(2, 8, 2, 513), "backend": "sm90"}, "head dim of v is 513"),
