@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._core.split_kv import block_count
-from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule
+from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule, tile_width
 from jax_fa4._plan import block_lists, order, scans
 from jax_fa4._plan.ahead import planner
 from jax_fa4._plan.batch import Batch, Slots
@@ -121,8 +121,9 @@ def plan_backward(
         visitors = _visitors_by_ranges(queries, cut, key_rows)
     keys = KeyTile(cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead)
 
-    # Each query costs its row of q, of dO and of dQ's float32 accumulator.
-    query_bytes = (6 * batch.q.shape[2] + 2 * batch.v.shape[2]) * heads_per_work_tile
+    # Each query costs its row of q, of dO and of dQ's float32 accumulator, in whole cache lines.
+    key_width, value_width = (tile_width(x.shape[2]) for x in (batch.q, batch.v))
+    query_bytes = (6 * key_width + 2 * value_width) * heads_per_work_tile
     budget = tuning.deterministic_l2_bytes if batch.deterministic else tuning.backward_l2_bytes
     work = keys.query_tiles.reshape(len(cut.row), -1).max(axis=1)
     sections = order.heads_within(

@@ -7,7 +7,7 @@ Whole warps call these functions.
 from __future__ import annotations
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 
 from jax_fa4._core.tiles import Contributor
 from jax_fa4._kernels.hardware import ptx, tma
@@ -15,7 +15,7 @@ from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 _WARP_VECTOR_BYTES = 32 * 16
 # To sum at once. The assembler starts as many loads as it can, and beside more floats it spills.
-_MOST_FLOATS = 128
+MOST_FLOATS = 128
 
 
 @cute.jit
@@ -52,14 +52,19 @@ def release_after_copies(semaphore: Int64) -> None:
 
 @cute.jit
 def sum_registers(
-    values: Fragment, contributor: Contributor, block: Int64, semaphore: Int64, deterministic: Value
+    values: Fragment,
+    contributor: Contributor,
+    block: Int64,
+    semaphore: Int64,
+    deterministic: Value,
+    most_floats: Constexpr = MOST_FLOATS,
 ) -> Fragment:
     """Contributes a warp's `values` to `block`. The last contributor gets the sum back."""
     if contributor.contributors > 1:
         acquire(contributor, semaphore, deterministic)
         mine = block + 16 * ptx.lane()
         if contributor.is_last:
-            values = _add_others(mine, values)
+            values = _add_others(mine, values, most_floats)
         else:
             contribute(values, contributor, mine)
             release(semaphore)
@@ -91,14 +96,14 @@ def add_stored(space: str, first: Value, stride: int, values: Fragment) -> Fragm
     return [x + y for x, y in zip(values, stored, strict=True)]
 
 
-def _add_others(first: Int64, values: Fragment) -> Fragment:
+def _add_others(first: Int64, values: Fragment, most_floats: int) -> Fragment:
     """`values` plus the other contributors' sum."""
-    if len(values) <= _MOST_FLOATS:
+    if len(values) <= most_floats:
         return add_stored("global.cg", first, _WARP_VECTOR_BYTES, values)
     half = len(values) // 2
-    early = _add_others(first, values[:half])
+    early = _add_others(first, values[:half], most_floats)
     ptx.complete(early[-1] * early[-1])
-    return early + _add_others(first + half // 4 * _WARP_VECTOR_BYTES, values[half:])
+    return early + _add_others(first + half // 4 * _WARP_VECTOR_BYTES, values[half:], most_floats)
 
 
 def _add_vectors(first: Int64, values: Fragment) -> None:

@@ -73,6 +73,18 @@ def multiply(
     return Pending(result)
 
 
+def multiply_held(
+    held: Fragment, left: SharedTile, rows: SharedTile, onto: Fragment | None = None, sign: int = 1
+) -> Pending:
+    """Issues `sign * left @ rows.T`, where `held` has the first panels of `left`, if any."""
+    if not held:
+        return multiply(left, rows.T, onto, sign=sign)
+    panels = 4 * len(held) // left.panel_columns
+    part = multiply(held, rows.panel_slice(0, panels).T, onto, sign=sign)
+    left, rows = left.from_panel(panels), rows.from_panel(panels)
+    return multiply(left, rows.T, part.registers, sign=sign, fenced=True)
+
+
 def _contract(
     left: SharedTile | Fragment, right: SharedTile, result: Fragment, accumulate: Value, sign: int
 ) -> Fragment:

@@ -1,7 +1,7 @@
 """Writes a result from a warpgroup's registers to global memory, without shared memory.
 
-TMA is cheaper for the warps. But at wide heads the only room to stage a result is that of an
-operand, which the next work tile could then load only after the store.
+TMA is cheaper for the warps. But the only room to stage a result is that of an operand, which then
+loads only after the store. With one stage, or short work tiles, the consumers would wait for it.
 """
 
 from __future__ import annotations

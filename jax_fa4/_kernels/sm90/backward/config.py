@@ -124,7 +124,7 @@ class BackwardConfig:
             return cls(192, 128, queries=32, key_stages=2)
         if width > SLICE_COLUMNS:
             # K and V take 128 KB of shared memory, and two stages of these queries 64 KB.
-            return cls(512, 512, queries=16, key_stages=1, narrow_width=width, held_panels=1)
+            return cls(512, 512, queries=16, key_stages=1, narrow_width=width)
         widths = tile_width(head_dim), tile_width(value_dim)
         narrow = narrow_width(head_dim, value_dim)
         return cls(*widths, 64, 1, narrow_width=narrow, computes_dq=False)

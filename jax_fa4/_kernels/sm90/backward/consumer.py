@@ -72,19 +72,22 @@ class Consumer(KeyRowsConsumer):
             v_consumer.wait()
             dk = wgmma.zeros(storage.warpgroup_columns(storage.q, 0).columns)
             dv = wgmma.zeros(storage.warpgroup_columns(storage.dout, 0).columns)
-            blocks_left = self.blocks.count(work)
-            tile = self.with_held_panels(tile, blocks_left)
-            if blocks_left == 0:  # otherwise `publish_ds` frees V
+            count = self.blocks.count(work)
+            if count == 0:  # otherwise `publish_ds` frees V
                 storage.v_pipeline.empty(0).arrive()
-            while blocks_left > 0:
-                blocks_left -= 1
-                dk, dv = self.iteration(tile, self.next_block(), dk, dv, blocks_left == 0)
+            dk, dv = self.main_loop(tile, count, dk, dv)
             self.hand_over_dq()
             self.epilogue(work, tile, dk, dv)
             work = work_tiles.next()
 
-    def with_held_panels(self, tile: TileState, blocks: Value) -> TileState:
-        return tile
+    @cute.jit
+    def main_loop(
+        self, tile: TileState, blocks_left: Value, dk: Fragment, dv: Fragment
+    ) -> tuple[Fragment, Fragment]:
+        while blocks_left > 0:
+            blocks_left -= 1
+            dk, dv = self.iteration(tile, self.next_block(), dk, dv, blocks_left == 0)
+        return dk, dv
 
     def iteration(
         self, tile: TileState, block: BlockState, dk: Fragment, dv: Fragment, is_last: Value
@@ -140,17 +143,6 @@ class Consumer(KeyRowsConsumer):
         panels = [k.panel_slice(first_column // 64 + i, 1) for i in range(columns // 64)]
         self.ds_consumer.wait()
         return [wgmma.multiply(panel.T, ds.T) for panel in panels]
-
-    def end_with_dq(
-        self, tile: TileState, block: BlockState, dk_mma: Pending, dv_mma: Pending
-    ) -> tuple[Fragment, Fragment]:
-        """The end of an iteration whose last MMA is dQ. Returns dK and dV."""
-        dq_mmas = self.issue_dq(tile)
-        dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
-        self.storage.q_pipeline.empty(block.stage).arrive()
-        self.staging_consumer.wait()
-        self.stage_dq([mma.wait() for mma in dq_mmas], tile, block.flags)
-        return dk, dv
 
     @cute.jit
     def stage_dq(self, panels: list[Fragment], tile: TileState, flags: Value) -> None:

@@ -40,13 +40,15 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
+from jax_fa4._kernels.sm90.backward.consumer import Consumer
 from jax_fa4._kernels.sm90.backward.epilogue import (
     GradientWriter,
     SemaphoreReleaser,
     SemaphoreWaiter,
 )
 from jax_fa4._kernels.sm90.backward.loader import Loader
-from jax_fa4._kernels.sm90.backward.mainloop import consumers_of
+from jax_fa4._kernels.sm90.backward.mainloop import FirstConsumer, SecondConsumer
+from jax_fa4._kernels.sm90.backward.sliced import DpConsumer, QkConsumer
 from jax_fa4._kernels.sm90.backward.storage import WARPGROUPS, Storage, staging_bytes
 
 _THREADS = (1 + WARPGROUPS) * wgmma.THREADS
@@ -108,9 +110,13 @@ def attention_backward(
     else:
         cute.arch.setmaxregister_increase(consumer_registers)
         if warp < 2 * wgmma.WARPS:
-            consumers_of(config)[0].start(storage, arguments, blocks, warp & 3).run()
+            _consumers(config)[0].start(storage, arguments, blocks, warp & 3).run()
         else:
-            consumers_of(config)[1].start(storage, arguments, blocks, warp & 3).run()
+            _consumers(config)[1].start(storage, arguments, blocks, warp & 3).run()
+
+
+def _consumers(config: BackwardConfig) -> tuple[type[Consumer], type[Consumer]]:
+    return (QkConsumer, DpConsumer) if config.is_sliced else (FirstConsumer, SecondConsumer)
 
 
 @cute.jit

@@ -44,7 +44,6 @@ class TileState(NamedTuple):
     # With an fp8 cache: the factors that K and V still lack, in the thread's two rows.
     key_factors: list[Value] | None
     value_factors: list[Value] | None
-    held: Fragment  # the first panels of K or V, if any stay in registers
 
 
 class BlockState(NamedTuple):
@@ -63,6 +62,7 @@ class BlockState(NamedTuple):
 @dataclass(frozen=True)
 class KeyRowsConsumer:
     warpgroup: ClassVar[int]
+    most_floats: ClassVar[int] = semaphore.MOST_FLOATS
     storage: Operands
     arguments: Arguments
     blocks: QueryBlocks
@@ -78,14 +78,13 @@ class KeyRowsConsumer:
         rows, factors = self.key_rows(), self.arguments.kv_factors
         rescaling = self.arguments.rescaling(work)
         if factors is None:
-            return TileState(stage, rescaling, None, None, [])
+            return TileState(stage, rescaling, None, None)
         pairs = []
         for row in rows:
             address = ptx.address_of(factors, work.tile.row + row, self.blocks.kv_head(work))
             text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
-        key_factors, value_factors = map(list, zip(*pairs, strict=True))
-        return TileState(stage, rescaling, key_factors, value_factors, [])
+        return TileState(stage, rescaling, *map(list, zip(*pairs, strict=True)))
 
     def next_block(self) -> BlockState:
         stage = self.q_consumer.wait()
@@ -216,6 +215,7 @@ class KeyRowsConsumer:
             ptx.address_of(self.arguments.dkv_accum, *index),
             ptx.address_of(self.arguments.dkv_semaphores, *index),
             self.arguments.deterministic != 0,
+            self.most_floats,
         )
 
     def packed_result(self, work: WorkTile, gradient: Fragment, scale: Value | None) -> Fragment:

@@ -58,6 +58,7 @@ class GradientConsumer(KeyRowsConsumer):
     """`q_consumer` follows the operand that its MMAs take from each block: Q, or dO."""
 
     storage: Storage
+    most_floats = 64
 
     @property
     def stationary(self) -> tuple[SharedTile, Pipeline]:

@@ -120,12 +120,8 @@ class QueryRows:
         q = self.storage.query(query_stage).row_slice(self.warpgroup * wgmma.ROWS, wgmma.ROWS)
         stage = self.k_consumer.wait()
         k = self.storage.k.tiles[stage].first_columns(self.storage.config.narrow_width)
-        block, held = self.storage.read_listed_block(stage), self.storage.config.held_panels
-        if not held:
-            return PendingMma(wgmma.multiply(q, k.T), stage, block)
-        part = wgmma.multiply(held_q, k.panel_slice(0, held).T)
-        q, k = q.from_panel(held), k.from_panel(held)
-        return PendingMma(wgmma.multiply(q, k.T, part.registers, fenced=True), stage, block)
+        block = self.storage.read_listed_block(stage)
+        return PendingMma(wgmma.multiply_held(held_q, q, k), stage, block)
 
     @cute.jit
     def mask_of(self, work: WorkTile, block: KeyBlock) -> Mask:
