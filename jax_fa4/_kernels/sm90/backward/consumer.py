@@ -72,15 +72,22 @@ class Consumer(KeyRowsConsumer):
             v_consumer.wait()
             dk = wgmma.zeros(storage.warpgroup_columns(storage.q, 0).columns)
             dv = wgmma.zeros(storage.warpgroup_columns(storage.dout, 0).columns)
-            blocks_left = self.blocks.count(work)
-            if blocks_left == 0:  # otherwise `publish_ds` frees V
+            count = self.blocks.count(work)
+            if count == 0:  # otherwise `publish_ds` frees V
                 storage.v_pipeline.empty(0).arrive()
-            while blocks_left > 0:
-                blocks_left -= 1
-                dk, dv = self.iteration(tile, self.next_block(), dk, dv, blocks_left == 0)
+            dk, dv = self.main_loop(tile, count, dk, dv)
             self.hand_over_dq()
             self.epilogue(work, tile, dk, dv)
             work = work_tiles.next()
+
+    @cute.jit
+    def main_loop(
+        self, tile: TileState, blocks_left: Value, dk: Fragment, dv: Fragment
+    ) -> tuple[Fragment, Fragment]:
+        while blocks_left > 0:
+            blocks_left -= 1
+            dk, dv = self.iteration(tile, self.next_block(), dk, dv, blocks_left == 0)
+        return dk, dv
 
     def iteration(
         self, tile: TileState, block: BlockState, dk: Fragment, dv: Fragment, is_last: Value

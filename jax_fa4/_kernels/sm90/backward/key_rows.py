@@ -62,6 +62,7 @@ class BlockState(NamedTuple):
 @dataclass(frozen=True)
 class KeyRowsConsumer:
     warpgroup: ClassVar[int]
+    most_floats: ClassVar[int] = semaphore.MOST_FLOATS
     storage: Operands
     arguments: Arguments
     blocks: QueryBlocks
@@ -214,6 +215,7 @@ class KeyRowsConsumer:
             ptx.address_of(self.arguments.dkv_accum, *index),
             ptx.address_of(self.arguments.dkv_semaphores, *index),
             self.arguments.deterministic != 0,
+            self.most_floats,
         )
 
     def packed_result(self, work: WorkTile, gradient: Fragment, scale: Value | None) -> Fragment:
