@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import generation
 from jax_fa4 import PagedKVCache
+from jax_fa4._core.jax_flags import default_promotion
 
 ON_GPU = pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -20,7 +21,7 @@ def test_the_peer_attends_alike_in_steps_and_chunks(implementation, counts, rows
     cache = PagedKVCache.create(3, 32, 2, 64, page_size=16).append(k, v, seqused=[30, 0, 19])
     offsets = jnp.asarray(np.cumsum([0, *counts]))
     wanted = cache.attend(q, cu_seqlens_q=offsets)
-    with generation.on_jax_nn(implementation):
+    with default_promotion(), generation.on_jax_nn(implementation):
         got = jax.jit(lambda cache: cache.attend(q, cu_seqlens_q=offsets))(cache)
     real = np.s_[: sum(counts)]
     np.testing.assert_allclose(np.float32(got[real]), np.float32(wanted[real]), atol=0.02)

@@ -74,6 +74,8 @@ def test_nothing_to_generate_and_nothing_to_generate_from(tiny):
 @pytest.mark.verify
 def test_later_prompts_reuse_the_slots_and_pages_of_finished_ones(tiny, monkeypatch):
     reference, model, handed_out = recorded("tiny"), generate.load_model(tiny), []
+    # The record goes on past end tokens.
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, end_tokens=()))
     admit = generate.Server.admit
 
     def admit_and_record(server, *request):
