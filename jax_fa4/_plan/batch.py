@@ -82,7 +82,7 @@ class Batch:
     # Each row's `[start, end)` by its segment ids alone, where all rows of q and k are real.
     documents: tuple[jax.Array, jax.Array] | None = None
     page_table: jax.Array | None = None  # int32 [N, max_pages], clamped into the pool
-    freed_pages: jax.Array | None = None  # bool, like the table: where the caller's was negative
+    freed_pages: jax.Array | None = None  # bool, like the table: where the caller's was -1
     page_size: int | None = dataclasses.field(default=None, metadata=_STATIC)
     # Whether v is the first columns of k. A forward pass then reads nothing of v but its shape.
     shares_value: bool = dataclasses.field(default=False, metadata=_STATIC)

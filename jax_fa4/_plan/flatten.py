@@ -46,7 +46,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         key_end=segments and segments[1],
         documents=None if operands.keys() & _LENGTHS else segments,
         page_table=_page_table(problem, operands) if paged else None,
-        freed_pages=_by_slot(operands["page_table"] < 0, operands) if paged else None,
+        freed_pages=_by_slot(operands["page_table"] == -1, operands) if paged else None,
         page_size=key_shape(problem, operands)[-3] if paged else None,
         shares_value=problem.value_dim is not None,
         is_invariant=problem.batch_invariant,
