@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
 
 import jax
 
@@ -17,6 +19,10 @@ from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.documents import split_at_documents
 from jax_fa4._plan.order import Tuning
+from jax_fa4._runtime import NotCachedError
+from jax_fa4._runtime.cache import logger
+
+Tiles = TypeVar("Tiles")
 
 
 class KernelBackend(Backend):
@@ -28,10 +34,12 @@ class KernelBackend(Backend):
     decode_limits: ClassVar[decode.MmaLimits]
 
     @abc.abstractmethod
-    def forward_config(self, batch: Batch, target: Target) -> forward.Config: ...
+    def forward_configs(self, batch: Batch, target: Target) -> Sequence[forward.Config]:
+        """The fastest first, and then those that other lengths would make the fastest."""
 
     @abc.abstractmethod
-    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling: ...
+    def backward_tilings(self, batch: Batch, target: Target) -> Sequence[backward.Tiling]:
+        """In the same order."""
 
     def decode_step(self, target: Target, batch: Batch) -> Operands:
         return decode.run(f"{self.name}.decode", self.decode_limits, target, batch)
@@ -98,15 +106,34 @@ class KernelBackend(Backend):
             return decoding(batch)
         if batch.is_invariant or batch.k.shape[2] > self.widest_forward:
             return decoding(batch)
-        config = self.forward_config(batch, target)
-        general = functools.partial(
-            forward.run, f"{self.name}.forward", config, self.tuning, target
-        )
+        configs = self.forward_configs(batch, target)
+
+        def general(part: Batch) -> Operands:
+            kernel = f"{self.name}.forward"
+            return _first_at_hand(
+                lambda x: forward.run(kernel, x, self.tuning, target, part), configs
+            )
+
         if mixed.applies(batch):
             return mixed.run(batch, general, decoding)
         return general(split_at_documents(batch))
 
     def _backward(self, target: Target, batch: Batch) -> Operands:
         batch = split_at_documents(batch)
-        tiling = self.backward_tiling(batch, target)
-        return backward.run(self.name, tiling, self.tuning, target, batch)
+        tilings = self.backward_tilings(batch, target)
+        return _first_at_hand(
+            lambda x: backward.run(self.name, x, self.tuning, target, batch), tilings
+        )
+
+
+def _first_at_hand(run: Callable[[Tiles], Operands], choices: Sequence[Tiles]) -> Operands:
+    """A cache that was filled for one length must serve all, on a host without the compiler."""
+    try:
+        return run(choices[0])
+    except NotCachedError:
+        for tiles in choices[1:]:
+            with contextlib.suppress(NotCachedError):
+                results = run(tiles)
+                logger.warning("The kernel cache lacks the fastest tiles for these lengths")
+                return results
+        raise

@@ -44,17 +44,23 @@ class Sm100(KernelBackend):
             _log_first_use()
         return super().forward(batch, target)
 
-    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
+    def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
         dims, by_key = (batch.q.shape[2], batch.v.shape[2]), batch.scales_vary_by_key
-        return ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)
+        return [ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)]
 
-    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
-        if _takes_pairs(batch):
-            return _pair_tiling(batch)
-        config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-        (rows, heads, _), floats = batch.q.shape, TILE * config.width
-        dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
-        return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
+    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
+        kinds = [_pair_tiling, _lone_tiling][:: 1 if _takes_pairs(batch) else -1]
+        has_both = cta_pairs.is_a_choice(batch.q.shape[2], batch.v.shape[2])
+        return [
+            kind(batch) for kind in kinds[: 2 if has_both and cta_pairs.setting() is None else 1]
+        ]
+
+
+def _lone_tiling(batch: Batch) -> backward.Tiling:
+    config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+    (rows, heads, _), floats = batch.q.shape, TILE * config.width
+    dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
+    return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
 
 
 def _takes_pairs(batch: Batch) -> bool:

@@ -36,20 +36,20 @@ class Sm80(KernelBackend):
     )
     decode_limits = decode.MmaLimits(rows=64, least_columns=16, most_columns=64)
 
-    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
-        return ForwardConfig.choose(_describe(batch), DEVICES[target.arch])
+    def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
+        return [ForwardConfig.choose(_describe(batch), DEVICES[target.arch])]
 
     def decode_step(self, target: Target, batch: Batch) -> Operands:
         choose = ForwardConfig.for_equal_bits if batch.is_invariant else ForwardConfig.for_decode
         config_for = functools.partial(choose, _describe(batch), DEVICES[target.arch])
         return sm80_decode.run(config_for, target, batch)
 
-    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
+    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
         tiles = BackwardConfig.choose(_describe(batch), DEVICES[target.arch])
         (rows, heads, _), widths = batch.q.shape, (tiles.key_width, tiles.value_width)
         query_tiles = most_tiles(batch.queries, rows, tiles.queries)
         parts = [config.WarpGrid.of(tiles.keys, width) for width in widths]
-        return backward.Tiling(
+        tiling = backward.Tiling(
             tiles,
             tiles.queries,
             tiles.keys,
@@ -57,6 +57,7 @@ class Sm80(KernelBackend):
             dkv_blocks=(2 * BACKWARD_WARPS, max(x.rows * x.columns for x in parts)),
             scalars={},
         )
+        return [tiling]
 
     def _backward(self, target: Target, batch: Batch) -> Operands:
         width = BackwardConfig.choose(_describe(batch), DEVICES[target.arch]).value_width

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import replace
 from typing import TypeVar
 
 from jax_fa4._backends.kernel_backend import KernelBackend
@@ -20,6 +20,7 @@ _CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
 # Keys times warpgroups. Such a work tile is over before a staged output has left, and the next Q
 # has come in its place.
 _SHORT_TILE = 768
+_SLICED_HELD_PANELS = 3  # with a fourth, the assembler makes every MMA synchronous
 Config = TypeVar("Config", ForwardConfig, BackwardConfig)
 
 
@@ -38,77 +39,85 @@ class Sm90(KernelBackend):
     )
     decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64, most_consumers=2)
 
-    def forward_config(self, batch: Batch, target: Target) -> ForwardConfig:
+    def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
         config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
         if batch.is_fp8:
-            return config.for_fp8(batch.scales_vary_by_key)
+            return [config.for_fp8(batch.scales_vary_by_key)]
         if _is_heavy(batch):
             return config.for_heavy_softmax(batch.queries.size)
         if _is_plain(batch):
             config = config.holding_queries(config.value_width + 2 * config.keys)
-        if batch.mods is not None or batch.page_size is not None:
-            return config  # block lists and pages come in powers of two
+        if batch.mods is not None or batch.page_size is not None or config.stores_directly:
+            return [config]  # block lists and pages come in powers of two
         is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
-        config = _fastest(batch, config, config.alternatives(is_aligned))
-        is_short = tile_costs.mean_keys(batch) * config.warpgroups <= _SHORT_TILE
-        return dataclasses.replace(config, stores_directly=True) if is_short else config
+        configs = []
+        for tiles in _by_speed(batch, config, config.alternatives(is_aligned)):
+            is_short = tile_costs.mean_keys(batch) * tiles.warpgroups <= _SHORT_TILE
+            configs += [replace(tiles, stores_directly=x) for x in (is_short, not is_short)]
+        return configs
 
-    def backward_tiling(self, batch: Batch, target: Target) -> backward.Tiling:
+    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
-        if batch.mods is None:
-            config = _fastest(batch, config, config.alternatives(), key_alignment=config.keys)
-        mods = batch.mods or Mods()
-        config = dataclasses.replace(config, drops=mods.kept is not None)
+        config = replace(config, drops=(batch.mods or Mods()).kept is not None)
         if not config.computes_dq:
-            dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
-            if _is_plain(batch):
-                dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
-            larger_gradient = config.keys * max(config.gradient_widths)
-            return backward.Tiling(
-                config,
-                config.queries,
-                config.keys,
-                dq_accum=backward.UNUSED,
-                dkv_blocks=(_CONSUMER_WARPS, 2 * larger_gradient // _CONSUMER_WARPS),
-                scalars={},
-                has_fragments=True,
-                kernel="dkv",
-                dq_config=dq_config,
-            )
-        if config.is_sliced and _is_plain(batch):
-            config = dataclasses.replace(config, held_panels=3)
-        # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
-        is_linear = batch.softcap is None and mods.is_additive
-        # A sliced kernel has no shared memory left for that, and few scores for its MMAs.
-        if is_linear and not (batch.is_fp8 or config.is_sliced) and batch.scale >= _LEAST_DIVISOR:
-            config = dataclasses.replace(config, adds_statistics=True)
-        (rows, heads, _), size = batch.q.shape, batch.queries.size
-        spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP
-        row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
-        warps = config.dq_columns // DQ_WARP_COLUMNS
-        dkv_floats = config.keys * sum(config.gradient_widths)
-        return backward.Tiling(
-            config,
-            config.queries,
-            config.keys,
-            dq_accum=(heads, warps, row_groups, DQ_ROW_GROUP * DQ_WARP_COLUMNS),
-            dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
-            scalars={"spare_rows": spare_rows},
-            has_fragments=True,
-            first_columns=config.first_columns,
-        )
+            return [_two_kernel_tiling(batch, config)]
+        rates = config.alternatives() if batch.mods is None else {}
+        return [_tiling(batch, x) for x in _by_speed(batch, config, rates, config.keys)]
 
 
-def _fastest(
+def _tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
+    if config.is_sliced and _is_plain(batch):
+        config = replace(config, held_panels=_SLICED_HELD_PANELS)
+    # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
+    is_linear = batch.softcap is None and (batch.mods or Mods()).is_additive
+    # A sliced kernel has no shared memory left for that, and few scores for its MMAs.
+    if is_linear and not (batch.is_fp8 or config.is_sliced) and batch.scale >= _LEAST_DIVISOR:
+        config = replace(config, adds_statistics=True)
+    (rows, heads, _), size = batch.q.shape, batch.queries.size
+    spare_rows = DQ_ROW_GROUP - 1 if size is None else -size % DQ_ROW_GROUP
+    row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
+    warps = config.dq_columns // DQ_WARP_COLUMNS
+    dkv_floats = config.keys * sum(config.gradient_widths)
+    return backward.Tiling(
+        config,
+        config.queries,
+        config.keys,
+        dq_accum=(heads, warps, row_groups, DQ_ROW_GROUP * DQ_WARP_COLUMNS),
+        dkv_blocks=(_CONSUMER_WARPS, dkv_floats // _CONSUMER_WARPS),
+        scalars={"spare_rows": spare_rows},
+        has_fragments=True,
+        first_columns=config.first_columns,
+    )
+
+
+def _two_kernel_tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
+    dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
+    if _is_plain(batch):
+        dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
+    larger_gradient = config.keys * max(config.gradient_widths)
+    return backward.Tiling(
+        config,
+        config.queries,
+        config.keys,
+        dq_accum=backward.UNUSED,
+        dkv_blocks=(_CONSUMER_WARPS, 2 * larger_gradient // _CONSUMER_WARPS),
+        scalars={},
+        has_fragments=True,
+        kernel="dkv",
+        dq_config=dq_config,
+    )
+
+
+def _by_speed(
     batch: Batch, usual: Config, rates: dict[Config, float], key_alignment: int = 1
-) -> Config:
+) -> list[Config]:
     """`rates` has other tiles' scores a second, over those of `usual`."""
 
     def time(config: Config) -> float:
         scores = tile_costs.computed_scores(batch, config.queries, config.keys, key_alignment)
         return scores / rates.get(config, 1.0)
 
-    return min({usual: 1.0} | rates, key=time)
+    return sorted({usual: 1.0} | rates, key=time)
 
 
 def _is_plain(batch: Batch) -> bool:

@@ -29,6 +29,10 @@ _loaded: dict[tuple[Path, str], CompiledKernel] = {}
 _compile_lock = threading.Lock()  # the DSL traces through global state
 
 
+class NotCachedError(RuntimeError):
+    """A kernel is not in the cache, and this host has no compiler."""
+
+
 @dataclasses.dataclass(frozen=True)
 class CompiledKernel:
     description: str
@@ -140,7 +144,7 @@ def _compile(variant: Variant, symbol: str) -> CompiledKernel:
     try:
         from jax_fa4._kernels import compiler
     except (ImportError, RuntimeError) as error:  # the DSL raises the latter without its binaries
-        raise RuntimeError(
+        raise NotCachedError(
             f"The kernel {description} is not in the cache {cache_directory()}, and the CuTe DSL "
             f"cannot be imported to compile it ({error}). Either {toolkit.INSTALL_HINT}, or fill "
             "the cache on a machine that has one of them."

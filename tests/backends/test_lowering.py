@@ -18,7 +18,7 @@ from jax_fa4._backends import choice, dispatch
 from jax_fa4._backends.registry import ARCHITECTURES, BACKENDS
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
-from jax_fa4._runtime import toolkit
+from jax_fa4._runtime import cache, toolkit
 
 X = jax.ShapeDtypeStruct((2, 256, 2, 64), jnp.bfloat16)
 
@@ -179,14 +179,32 @@ def test_flattening_adds_no_pass_over_the_large_arrays():
 
 
 def test_layouts_masks_and_sizes_share_their_kernels():
-    ids, offsets = np.zeros((2, 256), int), [0, 100, 300]
+    """Unless they are short enough for other tiles."""
+    x, ids, offsets = X.update(shape=(2, 3072, 2, 64)), np.zeros((2, 3072), int), [0, 100, 3000]
     packed = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     programs = [
-        lower(step(backend="sm90"), X),
-        lower(step(backend="sm90", causal=True, segment_ids=ids, scale=0.3), X),
-        lower(step(backend="sm90", window_size=(9, 9), **packed), X.update(shape=(300, 3, 40))),
+        lower(step(backend="sm90"), x),
+        lower(step(backend="sm90", causal=True, segment_ids=ids, scale=0.3), x),
+        lower(
+            step(backend="sm90", window_size=(999, 999), **packed), X.update(shape=(3000, 3, 56))
+        ),
     ]
     assert len({frozenset(kernels(text)) for text in programs}) == 1
+
+
+def test_without_the_compiler_the_kernels_of_one_length_serve_all(monkeypatch, tmp_path, caplog):
+    long, short = (X.update(shape=(2, length, 2, 64)) for length in (3072, 160))
+    cached = set(kernels(lower(step(backend="sm90"), long)))
+    loaded = {(tmp_path, x.symbol): x for x in cache.loaded_kernels() if x.symbol in cached}
+    monkeypatch.setenv("JAX_FA4_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_loaded", loaded)
+    monkeypatch.delattr("jax_fa4._kernels.compiler", raising=False)
+    monkeypatch.setitem(sys.modules, "jax_fa4._kernels.compiler", None)
+    jax.clear_caches()
+    assert set(kernels(lower(step(backend="sm90"), short))) == cached
+    assert caplog.text.count("lacks the fastest tiles") == len(Pass)
+    with pytest.raises(RuntimeError, match="is not in the cache"):
+        lower(step(backend="sm90", softcap=30.0), short)
 
 
 def test_equal_layers_and_new_values_are_lowered_once(monkeypatch):

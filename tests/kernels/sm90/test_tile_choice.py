@@ -56,9 +56,9 @@ def test_the_blocks_that_tiles_would_compute(shape, tiles, blocks):
 )
 def test_the_choice(shape, forward, stores_directly, backward_queries):
     backend, batch = sm90.Sm90(), batch_of(*shape)
-    config = backend.forward_config(batch, Target("sm_90a"))
+    config = backend.forward_configs(batch, Target("sm_90a"))[0]
     assert (config.queries, config.keys, config.stores_directly) == (*forward, stores_directly)
-    assert backend.backward_tiling(batch).queries == backward_queries
+    assert backend.backward_tilings(batch, Target("sm_90a"))[0].queries == backward_queries
 
 
 @pytest.mark.sweep
@@ -67,9 +67,9 @@ def test_the_choice(shape, forward, stores_directly, backward_queries):
 @pytest.mark.parametrize("dim", [24, 40, 64, 72, 96, 104])
 def test_every_choice_is_right(dim, choice, short_tile, monkeypatch):
     def forced(batch, usual, rates, key_alignment=1):
-        return [usual, *rates][choice % (1 + len(rates))]
+        return [[usual, *rates][choice % (1 + len(rates))]]
 
-    monkeypatch.setattr(sm90, "_fastest", forced)
+    monkeypatch.setattr(sm90, "_by_speed", forced)
     monkeypatch.setattr(sm90, "_SHORT_TILE", short_tile)
     jax.clear_caches()
     recipe = Recipe("dense", (300, 290), (330, 200), dims=(dim, dim), causal=True)

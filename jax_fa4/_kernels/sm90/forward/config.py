@@ -78,16 +78,17 @@ class ForwardConfig:
             return replace(config, early_probabilities=24, held_panels=1)
         return replace(config, early_probabilities=min(self.early_probabilities, 16))
 
-    def for_heavy_softmax(self, queries: int | None) -> ForwardConfig:
-        """The config for a score function or dropout, which need registers of their own.
+    def for_heavy_softmax(self, queries: int | None) -> list[ForwardConfig]:
+        """The configs for a score function or dropout, which need registers of their own.
 
         `queries` are those of a dense row. In the narrowest heads the softmax is nearly all the
         work, and four warpgroups hide more of its latency.
         """
-        large = replace(self, warpgroups=4, keys=64)
+        small, large = replace(self, warpgroups=2), replace(self, warpgroups=4, keys=64)
+        if self.narrow_width != NARROWEST:
+            return [small]
         fills_tiles = queries is not None and -queries % large.queries <= queries // 8
-        is_large = self.narrow_width == NARROWEST and fills_tiles
-        return large if is_large else replace(self, warpgroups=2)
+        return [large, small] if fills_tiles else [small, large]
 
     def holding_queries(self, accumulated: int) -> ForwardConfig:
         """With panels of a wide Q in the registers that `accumulated` floats a row leave spare."""
