@@ -58,7 +58,7 @@ def row(args: argparse.Namespace, name: str, devices: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     defaults = {"shard": 2**13, "heads": 64, "kv-heads": 8, "node-gbs": 350, "network-gbs": 40}
-    for name, default in (defaults | {"forward-tflops": 761, "backward-tflops": 602}).items():
+    for name, default in (defaults | {"forward-tflops": 737, "backward-tflops": 614}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
 

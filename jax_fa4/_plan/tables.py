@@ -213,6 +213,8 @@ def _query_tiles(
     start, end = batch.key_intervals(cut.row[:, None] + within, cut.sequence[:, None])
     is_real = within < cut.rows[:, None]
     hull_end = end.max(axis=1)
+    # XLA would take seconds to fold the maximum of so many zeros.
+    has_starts = batch.window[0] is not None or batch.key_start is not None
     tiles = QueryTile(
         cut.row,
         cut.rows,
@@ -221,7 +223,7 @@ def _query_tiles(
         key_row=batch.keys.offsets[cut.sequence],
         start=xp.minimum(xp.where(start < end, start, _NEVER).min(axis=1), hull_end),
         end=hull_end,
-        full_start=start.max(axis=1),
+        full_start=start.max(axis=1) if has_starts else xp.zeros_like(hull_end),
         full_end=xp.minimum(xp.where(is_real, end, _NEVER).min(axis=1), hull_end),
         position=cut.position,
         listed_blocks=xp.zeros_like(cut.row),
