@@ -36,7 +36,7 @@ def test_interpret_is_refused(cpuinfo, monkeypatch):
 @pytest.mark.verify
 def test_on_arm_the_suite_collects_and_skips_what_needs_the_simulator(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(PRESENT_GRACE)
-    in_this_process = "(test_case and decode-d64 and not packed and not gpu)"  # xla, sm90, sm100
+    in_this_process = "(test_cases and decode-d64 and not packed and not gpu)"  # xla, sm90, sm100
     in_another = "(test_page_runs and simulator)"
     search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     arguments = "-m", "pytest", "-q", "-k", f"{in_this_process} or {in_another}"
