@@ -49,11 +49,13 @@ class Sm100(KernelBackend):
         return [ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)]
 
     def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
-        kinds = [_pair_tiling, _lone_tiling][:: 1 if _takes_pairs(batch) else -1]
+        chosen, other = _pair_tiling, _lone_tiling
+        if not _takes_pairs(batch):
+            chosen, other = other, chosen
         has_both = cta_pairs.is_a_choice(batch.q.shape[2], batch.v.shape[2])
-        return [
-            kind(batch) for kind in kinds[: 2 if has_both and cta_pairs.setting() is None else 1]
-        ]
+        if has_both and cta_pairs.setting() is None:
+            return [chosen(batch), other(batch)]
+        return [chosen(batch)]
 
 
 def _lone_tiling(batch: Batch) -> backward.Tiling:

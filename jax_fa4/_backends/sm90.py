@@ -50,9 +50,9 @@ class Sm90(KernelBackend):
         if batch.mods is not None or batch.page_size is not None or config.stores_directly:
             return [config]  # block lists and pages come in powers of two
         is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
-        configs = []
+        configs, mean_keys = [], tile_costs.mean_keys(batch)
         for tiles in _by_speed(batch, config, config.alternatives(is_aligned)):
-            is_short = tile_costs.mean_keys(batch) * tiles.warpgroups <= _SHORT_TILE
+            is_short = mean_keys * tiles.warpgroups <= _SHORT_TILE
             configs += [replace(tiles, stores_directly=x) for x in (is_short, not is_short)]
         return configs
 

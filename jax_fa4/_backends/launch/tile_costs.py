@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from jax_fa4._core.split_kv import ceil_div
 from jax_fa4._plan.batch import Batch
 
 _PACKED_LENGTH = 6144  # stands for lengths that only the device knows: long, and whole tiles
@@ -17,7 +18,7 @@ def computed_scores(batch: Batch, queries: int, keys: int, key_alignment: int = 
     start = 0 if left is None else np.clip(diagonal - left, 0, columns)
     end = np.clip(diagonal + queries + (rows + columns if right is None else right), 0, columns)
     reach = end - start // key_alignment * key_alignment
-    return int((-(-reach // keys)).sum()) * queries * keys
+    return int(ceil_div(reach, keys).sum()) * queries * keys
 
 
 def mean_keys(batch: Batch) -> float:
