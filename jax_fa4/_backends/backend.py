@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 from typing import ClassVar
 
-from jax_fa4._backends import serving
 from jax_fa4._core.operands import Operands, Shapes
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
@@ -17,7 +16,6 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]  # a value of `attention`'s `backend`
     runs_on: ClassVar[str]  # in words
-    serves: ClassVar[frozenset[serving.Feature]] = frozenset()
     # The GPUs on which "auto" prefers it. With no GPU to ask, its name means the first.
     architectures: ClassVar[tuple[str, ...]] = ()
     # GPUs with a backend of their own, where "auto" takes this one for what that one lacks.
@@ -30,15 +28,8 @@ class Backend(abc.ABC):
         """In words, the calls in which `obstacle` finds none."""
 
     @abc.abstractmethod
-    def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
+    def obstacle(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
         """Why it cannot run this pass, or None if it can."""
-
-    def obstacle_to(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
-        """As `obstacle`, for a problem that may need what it does not serve."""
-        for feature in serving.needed_by(direction, problem, operands):
-            if feature not in self.serves:
-                return f"the {self.name} backend does not take {feature.value}"
-        return self.obstacle(direction, operands)
 
     @abc.abstractmethod
     def forward(self, batch: Batch, target: Target) -> Operands:

@@ -146,7 +146,7 @@ def local_architecture() -> str | None:
 def _obstacle(backend: Backend, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
     if backend.name in KERNEL_NAMES and problem.mods is not None and problem.mods.obstacle:
         return f"{problem.mods.obstacle}, which the kernels cannot compile"
-    return backend.obstacle_to(direction, problem, operands)
+    return backend.obstacle(direction, problem, operands)
 
 
 def _lacks(backend: Backend) -> str | None:

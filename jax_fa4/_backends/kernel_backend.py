@@ -8,11 +8,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar
 
-import jax
-
 from jax_fa4._backends.backend import Backend
 from jax_fa4._backends.launch import backward, decode, forward, head_padding, mixed, pool
-from jax_fa4._backends.serving import Feature
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
@@ -51,12 +48,14 @@ class KernelBackend(Backend):
             dims += f", and up to {self.widest_backward} in the backward pass"
         return f"{'16-bit and float32' if self.takes_float32 else '16-bit'} q; {dims}"
 
-    def obstacle(self, direction: Pass, operands: Shapes) -> str | None:
+    def obstacle(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
         q, v = operands["q"], operands["v"]
         if has_symbolic_shapes(operands):
             return "the kernels take concrete shapes, not the symbolic ones of jax.export"
         if q.dtype.itemsize != 2 and not self.takes_float32:
             return f"the {self.name} kernels take bfloat16 and float16 queries, not {q.dtype.name}"
+        if problem.value_dim is not None and q.shape[-1] > self.widest_forward:
+            return self._obstacle_to_mla(direction, q.shape[-1], v.shape[-1])
         for name, dim in (("q and k", q.shape[-1]), ("v", v.shape[-1])):
             if dim > self.widest_forward:
                 return (
@@ -70,25 +69,20 @@ class KernelBackend(Backend):
                 )
         return None
 
-    def obstacle_to(self, direction: Pass, problem: Problem, operands: Shapes) -> str | None:
+    def _obstacle_to_mla(self, direction: Pass, head_dim: int, value_dim: int) -> str | None:
         """The decode kernel takes wider heads than the others, if V is part of K."""
-        dims, widest = [operands[x].shape[-1] for x in "qv"], decode.WIDEST_SHARED
-        if problem.value_dim is None or dims[0] <= self.widest_forward:
-            return super().obstacle_to(direction, problem, operands)
+        widest_key, widest_value = decode.WIDEST_SHARED
         if direction is Pass.BACKWARD:
             return (
-                f"the head dim of q and k is {dims[0]}; the {self.name} backward takes up to "
+                f"the head dim of q and k is {head_dim}; the {self.name} backward takes up to "
                 f"{self.widest_backward}, with value_dim too"
             )
-        if any(dim > most for dim, most in zip(dims, widest, strict=True)):
+        if head_dim > widest_key or value_dim > widest_value:
             return (
-                f"the head dim is {dims[0]} and value_dim {dims[1]}; the {self.name} kernels take "
-                f"up to {widest[0]} and {widest[1]}"
+                f"the head dim is {head_dim} and value_dim {value_dim}; the {self.name} kernels "
+                f"take up to {widest_key} and {widest_value}"
             )
-        narrow = {
-            x: jax.ShapeDtypeStruct((*operands[x].shape[:-1], 1), operands[x].dtype) for x in "qv"
-        }
-        return super().obstacle_to(direction, problem, {**operands, **narrow})
+        return None
 
     def forward(self, batch: Batch, target: Target) -> Operands:
         if decode.applies(batch, self.decode_limits) or mixed.applies(batch):
@@ -99,8 +93,7 @@ class KernelBackend(Backend):
         return head_padding.run(functools.partial(self._backward, target), batch)
 
     def _forward(self, target: Target, batch: Batch) -> Operands:
-        if Feature.POOL_LAYOUTS in self.serves:
-            batch = pool.addressed(batch)
+        batch = pool.addressed(batch)
         decoding = functools.partial(self.decode_step, target)
         if decode.applies(batch, self.decode_limits):
             return decoding(batch)

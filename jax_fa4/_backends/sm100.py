@@ -8,7 +8,6 @@ import logging
 from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode
-from jax_fa4._backends.serving import Feature
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm100.backward.config import TILE, WIDEST, BackwardConfig
@@ -26,7 +25,6 @@ _LEAST_KEYS_FOR_PAIRS = 512
 class Sm100(KernelBackend):
     name = "sm100"
     runs_on = "Blackwell"
-    serves = frozenset(Feature)
     architectures = ("sm_100a", "sm_103a")
     widest_forward = widest_backward = 256
     # A B200's SMs. The rest is not measured: it suits an L2 of half the size, so it errs low.

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode, sm80_decode, value_slices
-from jax_fa4._backends.serving import Feature
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm80 import config
@@ -21,7 +20,6 @@ from jax_fa4._plan.tables import most_tiles
 class Sm80(KernelBackend):
     name = "sm80"
     runs_on = "Ampere and every later GPU"
-    serves = frozenset(Feature)
     architectures = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_110", "sm_120", "sm_121")
     also_runs_on = ("sm_90a", "sm_100a", "sm_103a")
     widest_forward, widest_backward = 576, 512

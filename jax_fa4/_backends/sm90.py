@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode, tile_costs
-from jax_fa4._backends.serving import Feature
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS, BackwardConfig
@@ -27,7 +26,6 @@ Config = TypeVar("Config", ForwardConfig, BackwardConfig)
 class Sm90(KernelBackend):
     name = "sm90"
     runs_on = "Hopper"
-    serves = frozenset(Feature)
     architectures = ("sm_90a",)
     widest_forward = widest_backward = 512
     tuning = Tuning(  # measured on an H200

@@ -66,7 +66,7 @@ def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
         fields = {x: call.options[x] for x in _SERVING_OPTIONS if x in call.options}
         tensors = {x: call.arrays[x] for x in call.arrays.keys() & {"q", "k", "v", "page_table"}}
         tensors["k"] = as_stored(tensors | fields)["k"]
-        return BACKENDS[backend].obstacle_to(direction, Problem(1.0, **fields), tensors)
+        return BACKENDS[backend].obstacle(direction, Problem(1.0, **fields), tensors)
 
     calls, skipped = [], None
     for call in case.calls():

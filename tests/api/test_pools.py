@@ -11,7 +11,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jax_fa4
-from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._conformance import serving
 from jax_fa4._conformance.stored import as_stored
 from jax_fa4._core.kv_layout import LAYOUTS
@@ -198,19 +197,3 @@ def test_the_kernels_refuse_the_gradient_of_mla():
 
     with pytest.raises(ValueError, match="is 576; the sm90 backward takes up to 512"):
         jax.eval_shape(jax.grad(loss), jax.ShapeDtypeStruct((4, 1, 576), jnp.bfloat16))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "feature"),
-    [
-        (BOTH, "a kv_layout other than"),
-        (STEP | {x: STEP[x].reshape(88, 8, *STEP[x].shape[2:]) for x in STEP if x[0] in "kv"}
-         | {"seqused_k": [8, 0, 8]}, "a page size that is no multiple of 16"),
-        (DENSE | {"v": None, "value_dim": 32}, "value_dim"),
-        (DENSE | {"batch_invariant": True}, "batch_invariant=True"),
-    ],
-)  # fmt: skip
-def test_a_backend_refuses_what_it_does_not_declare(arguments, feature, monkeypatch):
-    monkeypatch.setattr(type(BACKENDS["sm90"]), "serves", frozenset())
-    with pytest.raises(ValueError, match=f"the sm90 backend does not take {feature}"):
-        jax_fa4.attention(**arguments, backend="sm90")

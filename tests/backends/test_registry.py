@@ -8,7 +8,7 @@ import pytest
 
 from jax_fa4._backends.registry import BACKENDS, KERNEL_NAMES, backend_for
 from jax_fa4._cli import main
-from jax_fa4._core.problem import Pass
+from jax_fa4._core.problem import Pass, Problem
 
 ROOT = Path(__file__).parents[2]
 API_PAGE, README = (ROOT / "docs" / "api.md").read_text(), (ROOT / "README.md").read_text()
@@ -33,7 +33,7 @@ def test_its_limits_are_those_that_it_states(name):
     for direction, widest in limits.items():
         for dim in 1, widest - 4, widest, widest + 1:
             operands = dict.fromkeys("qkv", jax.ShapeDtypeStruct((9, 1, dim), jnp.bfloat16))
-            assert (backend.obstacle(direction, operands) is None) == (dim <= widest)
+            assert (backend.obstacle(direction, Problem(1.0), operands) is None) == (dim <= widest)
 
 
 def test_any_other_gpu_takes_xla():

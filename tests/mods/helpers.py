@@ -4,7 +4,7 @@ import re
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 from jax_fa4._conformance import Verdict
 from jax_fa4._conformance.judge import judge
@@ -23,11 +23,6 @@ def relative_error(got, want):
 
 def normal(seed, *shape, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
-
-
-def make_mesh(kind, **sizes):
-    types = ({"auto": AxisType.Auto, "explicit": AxisType.Explicit}[kind],) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
 
 
 def placed(arrays, mesh, specs):

@@ -8,8 +8,9 @@ import pytest
 
 from jax_fa4._conformance import functions, program
 from jax_fa4._conformance.recipe import Recipe
-from tests.mods.helpers import assert_right, make_mesh, placed
+from tests.mods.helpers import assert_right, placed
 from tests.places import keywords, places
+from tests.sharding.helpers import make_mesh
 
 SHARED = {"score_mod": functions.all_indices, "heads": (4, 2), "causal": True}
 RECIPES = {

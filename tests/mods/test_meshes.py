@@ -11,9 +11,9 @@ import pytest
 import jax_fa4
 from jax_fa4._conformance import functions, mods, program
 from jax_fa4._conformance.recipe import Recipe
-from tests.mods.helpers import assert_right, make_mesh, placed
+from tests.mods.helpers import assert_right, placed
 from tests.places import keywords
-from tests.sharding.helpers import collectives
+from tests.sharding.helpers import collectives, make_mesh
 
 P = jax.P
 verify, sweep = pytest.mark.verify, pytest.mark.sweep

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from jax_fa4._backends.launch import pool
 from jax_fa4._backends.launch.mod_arrays import KernelMods
-from jax_fa4._backends.serving import PAGE_MULTIPLE
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._runtime import run_kernel
+
+PAGE_MULTIPLE = 16  # pages of such sizes are copied in boxes of at least as many rows
 
 
 def run_attention_kernel(

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_fa4._backends.launch import attention, mod_arrays
-from jax_fa4._backends.serving import PAGE_MULTIPLE
 from jax_fa4._core import split_kv
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.split_kv import DecodeConfig, ceil_div
@@ -141,7 +140,7 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape
         columns=columns,
         key_width=key_width,
         value_width=value_width,
-        box_rows=box_rows if box_rows >= PAGE_MULTIPLE else 1,
+        box_rows=box_rows if box_rows >= attention.PAGE_MULTIPLE else 1,
         ctas_per_sm=1 if consumers > 1 else 3 if is_light else 2,
         token_scales=batch.scales_vary_by_key,
         shares_value=batch.shares_value,

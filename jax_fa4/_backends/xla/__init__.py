@@ -8,10 +8,9 @@ so that it can take arrays over all scores and JAX can differentiate it.
 from __future__ import annotations
 
 from jax_fa4._backends.backend import Backend
-from jax_fa4._backends.serving import Feature
 from jax_fa4._backends.xla import passes
 from jax_fa4._core.operands import Operands, Shapes
-from jax_fa4._core.problem import Pass
+from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 
@@ -20,10 +19,9 @@ class Xla(Backend):
     name = "xla"
     runs_on = "any device, in plain JAX"
     takes = "everything"
-    serves = frozenset(Feature)
     takes_float32 = True
 
-    def obstacle(self, direction: Pass, operands: Shapes) -> None:
+    def obstacle(self, direction: Pass, problem: Problem, operands: Shapes) -> None:
         return None
 
     def forward(self, batch: Batch, target: Target) -> Operands:
