@@ -25,3 +25,9 @@ def backend_for(arch: str | None) -> Backend:
 def kernels_for(arch: str) -> list[Backend]:
     """The backends that "auto" tries on that GPU before `xla`, in order."""
     return [x for x in BACKENDS.values() if arch in x.architectures + x.also_runs_on]
+
+
+def fallback_of(name: str) -> str | None:
+    """The kernels that "auto" tries after those of that backend, on its GPUs."""
+    own = BACKENDS[name].architectures
+    return next((x.name for x in kernels_for(own[0])[1:]), None) if own else None

@@ -30,6 +30,7 @@ class Trial(NamedTuple):
         """Whether the case runs the same kernels without pairs."""
         return bool(self.pairs) and not any(
             "dq" in call.result_names
+            and call.arrays["q"].dtype.itemsize == 2
             and cta_pairs.is_a_choice(call.arrays["q"].shape[-1], call.arrays["v"].shape[-1])
             for call in CASES[self.case].calls()
         )

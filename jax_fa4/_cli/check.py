@@ -12,7 +12,7 @@ from absl import flags
 
 from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.choice import default_backend, requested_backend
-from jax_fa4._backends.registry import NAMES
+from jax_fa4._backends.registry import NAMES, fallback_of
 from jax_fa4._cli import UsageError, both_ways, precompile
 from jax_fa4._cli.both_ways import Trial
 from jax_fa4._conformance import CASES, Case, Tier, Verdict, program, run_cases, supported_calls
@@ -45,13 +45,12 @@ def run() -> int:
         calls = [call for case in cases for call in supported_calls(case, backend)[0]]
         programs = [(program(call, backend), (call.arrays,)) for call in calls]
         return precompile.fill_cache(programs, settings)
-    if backend == "auto":  # which would take `xla` for what the kernels lack, and pass
-        backend = default_backend()
+    backend, fallback = backends_to_check(FLAGS.backend, FLAGS.interpret)
     place = "the simulator" if FLAGS.interpret else jax.local_devices()[0].device_kind
     print(f"Backend {backend} on {place}", flush=True)
     started, counts = time.monotonic(), collections.Counter[str]()
     with dirty_outputs():
-        for trial, verdict in _run_trials(cases, backend, settings):
+        for trial, verdict in _run_trials(cases, backend, fallback, settings):
             counts[outcome(verdict)] += 1
             reasons = verdict.faults or filter(None, [verdict.skipped])
             print(_line(trial, verdict), *reasons, sep="\n        ", flush=True)
@@ -61,13 +60,21 @@ def run() -> int:
     return 1 if counts["FAILED"] else 0
 
 
+def backends_to_check(flag: str, interpret: bool) -> tuple[str, str | None]:
+    """The backend, and any that runs what it lacks. "auto" itself could take `xla`, and pass."""
+    if flag != "auto":
+        return flag, None
+    backend = requested_backend(flag, interpret) if interpret else default_backend()
+    return backend, fallback_of(backend)
+
+
 def _run_trials(
-    cases: Sequence[Case], backend: str, settings: Sequence[bool | None]
+    cases: Sequence[Case], backend: str, fallback: str | None, settings: Sequence[bool | None]
 ) -> Iterator[tuple[Trial, Verdict]]:
     for pairs in settings:
         wanted = [case for case in cases if not Trial(case.name, pairs).is_redundant()]
         with cta_pairs.forced(pairs):
-            for case, verdict in run_cases(wanted, backend, FLAGS.interpret):
+            for case, verdict in run_cases(wanted, backend, FLAGS.interpret, fallback):
                 yield Trial(case.name, pairs), verdict
 
 
@@ -95,7 +102,8 @@ def outcome(verdict: Verdict) -> str:
 
 
 def _line(trial: Trial, verdict: Verdict) -> str:
-    line = f"{outcome(verdict):8}{trial.name:36}"
+    name = f"{trial.name} on {verdict.fallback}" if verdict.fallback else trial.name
+    line = f"{outcome(verdict):8}{name:36}"
     if not verdict.shares:
         return line.rstrip()
     worst = max(verdict.shares, key=verdict.shares.__getitem__)

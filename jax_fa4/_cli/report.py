@@ -63,7 +63,7 @@ def run() -> int:
         "bench": None,
     }
     _write(report)
-    counts = _check(trials, backend, report)
+    counts = _check(trials, report)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()), flush=True)
     failed = counts["FAILED"] + counts["HUNG"] > 0
     if FLAGS.bench and not counts["HUNG"]:
@@ -75,15 +75,13 @@ def run() -> int:
     return int(failed)
 
 
-def _check(
-    trials: Sequence[Trial], backend: str, report: dict[str, Any]
-) -> collections.Counter[str]:
-    watchdog = Watchdog(backend, FLAGS.interpret, FLAGS.kernel_timeout)
+def _check(trials: Sequence[Trial], report: dict[str, Any]) -> collections.Counter[str]:
+    watchdog = Watchdog(FLAGS.backend, FLAGS.interpret, FLAGS.kernel_timeout)
     counts = collections.Counter[str]()
     with contextlib.closing(watchdog.run(trials)) as results:
         for result in results:
             report["machine"] = watchdog.machine
-            if backend == "auto" and watchdog.machine.get("backend") == "xla":
+            if FLAGS.backend == "auto" and watchdog.machine.get("backend") == "xla":
                 _write(report)
                 raise UsageError(_NO_GPU)
             report["not_checked"].remove(result.case)

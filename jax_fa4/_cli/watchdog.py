@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jax_fa4._backends import cta_pairs
-from jax_fa4._backends.choice import default_backend
 from jax_fa4._cli.both_ways import Trial
-from jax_fa4._cli.check import outcome
+from jax_fa4._cli.check import backends_to_check, outcome
 from jax_fa4._cli.info import describe_machine
 from jax_fa4._conformance import CASES, run_case
 from jax_fa4._runtime import dirty_outputs
@@ -137,22 +136,23 @@ def _serve(
     os.environ["JAX_FA4_LAUNCH_LOG"] = log
     # A command buffer would replay its kernels without the handler, and so without the log.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
-    if backend == "auto":  # which would take `xla` for what the kernels lack, and pass
-        backend = default_backend()
+    backend, fallback = backends_to_check(backend, interpret)
     pipe.send(("machine", {**describe_machine(), "backend": backend}))
     for pairs, group in itertools.groupby(trials, lambda trial: trial.pairs):
         with cta_pairs.forced(pairs):
             for trial in group:
                 pipe.recv()
-                pipe.send(_attempt(trial, backend, interpret))
+                pipe.send(_attempt(trial, backend, interpret, fallback))
 
 
-def _attempt(trial: Trial, backend: str, interpret: bool) -> tuple[str, tuple[Any, ...]]:
+def _attempt(
+    trial: Trial, backend: str, interpret: bool, fallback: str | None
+) -> tuple[str, tuple[Any, ...]]:
     try:
         if trial.is_redundant():
             return "verdict", (REDUNDANT, [])
         with dirty_outputs():
-            verdict = run_case(CASES[trial.case], backend, interpret)
+            verdict = run_case(CASES[trial.case], backend, interpret, fallback)
     except Exception as error:
         return "error", ("FAILED", f"{type(error).__name__}: {error}")
     reasons = verdict.faults or list(filter(None, [verdict.skipped]))

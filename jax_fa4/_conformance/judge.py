@@ -36,6 +36,7 @@ class Verdict:
     # For each result, its largest error as a share of what is allowed: above 1 is a fault.
     shares: dict[str, float] = dataclasses.field(default_factory=dict)
     skipped: str | None = None  # why a part of the case could not run
+    fallback: str | None = None  # the backend that ran the case, if not the one that was asked
 
     def record(self, name: str, share: float, fault: str) -> None:
         self.shares[name] = max(self.shares.get(name, 0.0), share)

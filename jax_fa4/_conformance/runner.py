@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import types
@@ -80,8 +81,13 @@ def supported_calls(case: Case, backend: str) -> tuple[list[Call], str | None]:
     return calls, skipped
 
 
-def run_case(case: Case, backend: str, interpret: bool = False) -> Verdict:
+def run_case(
+    case: Case, backend: str, interpret: bool = False, fallback: str | None = None
+) -> Verdict:
+    """`fallback` runs a case of which `backend` would skip any part."""
     calls, skipped = supported_calls(case, backend)
+    if skipped and fallback:
+        return dataclasses.replace(run_case(case, fallback, interpret), fallback=fallback)
     faults = [] if calls or skipped else ["the case has no calls"]
     verdict, previous = Verdict(faults, skipped=skipped), None
     for number, call in enumerate(calls, start=1):
@@ -98,7 +104,7 @@ def run_case(case: Case, backend: str, interpret: bool = False) -> Verdict:
 
 
 def run_cases(
-    cases: Iterable[Case], backend: str, interpret: bool = False, threads: int | None = None
+    cases: Iterable[Case], backend: str, interpret: bool = False, fallback: str | None = None
 ) -> Iterator[tuple[Case, Verdict]]:
     """Runs cases side by side, as most of their time goes to XLA's compiler, and yields in order.
 
@@ -107,11 +113,11 @@ def run_cases(
 
     def attempt(case: Case) -> tuple[Case, Verdict]:
         try:
-            return case, run_case(case, backend, interpret)
+            return case, run_case(case, backend, interpret, fallback)
         except Exception as error:
             return case, Verdict([f"{type(error).__name__}: {error}"])
 
-    pool = concurrent.futures.ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)))
+    pool = concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         yield from pool.map(attempt, cases)
     finally:

@@ -44,6 +44,17 @@ def test_check_reports_gradients_that_a_backend_lacks_as_skipped(capsys, monkeyp
     assert "0 of 1 cases passed" in output and "1 skipped" in output
 
 
+def test_check_runs_a_head_too_wide_for_blackwell_where_auto_would(capsys, monkeypatch):
+    monkeypatch.setenv("JAX_FA4_ARCH", "sm_100a")
+    monkeypatch.setattr(type(BACKENDS["sm100"]), "widest_forward", 32)
+    with session() as report:
+        assert main(["check", "--interpret", "--cases=decode-d128-fp8-paged"]) == 0
+    assert report.launches and all("sm100" not in x.kernel for x in report.launches)
+    output = capsys.readouterr().out
+    assert "Backend sm100" in output and "ok      decode-d128-fp8-paged on sm80" in output
+    assert "skipped" not in output
+
+
 @pytest.mark.verify
 def test_on_a_blackwell_gpu_check_runs_both_ways_where_they_differ(capsys, monkeypatch):
     monkeypatch.setattr(toolkit, "driver_architecture", lambda: "sm_100a")
