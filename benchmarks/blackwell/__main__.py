@@ -36,7 +36,7 @@ CASES = {
     "block-mask": (False, "block-mask"),
 }
 _ALL_CASES = [*CASES, "packed", "short"]
-_DIMS = {"64": (64, 64), "128": (128, 128), "192/128": (192, 128), "256": (256, 256)}
+_DIMS = {str(x): (x, x) for x in (32, 64, 96, 128)} | {"192/128": (192, 128), "256": (256, 256)}
 _SHORT_KEYS = 2048
 
 _CASES = flags.DEFINE_list("cases", _ALL_CASES, "What to compare.")

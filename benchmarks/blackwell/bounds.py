@@ -50,7 +50,7 @@ def _has(*prefixes: str, without: tuple[str, ...] = ()) -> Callable[[Trip], bool
 
 
 # Our loop over dV and dK is much the same, but for a division.
-_DRAINS_DQ = _has("LDTM", "STS", without=("F2FP", "MUFU"))
+_DRAINS_DQ = _has("LDTM", without=("F2FP", "MUFU"))
 _LOAD = Role("load", 1, _has("UTMALDG"), copied_bytes=2 * _TILE_BYTES)
 _MMA = Role("MMA", 1, _has("UTCHMMA"))
 ROLES = {

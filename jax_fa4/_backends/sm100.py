@@ -58,7 +58,7 @@ class Sm100(KernelBackend):
 
 def _lone_tiling(batch: Batch) -> backward.Tiling:
     config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-    (rows, heads, _), floats = batch.q.shape, TILE * config.width
+    (rows, heads, _), floats = batch.q.shape, TILE * config.gradient_width
     dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
     return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
 
@@ -67,13 +67,16 @@ def _takes_pairs(batch: Batch) -> bool:
     """Whether the backward runs in CTA pairs.
 
     At head dim 128 they spare shared memory, but a work tile has twice the keys. That wastes more
-    than it gains on short runs of keys, and on a block list.
+    than it gains on short runs of keys, and on a block list. In narrower heads, one CTA spares as
+    much by leaving out the padding.
     """
     dims, asked = (batch.q.shape[2], batch.v.shape[2]), cta_pairs.setting()
     if not cta_pairs.is_a_choice(*dims):
         return max(dims) > WIDEST
     if asked is not None:
         return asked
+    if BackwardConfig.choose(*dims).gradient_width < WIDEST:
+        return False
     sees_from_start = batch.window[0] is None and batch.key_start is None and not batch.lists_blocks
     return sees_from_start and batch.k.shape[0] >= _LEAST_KEYS_FOR_PAIRS * batch.keys.count
 

@@ -31,10 +31,11 @@ def test_the_tiles_and_barriers_fit_shared_memory(dim, lists_blocks):
 
 
 def variants():
-    for arch, dim, kind in itertools.product(("sm_100a", "sm_103a"), (64, 128), KINDS):
+    dims = 32, 48, 64, 80, 96, 112, 128
+    for arch, dim, kind in itertools.product(("sm_100a", "sm_103a"), dims, KINDS):
         is_main = dim == 128 and (arch == "sm_100a" or kind == "bf16")
         slow = pytest.mark.verify if is_main else pytest.mark.sweep
-        marks = () if (arch, kind) == ("sm_100a", "bf16") else slow
+        marks = () if (arch, kind) == ("sm_100a", "bf16") and dim not in (96, 112) else slow
         yield pytest.param(arch, dim, *KINDS[kind], id=f"{arch}-d{dim}-{kind}", marks=marks)
 
 

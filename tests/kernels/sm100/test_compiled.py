@@ -79,6 +79,7 @@ def register_demand(config):
     return control + correction + config.tiles * softmax + config.fp8 * widening
 
 
+NARROW_DIMS = (32, 40, 72, 96, 104, 160, 216)  # one for each width of the MMAs
 VARIANTS = {
     "d64": {"dims": (64, 64)},
     "d128": {},
@@ -88,15 +89,15 @@ VARIANTS = {
     "d128-paged": {"pages": 16},
     "d64-fp8-by-token-paged": {"dims": (64, 64), "fp8": E4M3, "by_token": True, "pages": 16},
     "d128-f16-e5m2-by-token": {"dtype": F16, "fp8": E5M2, "by_token": True},
+    **{f"d{dim}": {"dims": (dim, dim)} for dim in NARROW_DIMS},
     "d192-128": {"dims": (192, 128)},
     "d256": {"dims": (256, 256)},
     "d256-fp8": {"dims": (256, 256), "fp8": E4M3},
 }
 QUICK = {("sm_100a", name) for name in ("d64", "d128", "d128-fp8")}
 # Other tests of CI compile these kernels anyway.
-SHARED = {("sm_103a", "d128")} | {
-    ("sm_100a", name) for name in VARIANTS.keys() - {"d128-f16-e5m2-by-token", "d256-fp8"}
-}
+UNSHARED = {"d128-f16-e5m2-by-token", "d256-fp8", *(f"d{dim}" for dim in NARROW_DIMS[2:])}
+SHARED = {("sm_103a", "d128")} | {("sm_100a", name) for name in VARIANTS.keys() - UNSHARED}
 
 
 def variants():

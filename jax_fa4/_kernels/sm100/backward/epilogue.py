@@ -7,7 +7,7 @@ the gradient's semaphore and the writer releases it, so the two latencies overla
 
 The first 32 columns of float32 skip the staging buffer: the warpgroup adds them from its registers.
 That spares shared memory, which bounds the kernel. The writer's release covers those additions too,
-as it has waited for a stage that was filled after them.
+as it has waited for a stage that came after them: an empty one, if there are no other columns.
 """
 
 from __future__ import annotations
@@ -27,13 +27,12 @@ from jax_fa4._kernels.hardware import f32x2, ptx, tma, tmem
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.tmem import TmemTile
-from jax_fa4._kernels.sm100.backward.config import TILE
+from jax_fa4._kernels.sm100.backward.config import PART_COLUMNS, TILE
 from jax_fa4._kernels.sm100.backward.contribution import (
     DK,
     DQ,
     DV,
     PART_BYTES,
-    PART_COLUMNS,
     Contribution,
     CtaShare,
     Piece,
@@ -188,6 +187,8 @@ class DrainWarpgroup:
         source.release(stage)
         for first, values in held.items():
             pass_on(first, values)
+        if len(parts) == 1:
+            self.storage.staging_pipeline.full(self.staging_producer.wait()).arrive()
 
     def stage_gradient(
         self,
@@ -245,7 +246,7 @@ class DrainWarpgroup:
         """Folded, a stage is two panels of 64 rows, but the last 32 columns of both make one."""
         stage, first = self.staging_producer.wait(), 0
         row = self.row + ptx.opaque_zero(self.staging_producer.position.get())
-        if 2 * len(words) < self.storage.staging.columns:
+        if self.share.ctas > 1 and 2 * len(words) < self.storage.staging.columns:
             row, first = row % (TILE // 2), row // (TILE // 2) * (len(words) // 4)
         for chunk in range(len(words) // 4):
             address = self.storage.staging[stage].chunk_address(row, first + chunk)
@@ -330,6 +331,8 @@ class GradientWriter:
             else:
                 tma.add_floats(*copy)
             self.release(stage)
+        if const_expr(columns == PART_COLUMNS):
+            self.release(self.staging_consumer.wait())
         semaphore.release_after_copies(contribution.semaphore)
 
     def release(self, stage: Value) -> None:

@@ -38,7 +38,7 @@ another has to wait for it. Here that is only dP after dK, and dQ runs during th
 
 In a ragged block, the sums for dV, dK and dQ stop at its `Extent`, past which every term is zero.
 
-At head dim 64, tensor memory also has room for K. A work tile's second and later S read it there.
+Up to head dim 96, tensor memory has room for K too. A work tile's second and later S read it there.
 """
 
 from __future__ import annotations
@@ -91,8 +91,8 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
     if warp == _MMA_WARP:
         tmem.allocate(storage.tmem_holder)
     memory.initialise_barriers()
-    accumulators = Accumulators.at(tmem.start_of(storage.tmem_holder), config.width)
-    share = CtaShare(TILE, config.width, config.width)
+    accumulators = Accumulators.at(tmem.start_of(storage.tmem_holder), config.gradient_width)
+    share = CtaShare(TILE, config.gradient_width, config.gradient_width)
 
     warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
     if warpgroup == 0:

@@ -92,8 +92,9 @@ class MmaWarp:
         self.s_producer.wait()
         storage.dq_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        k = self.accumulators.moved_k if is_k_moved else storage.kv[k_stage]
-        tcgen05.multiply(self.accumulators.s, k, storage.q[stage].T)
+        k, q = self.for_scores(storage.kv[k_stage]), self.for_scores(storage.q[stage])
+        moved_k = self.accumulators.moved_k.column_slice(0, k.columns // 2)
+        tcgen05.multiply(self.accumulators.s, moved_k if is_k_moved else k, q.T)
         tcgen05.commit(storage.s_pipeline.full(0))
         return stage
 
@@ -102,7 +103,8 @@ class MmaWarp:
         storage, stage = self.storage, self.dout_consumer.wait()
         storage.dp_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        tcgen05.multiply(self.accumulators.dp, storage.kv[v_stage], storage.dout[stage].T)
+        v, dout = self.for_scores(storage.kv[v_stage]), self.for_scores(storage.dout[stage])
+        tcgen05.multiply(self.accumulators.dp, v, dout.T)
         tcgen05.commit(storage.dp_pipeline.full(0))
         return stage
 
@@ -125,8 +127,13 @@ class MmaWarp:
         self.s_producer.peek()
         storage.dq_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        tcgen05.multiply(self.accumulators.dq, storage.ds.T, storage.kv[k_stage], used_depth=keys)
+        dq = self.accumulators.dq
+        k = storage.kv[k_stage].first_columns(dq.columns)
+        tcgen05.multiply(dq, storage.ds.T, k, used_depth=keys)
         tcgen05.commit(storage.dq_pipeline.full(0))
+
+    def for_scores(self, tile: SharedTile) -> SharedTile:
+        return tile.first_columns(self.storage.config.depth)
 
 
 def _sum_over_queries(
@@ -136,6 +143,7 @@ def _sum_over_queries(
     queries: Value,
     accumulate: Value,
 ) -> None:
+    b = b.first_columns(result.columns)
     for half in range(HALVES):
         rows, left = b.row_slice(half * HALF, HALF), queries - half * HALF
         tcgen05.multiply(result, scores(half), rows, half > 0 or accumulate, used_depth=left)

@@ -106,7 +106,7 @@ def stage_output(
     for panel in range(0, o.columns, width):
         stage = out_producer.wait()
         row_start = storage.out[stage].chunk_address(row, 0)  # the swizzle is an exclusive or
-        for first in range(0, width, _CORRECTION_COLUMNS):
+        for first in range(0, min(width, o.columns - panel), _CORRECTION_COLUMNS):
             values = o.column_slice(panel + first, _CORRECTION_COLUMNS).load()
             words = [x & keep for x in ptx.pack(f32x2.multiply(values, factor), storage.out.dtype)]
             for word in range(0, len(words), 4):

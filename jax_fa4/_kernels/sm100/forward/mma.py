@@ -90,8 +90,11 @@ def issue_qk(
         storage.s_pipeline.empty(tile - 1).wait(parity)
     tmem.acquire()
     if ~is_short | (tile == 0):
-        q = storage.moved_q if const_expr(is_q_moved) else storage.q[tile]
-        tcgen05.multiply(storage.s, q, storage.k.tile[stage].T)
+        k = storage.k.tile[stage].first_columns(storage.config.narrow_width)
+        if const_expr(is_q_moved):
+            tcgen05.multiply(storage.s, storage.moved_q.column_slice(0, k.columns // 2), k.T)
+        else:
+            tcgen05.multiply(storage.s, storage.q[tile].first_columns(k.columns), k.T)
     tcgen05.commit(storage.s_pipeline.full(tile))
     if const_expr(tile == last_tile):
         tcgen05.commit(storage.k.pipeline.empty(stage))
@@ -109,7 +112,8 @@ def issue_pv(
     storage.p_pipeline.full(tile).wait(parity)
     tmem.acquire()
     if ~is_short | (tile == 0):
-        tcgen05.multiply(storage.o(tile), storage.p(tile), storage.v.tile[stage], accumulate)
+        v = storage.v.tile[stage].first_columns(storage.config.narrow_width)
+        tcgen05.multiply(storage.o(tile), storage.p(tile), v, accumulate)
     if const_expr(tile == storage.config.tiles - 1):
         tcgen05.commit(storage.v.pipeline.empty(stage))
     tcgen05.commit(storage.p_pipeline.empty(tile))

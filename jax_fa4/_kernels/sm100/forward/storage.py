@@ -157,7 +157,8 @@ class Storage:
         return self._tmem_regions().p[tile].column_slice(0, self.config.keys // 2)
 
     def o(self, tile: Value) -> TmemTile:
-        return self._tmem_regions().o[tile]
+        columns = self.config.narrow_width or self.config.value_width
+        return self._tmem_regions().o[tile].column_slice(0, columns)
 
     def _tmem_regions(self) -> _TmemRegions:
         config, start = self.config, self.tmem_start

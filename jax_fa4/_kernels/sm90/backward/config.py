@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from jax_fa4._core.tiles import PANEL_COLUMNS, tile_width
-from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
+from jax_fa4._kernels.common.narrow import NARROWEST, narrow_width
 
 # dQ's float32 accumulator is stored in groups of this many queries rather than in whole tiles, so
 # that a short sequence takes little more scratch memory than it has rows.

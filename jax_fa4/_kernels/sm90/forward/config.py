@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from jax_fa4._core.tiles import tile_width
-from jax_fa4._kernels.sm90.narrow import NARROWEST, narrow_width
+from jax_fa4._kernels.common.narrow import NARROWEST, narrow_width
 
 _MOST_OUTPUT_COLUMNS = 256  # in a warpgroup's registers, and in one MMA
 _TILE_ELEMENTS = 112 * 1024  # of 16 bits in shared memory, which leaves 3 KB for the rest
