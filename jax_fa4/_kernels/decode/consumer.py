@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -32,10 +33,15 @@ _CHUNK = 8  # 16-bit values in one load of 16 bytes
 _MOST_UNROLLED = 4  # rounds of loading Q. The assembler keeps each one's addresses, and would spill
 
 States = tuple[PipelineState, ...]  # in the pipelines of K, V and the scales
+Rows = Sequence[Sequence[Value]]  # a thread's, of a finished O'
 
 
 class Mmas(Protocol):
     """An architecture's MMAs. `o` is whatever of the accumulator O' it keeps in registers."""
+
+    @property
+    def thread(self) -> Value:
+        """Its index in the warpgroup."""
 
     @property
     def layout(self) -> ScoreLayout: ...
@@ -56,7 +62,7 @@ class Mmas(Protocol):
     def pv(self, o: Any, v: SharedTile, p: ThreadMatrix) -> Any:
         """Includes the warpgroup's barrier, and a proxy fence after the last read of `v`."""
 
-    def read_o(self, o: Any) -> ThreadMatrix: ...
+    def read_o(self, o: Any) -> Rows: ...
 
 
 class ConsumerArguments(NamedTuple):
@@ -106,7 +112,7 @@ class Consumer:
     @cute.jit
     def attend(
         self, states: States, keys: PartialRange, k_scale: Value, softmax: Any
-    ) -> tuple[Any, ThreadMatrix]:
+    ) -> tuple[Any, Rows]:
         o = self.mmas.zero_o()
         blocks = self.split.key_blocks(keys)
         cursor = blocks.start
@@ -123,7 +129,7 @@ class Consumer:
 
     @cute.jit
     def load_q(self, partial: PartialRange) -> None:
-        q, thread = self.storage.q, cute.arch.thread_idx()[0] % THREADS
+        q, thread = self.storage.q, self.mmas.thread
         parts = q.columns // (2 * _CHUNK)
         rounds = -(-q.rows * parts // THREADS)
         at_once = rounds if const_expr(rounds <= _MOST_UNROLLED) else _MOST_UNROLLED - 1
@@ -265,7 +271,7 @@ class Consumer:
             columns.append([ptx.where(*pair, -math.inf) for pair in zip(seen, column, strict=True)])
         return [list(row) for row in zip(*columns, strict=True)]
 
-    def write_partials(self, softmax: ColumnSoftmax, out: ThreadMatrix, v_scale: Value) -> None:
+    def write_partials(self, softmax: ColumnSoftmax, out: Rows, v_scale: Value) -> None:
         storage, layout = self.storage, self.mmas.layout
         # Read before the reduction's barrier, after which a warp may overwrite them in `load_q`.
         targets = [

@@ -9,9 +9,8 @@ from cutlass import Float32, Int32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.softmax import LOWEST
-from jax_fa4._kernels.decode.consumer import Consumer, States
+from jax_fa4._kernels.decode.consumer import Consumer, Rows, States
 from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
-from jax_fa4._kernels.decode.softmax import ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
@@ -44,7 +43,7 @@ class SegmentConsumer(Consumer):
     def fold_into_partials(
         self,
         softmax: SegmentSoftmax,
-        out: ThreadMatrix,
+        out: Rows,
         v_scale: Value,
         partial: PartialRange,
         segment: PartialRange,

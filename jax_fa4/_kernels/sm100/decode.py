@@ -15,9 +15,10 @@ The first warp issues the MMAs, and every warp waits for each to finish before i
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cutlass import Float32, Int32, cute
 
@@ -25,7 +26,6 @@ from jax_fa4._kernels.decode import kernel
 from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
-from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.fp8 import Widening, permute_bytes
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
@@ -34,8 +34,24 @@ from jax_fa4._kernels.hardware.tmem import LANES, TmemTile
 
 _CHUNK_BYTES = 16
 _STORE_COLUMNS = 32  # widened and stored at a time, which bounds the registers that this takes
+_LOAD_COLUMNS = 8  # of a finished O', likewise
 
 _Mma = tuple[TmemTile, SharedTile | TmemTile, SharedTile]  # accumulator, A, B
+
+
+class _LazyRow(Sequence[Value]):
+    """A thread's row of O', loaded as it is used. All its rows at once would fill its registers."""
+
+    def __init__(self, tile: TmemTile, load: Callable[[TmemTile], Fragment]) -> None:
+        self._columns = tile.columns
+        self._part = functools.cache(lambda x: load(tile.column_slice(0, _LOAD_COLUMNS)[x]))
+
+    def __len__(self) -> int:
+        return self._columns
+
+    def __getitem__(self, column: Any) -> Value:
+        part, within = divmod(range(self._columns)[column], _LOAD_COLUMNS)
+        return self._part(part)[within]
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,11 @@ class BlackwellMmas:
     def widening(self) -> Widening | None:
         stored, wide = self.storage.k.dtype, self.storage.q.dtype
         return None if stored is wide else Widening(stored, wide, blackwell=True)
+
+    @property
+    def thread(self) -> Value:
+        """Opaque, or the addresses of Q's loads would stay in registers all through the blocks."""
+        return self.row + ptx.opaque_zero(self.qk_consumer.position.get())
 
     @property
     def row(self) -> Value:
@@ -117,11 +138,11 @@ class BlackwellMmas:
         self._run(mmas, self.pv_consumer, accumulate=True)
         return o
 
-    def read_o(self, o: Fragment) -> ThreadMatrix:
-        return [self._load(tile) for tile in self.o_tiles]
+    def read_o(self, o: Fragment) -> list[_LazyRow]:
+        return [_LazyRow(tile, self._load) for tile in self.o_tiles]
 
     def _run(self, mmas: list[_Mma], done: PipelineState, accumulate: bool) -> None:
-        _in_first_warp(self.warp, functools.partial(_issue, mmas, done.first, accumulate))
+        _in_first_warp(self.warp, functools.partial(_issue, mmas, done, accumulate))
         done.wait()
         tmem.acquire()
 
@@ -174,11 +195,14 @@ def _widths(storage: Storage) -> list[int]:
     return [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
 
 
-def _issue(mmas: list[_Mma], done: Barrier, accumulate: bool) -> None:
+def _issue(mmas: list[_Mma], done: PipelineState, accumulate: bool) -> None:
+    # The assembler would compute every instruction's descriptors ahead of the loop, and spill them.
+    zero = ptx.opaque_zero(done.position.get())
     tmem.acquire()
     for mma in mmas:
-        tcgen05.multiply(*mma, accumulate)
-    tcgen05.commit(done)
+        result, a, b = (replace(tile, address=tile.address + zero) for tile in mma)
+        tcgen05.multiply(result, a, b, accumulate)
+    tcgen05.commit(done.first)
 
 
 @cute.jit

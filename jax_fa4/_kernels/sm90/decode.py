@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from cutlass import cute
+
 from jax_fa4._kernels.decode import kernel
 from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
-from jax_fa4._kernels.decode.storage import Storage
+from jax_fa4._kernels.decode.storage import THREADS, Storage
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
@@ -35,6 +37,10 @@ class HopperMmas:
     def widening(self) -> Widening | None:
         stored, wide = self.storage.k.dtype, self.storage.q.dtype
         return None if stored is wide else Widening(stored, wide, blackwell=False)
+
+    @property
+    def thread(self) -> Value:
+        return cute.arch.thread_idx()[0] % THREADS
 
     @property
     def layout(self) -> ScoreLayout:

@@ -46,11 +46,14 @@ def test_a_block_is_widened_once_and_multiplied_in_16_bits(backend, widening, mm
     assert not re.search(r"QGMMA|UTCQMMA", code)
 
 
-@pytest.mark.parametrize("queries", [1, 16])
-def test_the_hopper_kernel_does_not_spill_and_two_ctas_fit_an_sm(queries):
-    (kernel,) = compiled_kernels(*step("sm90", queries))
+@pytest.mark.parametrize(
+    ("backend", "queries", "most"),
+    [("sm90", 1, 0), ("sm90", 16, 0), ("sm100", 1, 8), ("sm100", 16, 8)],
+)
+def test_it_spills_no_more_bytes_than_this_and_two_ctas_fit_an_sm(backend, queries, most):
+    (kernel,) = compiled_kernels(*step(backend, queries))
     for usage in resources(kernel).values():
-        assert usage["STACK"] == 0
+        assert usage["STACK"] <= most
         assert usage["REG"] <= 128
 
 
@@ -61,10 +64,10 @@ def test_attention_picks_the_decode_kernel_up_to_16_queries(backend, queries, de
     assert ("attention_decode" in kernel.ptx) == decodes
 
 
-def mla(heads, dtype):
+def mla(heads, dtype, backend="sm90"):
     def attend(q, k, table, lengths):
         paging = {"page_table": table, "seqused_k": lengths}
-        return jax_fa4.attention(q, k, value_dim=512, backend="sm90", **paging)
+        return jax_fa4.attention(q, k, value_dim=512, backend=backend, **paging)
 
     shapes = (2, 1, heads, 576), (64, 64, 1, 576), (2, 32), (2,)
     types = jnp.bfloat16, dtype, jnp.int32, jnp.int32
@@ -86,3 +89,15 @@ def test_mla_from_fp8_multiplies_its_values_in_float16_and_does_not_spill():
     types = re.findall(r"HGMMA\.64x16x16\.F32(\S*)", sass(kernel))
     assert (types.count(".BF16"), types.count("")) == (576 // 16, 512 // 16)
     assert not any(usage["STACK"] for usage in resources(kernel).values())
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "most"),
+    [
+        pytest.param(16, jnp.bfloat16, 0, marks=pytest.mark.verify),
+        pytest.param(16, jnp.float8_e4m3fn, 8, marks=pytest.mark.sweep),
+        pytest.param(128, jnp.bfloat16, 272, marks=pytest.mark.sweep),
+    ],
+)
+def test_blackwell_spills_no_more_bytes_than_this_in_mla(heads, dtype, most):
+    assert max(usage["STACK"] for usage in resources(mla(heads, dtype, "sm100")).values()) <= most
