@@ -28,14 +28,18 @@ PEER_CYCLES = {
 }
 # Then its default kernels: the cycles of the tensor cores, and the largest bound.
 PEER_DEFAULTS = {
+    ("forward", (32, 32), "", False): (512, 1808),
     ("forward", (64, 64), "", False): (1024, 1808),
+    ("forward", (96, 96), "", False): (1536, 1808),
     ("forward", (128, 128), "", False): (2048, 2048),
     ("forward", (192, 128), "", False): (2560, 2560),
     ("forward", (256, 256), "", False): (4096, 4096),
     ("forward", (128, 128), "alibi", False): (2048, 2385),
     ("forward", (128, 128), "block-mask", False): (2048, 2064),
     ("forward", (128, 128), "block-mask", True): (2048, 3980),
+    ("backward", (32, 32), "", False): (640, 1600),
     ("backward", (64, 64), "", False): (1408, 2336),
+    ("backward", (96, 96), "", False): (1920, 3264),
     ("backward", (128, 128), "", False): (2560, 3328),
     ("backward", (192, 128), "", False): (3328, 4096),
     ("backward", (256, 256), "", False): (5120, 9600),
@@ -83,7 +87,7 @@ def test_the_largest_bound_on_packed_documents_is_below_its(direction, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(x, x) for x in (32, 64, 96, 128, 256)] + [(192, 128)], ids=str)
 @pytest.mark.parametrize("direction", PEER_CYCLES)
 def test_the_simulator_counts_what_the_machine_code_shows(direction, dims):
     """More of the axis that a work tile goes along adds iterations, and nothing else."""
