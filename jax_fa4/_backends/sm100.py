@@ -43,8 +43,15 @@ class Sm100(KernelBackend):
         return super().forward(batch, target)
 
     def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
-        dims, by_key = (batch.q.shape[2], batch.v.shape[2]), batch.scales_vary_by_key
-        return [ForwardConfig.choose(*dims, target.arch, fp8=batch.is_fp8, scales_by_key=by_key)]
+        config = ForwardConfig.choose(
+            batch.q.shape[2],
+            batch.v.shape[2],
+            target.arch,
+            fp8=batch.is_fp8,
+            scales_by_key=batch.scales_vary_by_key,
+            has_odd_pages=(batch.page_size or 0) % 2 == 1,
+        )
+        return [config]
 
     def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
         chosen, other = _pair_tiling, _lone_tiling
@@ -58,7 +65,7 @@ class Sm100(KernelBackend):
 
 def _lone_tiling(batch: Batch) -> backward.Tiling:
     config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
-    (rows, heads, _), floats = batch.q.shape, TILE * config.gradient_width
+    (rows, heads, _), floats = batch.q.shape, TILE * config.width
     dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
     return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
 
@@ -75,7 +82,7 @@ def _takes_pairs(batch: Batch) -> bool:
         return max(dims) > WIDEST
     if asked is not None:
         return asked
-    if BackwardConfig.choose(*dims).gradient_width < WIDEST:
+    if BackwardConfig.choose(*dims).width < WIDEST:
         return False
     sees_from_start = batch.window[0] is None and batch.key_start is None and not batch.lists_blocks
     return sees_from_start and batch.k.shape[0] >= _LEAST_KEYS_FOR_PAIRS * batch.keys.count

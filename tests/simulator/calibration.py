@@ -123,6 +123,7 @@ PEERS = {
     "gemm-n256-multicast": Peer(
         functools.partial(cutlass_gemm, (128, 256), "a", cluster=(2, 1)), GEMM
     ),
+    "gemm-n32": Peer(functools.partial(cutlass_gemm, (128, 32), ""), GEMM),
     "gemm-n16": Peer(functools.partial(cutlass_gemm, (128, 16), "", jnp.float16), GEMM),
     "gemm-n8": Peer(functools.partial(cutlass_gemm, (128, 8), ""), GEMM),
     "gemm-n80": Peer(functools.partial(cutlass_gemm, (128, 80), "bc"), GEMM),

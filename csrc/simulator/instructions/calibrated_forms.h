@@ -45,6 +45,7 @@ inline const std::set<std::string> kCalibratedForms = {
     "tcgen05.mma: B MN-major, 128-byte swizzle",
     "tcgen05.mma: B MN-major, 128-byte swizzle, several atoms wide",
     "tcgen05.mma: B MN-major, 32-byte swizzle",
+    "tcgen05.mma: B MN-major, 64-byte swizzle",
     "tcgen05.mma: B MN-major, 64-byte swizzle, several atoms wide",
     "tcgen05.mma: B MN-major, no swizzle",
     "tcgen05.mma: M = 128",

@@ -76,7 +76,9 @@ std::string SharedMatrix::describe(int rows) const {
   std::string layout = mn_major ? "MN-major, " : "K-major, ";
   if (width == kChunkBytes) return layout + "no swizzle";
   layout += std::to_string(width) + "-byte swizzle";
-  return mn_major && 2 * uint32_t(rows) > width ? layout + ", several atoms wide" : layout;
+  if (!mn_major) return layout;
+  if (2 * uint32_t(rows) % width) return layout + ", ending within an atom";
+  return 2 * uint32_t(rows) > width ? layout + ", several atoms wide" : layout;
 }
 
 void read_a_fragment(const Warp& warp, std::span<const Operand> registers, const Format& format,

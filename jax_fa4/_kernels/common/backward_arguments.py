@@ -15,6 +15,7 @@ from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.hardware import tma
 from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES
 
 
 class Arguments(NamedTuple):
@@ -68,9 +69,14 @@ class Arguments(NamedTuple):
         return Rescaling.to(self.ds_scales[work.index, work.head // self.work_tiles_per_kv_head])
 
 
-def describe(given: dict[str, Value], box_rows: dict[str, int]) -> Arguments:
+def describe(
+    given: dict[str, Value], box_rows: dict[str, int], loaded_row_bytes: int = PANEL_ROW_BYTES
+) -> Arguments:
     """`given` is what the host passes. The arrays named in `box_rows` become TMA descriptors."""
-    given = given | {name: tma.describe(given[name], rows) for name, rows in box_rows.items()}
+    given = dict(given)
+    for name, rows in box_rows.items():
+        row_bytes = loaded_row_bytes if name in ("q", "k", "v", "dout") else PANEL_ROW_BYTES
+        given[name] = tma.describe(given[name], rows, row_bytes)
     hook = ScoreHook.take_from(given)
     learned = Accumulators.take_from(given, hook.mods)
     return Arguments(hook=hook, learned=learned, **given)

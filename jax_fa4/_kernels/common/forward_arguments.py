@@ -13,6 +13,7 @@ from jax_fa4._kernels.common.pool import Cache, PoolScales
 from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.hardware import tma
 from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES
 
 
 class Arguments(NamedTuple):
@@ -45,14 +46,16 @@ class Arguments(NamedTuple):
         return self.k_scale.at(row, head // self.group), self.v_scale.at(row, head // self.group)
 
 
-def describe(given: dict[str, Value], query_rows: int, key_rows: int) -> Arguments:
+def describe(
+    given: dict[str, Value], query_rows: int, key_rows: int, v_row_bytes: int = PANEL_ROW_BYTES
+) -> Arguments:
     """`given` is what the host passes, and the rows are those of one TMA copy."""
     q, given = given["q"], dict(given)
     k, v, k_scale, v_scale = Cache.take_from(given)
     described: dict[str, Value] = given | {
         "q": tma.describe(q, query_rows),
         "k": tma.describe(k, key_rows),
-        "v": tma.describe(v, key_rows),
+        "v": tma.describe(v, key_rows, v_row_bytes),
         "out": tma.describe(given["out"], query_rows),
         "k_scale": k_scale,
         "v_scale": v_scale,

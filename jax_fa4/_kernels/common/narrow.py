@@ -12,3 +12,8 @@ def narrow_width(head_dim: int, value_dim: int) -> int | None:
     """The columns that the MMAs take, or None for whole tiles."""
     widest, tile = max(head_dim, value_dim), tile_width(min(head_dim, value_dim))
     return next((width for width in _WIDTHS if widest <= width < tile), None)
+
+
+def in_half_panels(columns: int) -> int:
+    """Rounded up to what a Blackwell tile can have."""
+    return -(-columns // NARROWEST) * NARROWEST

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 import cutlass.cute as cute
@@ -15,6 +16,12 @@ from jax_fa4._kernels.hardware.ptx import Value
 PANEL_ROW_BYTES = 128
 SWIZZLE_BYTES = 1024  # the swizzle repeats every eight rows
 SHARED_MEMORY_BYTES = 227 * 1024  # what one CTA may have, on both architectures
+
+
+def whole_panel_bytes(columns: int) -> int:
+    """The widest `row_bytes` with which so many 16-bit columns are whole panels."""
+    assert 4 * columns % PANEL_ROW_BYTES == 0
+    return math.gcd(2 * columns, PANEL_ROW_BYTES)
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,11 @@ class SharedTile:
     dtype: type[Numeric]
     panel_bytes: int
     transposed: bool = False  # only an MMA looks at this: `rows` and `columns` stay as stored
+    row_bytes: int = PANEL_ROW_BYTES  # of a panel, and of its swizzle. Blackwell also takes 64
 
     @property
     def panel_columns(self) -> int:
-        return PANEL_ROW_BYTES * 8 // self.dtype.width
+        return self.row_bytes * 8 // self.dtype.width
 
     @property
     def panels(self) -> int:
@@ -43,7 +51,7 @@ class SharedTile:
     @property
     def size(self) -> int:
         """In bytes."""
-        return self.panels * self.rows * PANEL_ROW_BYTES
+        return self.panels * self.rows * self.row_bytes
 
     @property
     def T(self) -> SharedTile:
@@ -54,7 +62,7 @@ class SharedTile:
 
     def row_slice(self, first: Value, rows: int) -> SharedTile:
         """`first` is a multiple of 8, unless only TMA writes the slice."""
-        return replace(self, address=self.address + first * PANEL_ROW_BYTES, rows=rows)
+        return replace(self, address=self.address + first * self.row_bytes, rows=rows)
 
     def panel_slice(self, first: Value, panels: int) -> SharedTile:
         address = self.address + first * self.panel_bytes
@@ -70,6 +78,9 @@ class SharedTile:
 
     def chunk_address(self, row: Value, chunk: Value) -> Value:
         """The address of a row's `chunk`th 16 bytes."""
+        if self.row_bytes < PANEL_ROW_BYTES:  # two rows share each line of the swizzle
+            within_panel = row * self.row_bytes + (((chunk ^ row >> 1) & 3) << 4)
+            return self.address + (chunk >> 2) * self.panel_bytes + within_panel
         within_panel = row * PANEL_ROW_BYTES + (((chunk ^ row) & 7) << 4)
         return self.address + (chunk >> 3) * self.panel_bytes + within_panel
 
@@ -101,8 +112,15 @@ class SharedMemory:
         self._ends.append(start + size)
         return self.base + start
 
-    def tile(self, rows: int, columns: int, dtype: type[Numeric], stages: int = 1) -> SharedTile:
-        tile = SharedTile(0, rows, columns, dtype, rows * PANEL_ROW_BYTES)
+    def tile(
+        self,
+        rows: int,
+        columns: int,
+        dtype: type[Numeric],
+        stages: int = 1,
+        row_bytes: int = PANEL_ROW_BYTES,
+    ) -> SharedTile:
+        tile = SharedTile(0, rows, columns, dtype, rows * row_bytes, row_bytes=row_bytes)
         return replace(tile, address=self.reserve(stages * tile.size, SWIZZLE_BYTES))
 
     def barrier(self, arrivals: int) -> Barrier:

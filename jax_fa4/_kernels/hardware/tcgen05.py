@@ -5,6 +5,8 @@ A whole, converged warp calls these functions, and one lane, always the same, is
 The ISA orders two MMAs only if they have the same accumulator and shape. Between any others that
 touch the same tensor memory, there must be a `commit` and a wait for its barrier.
 
+An MN-major operand is whole panels wide: no kernel that is known to run on the hardware has others.
+
 With `ctas=2`, a CTA pair runs the MMA, and the tiles that are passed are one CTA's. Each has its
 own rows of A and half of B's columns, at the same addresses, and receives its rows of the result.
 64 rows arrive folded: the even CTA's columns in lanes 0 to 63, and the odd one's in the others.
@@ -17,16 +19,14 @@ from cutlass import BFloat16, Boolean, Float16, Int16, Int32, Numeric
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES, SWIZZLE_BYTES, SharedTile
+from jax_fa4._kernels.hardware.shared_memory import SharedTile
 from jax_fa4._kernels.hardware.tmem import LANES, TmemTile
 
 MMA_K = 16  # the K extent of one instruction
 
 _FORMATS = {Float16: 0, BFloat16: 1}
 _FLOAT32_ACCUMULATOR = 1 << 4
-# A shared-memory descriptor's upper word: the distance between groups of eight rows, a constant 1,
-# and the code of the 128-byte swizzle.
-_DESCRIPTOR_HIGH = SWIZZLE_BYTES >> 4 | 1 << 14 | 2 << 29
+_SWIZZLE_CODES = {128: 2, 64: 4}
 
 
 def multiply(
@@ -68,9 +68,7 @@ def multiply(
         instructions = [".reg .pred ends;", *instructions, "END:"]
     ptx.asm(
         f"{{ .reg .pred leader; .reg .b32 low, high; .reg .{a_type} a; .reg .b64 b;\n"
-        f"elect.sync _|leader, 0xffffffff; mov.b32 high, {_DESCRIPTOR_HIGH:#x};\n"
-        + "\n".join(instructions)
-        + " }",
+        "elect.sync _|leader, 0xffffffff;\n" + "\n".join(instructions) + " }",
         result.address,
         a_start,
         _descriptor_low(b, b_mn_major),
@@ -116,8 +114,11 @@ def _descriptor_low(tile: SharedTile, mn_major: bool) -> Int32:
 def _describe(name: str, low: str, tile: SharedTile, mn_major: bool, k_block: int) -> str:
     """PTX that puts the descriptor of instruction `k_block`'s operand in register `name`."""
     if mn_major:
-        offset = k_block * MMA_K * PANEL_ROW_BYTES
+        offset = k_block * MMA_K * tile.row_bytes
     else:
         panel, column = divmod(k_block * MMA_K, tile.panel_columns)
         offset = panel * tile.panel_bytes + 2 * column
-    return f"add.s32 low, {low}, {offset >> 4}; mov.b64 {name}, {{low, high}};"
+    # The distance between groups of eight rows, a constant 1, and the swizzle.
+    high = 8 * tile.row_bytes >> 4 | 1 << 14 | _SWIZZLE_CODES[tile.row_bytes] << 29
+    words = f"add.s32 low, {low}, {offset >> 4}; mov.b32 high, {high:#x};"
+    return f"{words} mov.b64 {name}, {{low, high}};"

@@ -34,8 +34,8 @@ _LOAD = "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_
 _LOAD_OPERANDS = "[$0], [$1, {$2, $3, $4, $5, $6}], [$7];"
 
 
-def describe(array: cute.Tensor, box_rows: int) -> cute.CopyAtom:
-    """On the host: the descriptor of a `[rows, heads, dim]` array, to pass to a kernel."""
+def describe(array: cute.Tensor, box_rows: int, row_bytes: int = PANEL_ROW_BYTES) -> cute.CopyAtom:
+    """On the host: the descriptor of a `[rows, heads, dim]` array, for tiles with `row_bytes`."""
     rows, heads, dim = array.shape
     row_stride, head_stride, _ = array.stride
     dtype = Uint8 if array.element_type.width == 8 else array.element_type
@@ -45,8 +45,9 @@ def describe(array: cute.Tensor, box_rows: int) -> cute.CopyAtom:
         (dim, _WINDOW_ROWS, rows + 1, heads, _WINDOW_ROWS + 1),
         stride=(1, row_stride, row_stride, head_stride, back_stride),
     )
-    box = (PANEL_ROW_BYTES * 8 // dtype.width, box_rows)
-    panel = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout(box))
+    box = (row_bytes * 8 // dtype.width, box_rows)
+    swizzle = cute.make_swizzle(row_bytes.bit_length() - 5, 4, 3)
+    panel = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
     operation = cpasync.CopyBulkTensorTileG2SOp()  # stores take the same descriptor
     return cpasync.make_tiled_tma_atom(operation, cute.make_tensor(origin, layout), panel, box)[0]
 

@@ -8,7 +8,7 @@ from jax_fa4._backends import cta_pairs
 from jax_fa4._conformance.recipe import Recipe
 from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, SCHEDULES, simulate
 
-# For a head dim, the columns of the MMAs that sum over it, and of those that give a gradient.
+# For a head dim, the columns of the MMAs that sum over it, and of the others.
 WIDTHS = {8: (32, 32), 40: (48, 64), 72: (80, 96), 96: (96, 96), 104: (112, 128)}
 
 
@@ -19,11 +19,11 @@ def sweep(values, but):
 @pytest.mark.parametrize("dim", sweep(WIDTHS, but=[8, 72]))
 def test_the_tensor_cores_do_no_more_than_these_columns_need(dim):
     """On so many keys, a head of 128 would take CTA pairs."""
-    queries, keys, (depth, gradient) = 256, 512, WIDTHS[dim]
+    queries, keys, (depth, width) = 256, 512, WIDTHS[dim]
     call = Recipe("single", (queries,), (keys,), heads=(1, 1), dims=(dim, dim)).call()
-    with cta_pairs.forced(False if gradient == 128 else None):
+    with cta_pairs.forced(False if width == 128 else None):
         _, report = simulate(call)
-    assert report.work.tensor_flops == 2 * queries * keys * (4 * depth + 3 * gradient)
+    assert report.work.tensor_flops == 2 * queries * keys * (3 * depth + 4 * width)
 
 
 @pytest.mark.parametrize("dim", sweep(WIDTHS, but=[8, 72]))

@@ -37,6 +37,8 @@ class Chosen(Exception):
     [
         ("", 128, 1024, {}, "sm100.pair_backward"),
         ("", 128, 300, {}, "sm100.backward"),
+        ("", 96, 1024, {}, "sm100.backward"),
+        ("1", 96, 300, {}, "sm100.pair_backward"),
         ("", 128, 1024, {"window_size": (100, 0)}, "sm100.backward"),
         ("0", 128, 1024, {}, "sm100.backward"),
         ("1", 128, 300, {}, "sm100.pair_backward"),

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jax_fa4._core.tiles import tile_width
-from jax_fa4._kernels.common.narrow import narrow_width
+from jax_fa4._kernels.common.narrow import in_half_panels, narrow_width
 
 TILE = 128  # keys in a work tile, and queries in a block
 WIDEST = 128  # head dim. Tensor memory has no room for wider dK and dV: see `pair_backward`
-PART_COLUMNS = 32  # of a gradient, which leave tensor memory together
 # Per thread, in four warpgroups that start with 128 each. The drain warpgroup keeps its 128.
 CONTROL_REGISTERS, ELEMENTWISE_REGISTERS = 48, 168
 
@@ -23,18 +22,14 @@ class BackwardConfig:
     staging_stages: int  # of the buffer through which dQ, dK and dV leave, 16 KB each
 
     @property
-    def gradient_width(self) -> int:
-        return -(-self.depth // PART_COLUMNS) * PART_COLUMNS
-
-    @property
     def moves_k(self) -> bool:
         """Whether tensor memory has room for K, which spares shared memory a read in each block."""
-        return self.gradient_width < WIDEST
+        return self.width < WIDEST
 
     @classmethod
     def choose(cls, head_dim: int, value_dim: int) -> BackwardConfig:
         widest = max(head_dim, value_dim)
         depth = narrow_width(widest, widest) or tile_width(widest)
-        if tile_width(widest) == 64:
-            return cls(64, depth, query_stages=3, dout_stages=2, staging_stages=4)
-        return cls(128, depth, query_stages=2, dout_stages=1, staging_stages=2)
+        if (width := in_half_panels(depth)) <= 64:
+            return cls(width, depth, query_stages=3, dout_stages=2, staging_stages=4)
+        return cls(width, depth, query_stages=2, dout_stages=1, staging_stages=2)

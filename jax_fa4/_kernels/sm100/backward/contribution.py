@@ -17,11 +17,12 @@ from jax_fa4._kernels.common.query_blocks import QueryBlock
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.hardware import cta_pair, ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
-from jax_fa4._kernels.sm100.backward.config import PART_COLUMNS, TILE
+from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.storage import WARPS
 
 # The first two are the stages of `dkv_pipeline`, and the blocks of `dkv_accum`.
 DV, DK, DQ = range(3)
+PART_COLUMNS = 32
 _WARP_ROWS = 32
 _VECTOR_STRIDE = 16 * _WARP_ROWS  # a warp interleaves its threads, four floats from each at a time
 _WARP_BYTES = 4 * PART_COLUMNS * _WARP_ROWS

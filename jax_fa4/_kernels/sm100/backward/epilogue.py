@@ -27,12 +27,13 @@ from jax_fa4._kernels.hardware import f32x2, ptx, tma, tmem
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.tmem import TmemTile
-from jax_fa4._kernels.sm100.backward.config import PART_COLUMNS, TILE
+from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.contribution import (
     DK,
     DQ,
     DV,
     PART_BYTES,
+    PART_COLUMNS,
     Contribution,
     CtaShare,
     Piece,

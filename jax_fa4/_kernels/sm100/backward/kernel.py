@@ -51,7 +51,7 @@ from jax_fa4._kernels.common import backward_arguments
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, whole_panel_bytes
 from jax_fa4._kernels.sm100.backward import loader
 from jax_fa4._kernels.sm100.backward.config import (
     CONTROL_REGISTERS,
@@ -71,7 +71,7 @@ _DRAIN_WARPGROUP, _ELEMENTWISE_WARPGROUP = 1, 2
 
 def launch(stream: CUstream, sm_count: Int32, *, config: BackwardConfig, **given: Value) -> None:
     box_rows = dict.fromkeys(["q", "k", "v", "dout", "dq", "dk", "dv"], TILE)
-    arguments = backward_arguments.describe(given, box_rows)
+    arguments = backward_arguments.describe(given, box_rows, whole_panel_bytes(config.width))
     dtype, memory = given["q"].element_type, SharedMemory()
     Storage.allocate(memory, config, dtype, arguments.block_words is not None)
     attention_backward(arguments, config, dtype).launch(
@@ -91,8 +91,8 @@ def attention_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr
     if warp == _MMA_WARP:
         tmem.allocate(storage.tmem_holder)
     memory.initialise_barriers()
-    accumulators = Accumulators.at(tmem.start_of(storage.tmem_holder), config.gradient_width)
-    share = CtaShare(TILE, config.gradient_width, config.gradient_width)
+    accumulators = Accumulators.at(tmem.start_of(storage.tmem_holder), config.width)
+    share = CtaShare(TILE, config.width, config.width)
 
     warpgroup, row = warp >> 2, (warp & (WARPS - 1)) * 32 + ptx.lane()
     if warpgroup == 0:

@@ -127,9 +127,7 @@ class MmaWarp:
         self.s_producer.peek()
         storage.dq_pipeline.empty(0).wait(parity ^ 1)
         tmem.acquire()
-        dq = self.accumulators.dq
-        k = storage.kv[k_stage].first_columns(dq.columns)
-        tcgen05.multiply(dq, storage.ds.T, k, used_depth=keys)
+        tcgen05.multiply(self.accumulators.dq, storage.ds.T, storage.kv[k_stage], used_depth=keys)
         tcgen05.commit(storage.dq_pipeline.full(0))
 
     def for_scores(self, tile: SharedTile) -> SharedTile:
@@ -143,7 +141,6 @@ def _sum_over_queries(
     queries: Value,
     accumulate: Value,
 ) -> None:
-    b = b.first_columns(result.columns)
     for half in range(HALVES):
         rows, left = b.row_slice(half * HALF, HALF), queries - half * HALF
         tcgen05.multiply(result, scores(half), rows, half > 0 or accumulate, used_depth=left)

@@ -15,7 +15,7 @@ from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile, whole_panel_bytes
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE, BackwardConfig
 
@@ -159,15 +159,15 @@ class Storage(CommonStorage):
     def allocate(
         cls, memory: SharedMemory, config: BackwardConfig, dtype: type[Numeric], lists_blocks: bool
     ) -> Storage:
-        elementwise = HALVES * WARPS
+        elementwise, row_bytes = HALVES * WARPS, whole_panel_bytes(config.width)
         # One for each Q in flight, and for the dQ being written. At width 128 no more would fit.
         ticket_stages = config.query_stages + 1
         return cls(
             config=config,
             keys=TILE,
-            kv=memory.tile(TILE, config.width, dtype, 2),
-            q=memory.tile(TILE, config.width, dtype, config.query_stages),
-            dout=memory.tile(TILE, config.width, dtype, config.dout_stages),
+            kv=memory.tile(TILE, config.width, dtype, 2, row_bytes),
+            q=memory.tile(TILE, config.width, dtype, config.query_stages, row_bytes),
+            dout=memory.tile(TILE, config.width, dtype, config.dout_stages, row_bytes),
             ds=memory.tile(TILE, TILE, dtype),
             staging=memory.tile(TILE, _PANEL_COLUMNS, dtype, config.staging_stages),
             metadata=MetadataStages.allocate(memory, config.query_stages),

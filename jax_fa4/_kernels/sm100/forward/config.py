@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from jax_fa4._core.tiles import tile_width
-from jax_fa4._kernels.common.narrow import narrow_width
+from jax_fa4._kernels.common.narrow import in_half_panels, narrow_width
 
 TILE_ROWS = 128  # queries in one MMA: a row in each lane of tensor memory
 SCALE_STAGES = 3
@@ -31,7 +31,7 @@ class ForwardConfig:
     fp8: bool
     scales_by_key: bool  # whether an fp8 cache's scales vary within a sequence
     polynomial_period: int  # one pair of exponentials in so many avoids the MUFU; 0: none
-    narrow_width: int | None = None  # if the MMAs take only this much of a tile
+    depth: int | None = None  # if S sums over only so many columns
     keys: int = 64  # in a block
     stages: int = 2  # of K, and of V
     output_stages: int = 1  # of one panel each
@@ -72,7 +72,14 @@ class ForwardConfig:
 
     @classmethod
     def choose(
-        cls, head_dim: int, value_dim: int, arch: str, *, fp8: bool, scales_by_key: bool
+        cls,
+        head_dim: int,
+        value_dim: int,
+        arch: str,
+        *,
+        fp8: bool,
+        scales_by_key: bool,
+        has_odd_pages: bool = False,
     ) -> ForwardConfig:
         """The largest block that fits twice, then more stages with what is left."""
         key_width, value_width = tile_width(head_dim), tile_width(value_dim)
@@ -80,8 +87,10 @@ class ForwardConfig:
         tiles = 2 if value_width <= 128 and key_width <= 192 else 1
         # SM103's MUFU is twice as fast as SM100's, and keeps up with the tensor cores.
         period = 0 if arch == "sm_103a" else 8
-        narrow = None if fp8 else narrow_width(head_dim, value_dim)  # widening takes whole tiles
-        config = cls(key_width, value_width, tiles, fp8, scales_by_key, period, narrow)
+        config = cls(key_width, value_width, tiles, fp8, scales_by_key, period)
+        # The widening works on whole panels, and TMA writes to multiples of 128 bytes.
+        if not (fp8 or has_odd_pages) and (depth := narrow_width(head_dim, value_dim)):
+            config = replace(config, depth=depth, value_width=in_half_panels(depth))
         # A softmax thread holds a row of S, and per-key scales if any, so those limit the block, as
         # do the registers that fp8's fifth warpgroup takes. A warp widens 32 keys at a time.
         blocks = (64,) if scales_by_key else (96, 64) if fp8 else (128, 96, 80, 64)

@@ -65,10 +65,10 @@ _END_BARRIER = 1  # every user of tensor memory arrives here before it is freed
 def launch(
     stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
 ) -> None:
-    arguments = forward_arguments.describe(given, TILE_ROWS, box_rows)
     dtypes = tuple(given[name].element_type for name in "qkv")
     memory = SharedMemory()
-    Storage.allocate(memory, config, *dtypes)
+    storage = Storage.allocate(memory, config, *dtypes)
+    arguments = forward_arguments.describe(given, TILE_ROWS, box_rows, storage.v.tile.row_bytes)
     attention_forward(arguments, config, box_rows, dtypes).launch(
         grid=(sm_count, 1, 1),
         block=(32 * WARPS * config.warpgroups, 1, 1),

@@ -90,7 +90,7 @@ def issue_qk(
         storage.s_pipeline.empty(tile - 1).wait(parity)
     tmem.acquire()
     if ~is_short | (tile == 0):
-        k = storage.k.tile[stage].first_columns(storage.config.narrow_width)
+        k = storage.k.tile[stage].first_columns(storage.config.depth)
         if const_expr(is_q_moved):
             tcgen05.multiply(storage.s, storage.moved_q.column_slice(0, k.columns // 2), k.T)
         else:
@@ -112,8 +112,7 @@ def issue_pv(
     storage.p_pipeline.full(tile).wait(parity)
     tmem.acquire()
     if ~is_short | (tile == 0):
-        v = storage.v.tile[stage].first_columns(storage.config.narrow_width)
-        tcgen05.multiply(storage.o(tile), storage.p(tile), v, accumulate)
+        tcgen05.multiply(storage.o(tile), storage.p(tile), storage.v.tile[stage], accumulate)
     if const_expr(tile == storage.config.tiles - 1):
         tcgen05.commit(storage.v.pipeline.empty(stage))
     tcgen05.commit(storage.p_pipeline.empty(tile))

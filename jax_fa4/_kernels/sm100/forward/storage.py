@@ -15,7 +15,7 @@ from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile, whole_panel_bytes
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.forward.config import SCALE_STAGES, TILE_ROWS, ForwardConfig
 
@@ -103,7 +103,8 @@ class Storage:
         tiles = config.tiles
         q = memory.tile(TILE_ROWS, config.key_width, dtype, tiles)
         k = memory.tile(config.keys, config.key_width, dtype, config.stages)
-        v = memory.tile(config.keys, config.value_width, dtype, config.stages)
+        v_row_bytes = whole_panel_bytes(config.value_width)
+        v = memory.tile(config.keys, config.value_width, dtype, config.stages, v_row_bytes)
         out = memory.tile(TILE_ROWS, q.panel_columns, dtype, config.output_stages)
         return cls(
             config,
@@ -157,8 +158,7 @@ class Storage:
         return self._tmem_regions().p[tile].column_slice(0, self.config.keys // 2)
 
     def o(self, tile: Value) -> TmemTile:
-        columns = self.config.narrow_width or self.config.value_width
-        return self._tmem_regions().o[tile].column_slice(0, columns)
+        return self._tmem_regions().o[tile]
 
     def _tmem_regions(self) -> _TmemRegions:
         config, start = self.config, self.tmem_start

@@ -55,7 +55,7 @@ class PairConfig:
             return cls(TILE, WIDEST, WIDEST, _LEAST_SLABS, staging_stages=1, metadata_stages=2)
         if (key_width, value_width) == _SERIAL_WIDTHS:
             return cls(TILE, *_SERIAL_WIDTHS, slab_stages=2, staging_stages=1, metadata_stages=2)
-        resident = key_width + value_width + CTAS * tile_width(key_width // CTAS)
+        resident = 2 * key_width + value_width
         slabs, spare = divmod(_PANELS - _SCORE_PANELS - resident // PANEL_COLUMNS, SLAB_PANELS)
         staging = min(2, slabs - _LEAST_SLABS)
         return cls(ROWS, key_width, value_width, slabs - staging, staging, 1 + spare)

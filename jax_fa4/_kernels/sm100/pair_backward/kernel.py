@@ -67,6 +67,7 @@ from jax_fa4._kernels.sm100.backward.epilogue import DrainWarpgroup, GradientWri
 from jax_fa4._kernels.sm100.backward.storage import ALL_WARPS, WARPS
 from jax_fa4._kernels.sm100.pair_backward import elementwise, exchange, loader, mma
 from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, PairConfig
+from jax_fa4._kernels.sm100.pair_backward.loader import ByColumns
 from jax_fa4._kernels.sm100.pair_backward.storage import PairStorage
 
 _SCHEDULE_WARP, _LOAD_WARP, _MMA_WARP = range(3)
@@ -78,7 +79,8 @@ def launch(stream: CUstream, sm_count: Int32, *, config: PairConfig, **given: Va
     box_rows |= dict.fromkeys(["dk", "dv"], config.keys)
     dtype, memory = given["q"].element_type, SharedMemory()
     PairStorage.allocate(memory, config, dtype)
-    attention_pair_backward(backward_arguments.describe(given, box_rows), config, dtype).launch(
+    arguments = backward_arguments.describe(given, box_rows)
+    attention_pair_backward(arguments, ByColumns.describe(given, config), config, dtype).launch(
         grid=((sm_count + 1) // CTAS * CTAS, 1, 1),
         block=(32 * ALL_WARPS, 1, 1),
         cluster=(CTAS, 1, 1),
@@ -89,7 +91,9 @@ def launch(stream: CUstream, sm_count: Int32, *, config: PairConfig, **given: Va
 
 
 @cute.kernel
-def attention_pair_backward(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> None:
+def attention_pair_backward(
+    arguments: Arguments, by_columns: ByColumns, config: Constexpr, dtype: Constexpr
+) -> None:
     memory, warp = SharedMemory.of_kernel(), ptx.warp()
     storage = PairStorage.allocate(memory, config, dtype)
     memory.initialise_barriers()
@@ -103,7 +107,7 @@ def attention_pair_backward(arguments: Arguments, config: Constexpr, dtype: Cons
 
     if warpgroup == 0:
         cute.arch.setmaxregister_decrease(config.registers.control)
-        control(storage.for_role(), arguments, share, warp)
+        control(storage.for_role(), arguments, by_columns, share, warp)
     elif warpgroup == _DRAIN_WARPGROUP:
         cute.arch.setmaxregister_increase(config.registers.drain)
         own, lane = storage.for_role(), (warp & (WARPS - 1)) * 32 + ptx.lane()
@@ -117,13 +121,15 @@ def attention_pair_backward(arguments: Arguments, config: Constexpr, dtype: Cons
 
 
 @cute.jit
-def control(storage: PairStorage, arguments: Arguments, share: CtaShare, warp: Value) -> None:
+def control(
+    storage: PairStorage, arguments: Arguments, by_columns: ByColumns, share: CtaShare, warp: Value
+) -> None:
     """The roles of one warp each."""
     if warp == _SCHEDULE_WARP:
         per_key_tile = arguments.work_tiles_per_key_tile
         storage.scheduler.serve(arguments.key_table, arguments.counter, per_key_tile)
     elif warp == _LOAD_WARP:
-        loader.run(storage, arguments)
+        loader.run(storage, arguments, by_columns)
     elif warp != _MMA_WARP:
         writer = exchange.LendingWriter if const_expr(storage.config.is_serial) else GradientWriter
         writer(storage, arguments, share, storage.staging_pipeline.consumer()).run()

@@ -17,11 +17,29 @@ from jax_fa4._kernels.hardware import cta_pair, tma
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import SharedTile
+from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES, SharedTile, whole_panel_bytes
 from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.loader import load_metadata
-from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, SLAB_PANELS
+from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, SLAB_PANELS, PairConfig
 from jax_fa4._kernels.sm100.pair_backward.storage import K_AND_V, K_COLUMNS, PairStorage
+
+
+class ByColumns(NamedTuple):
+    """Descriptors for a CTA's half of the columns, where that takes panels of 32."""
+
+    q: cute.CopyAtom | None
+    k: cute.CopyAtom | None
+    dout: cute.CopyAtom | None
+
+    @classmethod
+    def describe(cls, given: dict[str, Value], config: PairConfig) -> ByColumns:
+        def describe(name: str, width: int) -> cute.CopyAtom | None:
+            row_bytes = whole_panel_bytes(width // CTAS)
+            is_usual = row_bytes == PANEL_ROW_BYTES
+            return None if is_usual else tma.describe(given[name], ROWS, row_bytes)
+
+        widths = config.key_width, config.key_width, config.value_width
+        return cls(*map(describe, cls._fields, widths))
 
 
 class Rows(NamedTuple):
@@ -31,6 +49,9 @@ class Rows(NamedTuple):
     first: Value
     count: Value
     head: Value
+
+    def through(self, array: cute.CopyAtom | None) -> Rows:
+        return self if array is None else self._replace(array=array)
 
     def load(self, tile: SharedTile, half: Value, column: Value, full: Barrier) -> None:
         """The first or second `tile.rows` of the rows."""
@@ -42,24 +63,27 @@ class Rows(NamedTuple):
     def load_own_columns(
         self, tile: SharedTile, half: Value, full: Barrier, is_folded: bool = True
     ) -> None:
-        """For a folded result, the CTAs take panels in turn, so that whole panels come out."""
+        """For a folded result, the CTAs take 64 columns in turn, so that whole panels come out."""
         for panel in range(tile.panels):
-            first = panel * PANEL_COLUMNS
+            first = panel * tile.panel_columns
             column = first + cta_pair.rank() * tile.columns
             if is_folded:
-                column = CTAS * first + cta_pair.rank() * min(PANEL_COLUMNS, tile.columns - first)
+                turn = first // PANEL_COLUMNS * PANEL_COLUMNS
+                column = first + turn + cta_pair.rank() * min(PANEL_COLUMNS, tile.columns - turn)
             self.load(tile.panel_slice(panel, 1), half, column, full)
 
 
 @cute.jit
-def run(storage: PairStorage, arguments: Arguments) -> None:
+def run(storage: PairStorage, arguments: Arguments, by_columns: ByColumns) -> None:
     work_tiles = storage.scheduler.work_tiles()
     states = storage.slab_pipeline.producer(), storage.metadata_pipeline.producer()
     parity = Int32(0)  # flips after each work tile that has blocks
     work = work_tiles.next()
     while work.exists:
         if work.tile.query_tiles > 0:
-            loader = WorkTileLoader(storage.afresh(work.index), arguments, work, parity, *states)
+            loader = WorkTileLoader(
+                storage.afresh(work.index), arguments, by_columns, work, parity, *states
+            )
             loader.load_k_and_v()
             arguments.blocks(storage.keys).walk(work, loader, tickets=None)
             parity ^= 1
@@ -77,6 +101,7 @@ def _expect_from_both(full: Barrier, size: cutlass.Constexpr) -> None:
 class WorkTileLoader:
     storage: PairStorage
     arguments: Arguments
+    by_columns: ByColumns
     work: WorkTile
     parity: Value
     slab_producer: PipelineState
@@ -96,8 +121,8 @@ class WorkTileLoader:
         skipped_keys = cta_pair.rank() * (storage.keys - TILE)
         load_metadata(storage, arguments, block, *metadata, skipped_keys=skipped_keys)
         self.load_own_rows(dout, storage.v.panels)
-        self.load_own_columns(dout, storage.v.columns // CTAS)
-        self.load_own_columns(q, storage.k.columns // CTAS)
+        self.load_own_columns(dout.through(self.by_columns.dout), storage.v.columns // CTAS)
+        self.load_own_columns(q.through(self.by_columns.q), storage.k.columns // CTAS)
         if arguments.blocks(storage.keys).is_first(self.work, block):
             self.load_k_columns()  # the previous work tile's last MMA reads that buffer
 
@@ -131,8 +156,9 @@ class WorkTileLoader:
 
     def load_k_columns(self) -> None:
         full = self.claim_keys(K_COLUMNS, CTAS * self.storage.k_columns.size)
+        k = self.keys(self.arguments.k).through(self.by_columns.k)
         for half in range(CTAS):
-            self.keys(self.arguments.k).load_own_columns(self.storage.k_columns[half], half, full)
+            k.load_own_columns(self.storage.k_columns[half], half, full)
 
     def claim_keys(self, stage: int, size: int) -> Barrier:
         self.storage.kv_pipeline.empty(stage).wait(self.parity ^ 1)

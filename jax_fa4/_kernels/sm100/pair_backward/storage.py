@@ -12,7 +12,7 @@ from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.cta_pair import EvenBarrier, MmaPipeline
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
-from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile, whole_panel_bytes
 from jax_fa4._kernels.hardware.tmem import TmemTile
 from jax_fa4._kernels.sm100.backward.config import TILE
 from jax_fa4._kernels.sm100.backward.storage import (
@@ -105,6 +105,7 @@ class PairStorage(CommonStorage):
 
         elementwise, drain, metadata = CTAS * HALVES * WARPS, CTAS * WARPS, config.metadata_stages
         keys, wide, serial = config.keys, config.is_wide, config.is_serial
+        own_columns = config.key_width // CTAS
         return cls(
             config=config,
             keys=CTAS * keys,
@@ -112,7 +113,7 @@ class PairStorage(CommonStorage):
             v=memory.tile(keys, config.value_width, dtype),
             p=memory.tile(keys, TILE if wide else 0, dtype),
             ds=memory.tile(keys, TILE if wide else 0 if serial else ROWS, dtype),
-            k_columns=memory.tile(keys, config.key_width // CTAS, dtype, CTAS),
+            k_columns=memory.tile(keys, own_columns, dtype, CTAS, whole_panel_bytes(own_columns)),
             own_ds=memory.tile(keys, TILE, dtype),
             slabs=memory.tile(ROWS, SLAB_PANELS * PANEL_COLUMNS, dtype, config.slab_stages),
             staging=memory.tile(TILE, PANEL_COLUMNS, dtype, config.staging_stages),
@@ -167,4 +168,5 @@ class PairStorage(CommonStorage):
         return self.staging if self.config.is_serial else self.ds
 
     def slab(self, stage: Value, columns: int) -> SharedTile:
-        return replace(self.slabs[stage], columns=columns)
+        slab, row_bytes = self.slabs[stage], whole_panel_bytes(columns)
+        return replace(slab, columns=columns, row_bytes=row_bytes, panel_bytes=ROWS * row_bytes)
