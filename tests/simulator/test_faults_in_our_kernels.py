@@ -102,6 +102,14 @@ def test_a_planted_fault_is_reported(backend, fault, monkeypatch):
         run_forward(backend)
 
 
+def test_an_mma_that_ends_within_a_swizzle_atom_is_an_uncalibrated_form(monkeypatch):
+    pv_of_64, pv_of_48 = (str(0x08010490 | columns // 8 << 17) for columns in (64, 48))
+    plant(monkeypatch, "sm100.forward", pv_of_64, pv_of_48)
+    refused = pytest.raises(jax.errors.JaxRuntimeError, match="calibrated .* ending within an atom")
+    with _simulator.session(relax=["uninitialised"]), refused:
+        run_forward("sm100")
+
+
 @pytest.mark.parametrize("fault", BACKWARD_FAULTS)
 @pytest.mark.parametrize("backend", ["sm90", "sm100"])
 def test_a_fault_in_the_dq_semaphores_is_reported(backend, fault, monkeypatch):
