@@ -107,7 +107,7 @@ def _loops(direction: str, case: str) -> Iterator[_Row]:
             name = f"{direction}, {dim}, {case}" + ", a partial block" * masked
             print(f"{name}: one iteration, beside flash-attn-4 {version}\n")
             ours = work_by_role(our_code, direction, masked, _DIMS[dim])
-            theirs = work_by_role(their_code, direction, masked, _DIMS[dim], peer.BOX_COLUMNS)
+            theirs = work_by_role(their_code, direction, masked, _DIMS[dim])
             compare(ours, theirs)
             limit = FEATURE_LIMIT if function else LIMIT
             yield _Row(name, cycles_by_unit(ours), cycles_by_unit(theirs), limit)

@@ -6,6 +6,7 @@ keys in the forward, and 128 by 128 in the backward.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ SCORES = {"forward": 256 * 128, "backward": 128 * 128}
 _MMA_FLOPS = 2 * 128 * 128 * MMA_DEPTH  # `Work` counts MMAs of this size
 _TILE_BYTES = 128 * 128 * 2
 _BLOCK_QUERIES = 128  # in the backward
-_PANEL_COLUMNS = 64  # that one TMA copy brings
+_PANEL_COLUMNS = 64  # that one TMA copy brings, at most
 
 
 class Role(NamedTuple):
@@ -78,15 +79,14 @@ def work_by_role(
     direction: str,
     masked: bool = False,
     dims: tuple[int, int] = (128, 128),
-    box_columns: int = _PANEL_COLUMNS,
 ) -> dict[str, Work]:
     """For a block that is wholly visible or, with `masked`, for one that is so in part.
 
-    `dims` are the head dims of Q and of V. The kernel's TMA copies bring `box_columns` or more.
+    `dims` are the head dims of Q and of V.
     """
     trips = _trips_by_role(sass, direction, masked, dims)
     tiles = _tiles(trips, direction, dims)
-    copied = copied_bytes(direction, tiles, dims, box_columns)
+    copied = copied_bytes(direction, tiles, dims)
     scale, found = SCORES[direction] / tiles.scores_per_cta, {}
     for role in ROLES[direction]:
         if role.name in trips:
@@ -149,7 +149,8 @@ def _work(role: Role, trip: Trip, tiles: Tiles, dims: tuple[int, int]) -> Work:
     words_per_lane = count(trip, "LDS")
     if role.name != "P and dS" or tiles.ctas == 1:
         words_per_lane += count(trip, "STS") + count(trip, "STS.64") + 3 * count(trip, "STS.128")
-    unrolled = count(trip, "UTMALDG") * _PANEL_COLUMNS // sum(dims) if tiles.ctas == 1 else 1
+    box_columns = math.gcd(_PANEL_COLUMNS, *dims)
+    unrolled = count(trip, "UTMALDG") * box_columns // sum(dims) if tiles.ctas == 1 else 1
     return Work(
         role.warps,
         instructions=role.warps * len(trip) // max(1, unrolled),

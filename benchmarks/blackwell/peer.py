@@ -15,7 +15,6 @@ from unittest import mock
 
 SHAPE = (4, 8192, 16, 128)
 FEATURES = ("alibi", "block-mask", "packed")
-BOX_COLUMNS = 32  # its narrowest TMA copy
 _B200_SMS = 148
 _DOCUMENTS = 32
 _SCORES_AT_ONCE = 2  # which gives its ALiBi fewer instructions than 32

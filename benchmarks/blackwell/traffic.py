@@ -48,25 +48,17 @@ def _mmas(trip: Trip) -> Iterator[_Mma]:
         yield _Mma(rows // ctas, columns, ctas, reads_a=mma.operands.startswith("gdesc"))
 
 
-def copied_bytes(
-    direction: str, tiles: Tiles, dims: tuple[int, int], box_columns: int
-) -> dict[str, int]:
+def copied_bytes(direction: str, tiles: Tiles, dims: tuple[int, int]) -> dict[str, int]:
     """Each role's bytes of shared memory that the tile shapes give, and the code does not."""
-
-    def in_boxes(columns: int) -> int:
-        return -(-columns // box_columns) * box_columns
-
-    loaded = sum(map(in_boxes, dims))
     if direction == "forward":
-        return {"load": 2 * tiles.keys // tiles.ctas * loaded}
+        return {"load": 2 * tiles.keys // tiles.ctas * sum(dims)}
     dq = 4 * tiles.queries // tiles.ctas * dims[0]
     if tiles.ctas == 1:
-        return {"load": 2 * tiles.queries * loaded, "dQ drain": dq}
-    # Each CTA of a pair loads half of Q and dO by rows, and again half by columns.
-    columns = sum(dim // 2 + in_boxes(dim // 2) for dim in dims)
+        return {"load": 2 * tiles.queries * sum(dims), "dQ drain": dq}
     # Branches decide which warps store what, so a pair's stores count here too. dS is stored, half
     # of it is read for the partner, and as much comes in. With 64 keys in a CTA, P is stored as
     # well, and the CTA's own half of dS a second time.
     times = 2 + 1.5 * (tiles.keys == tiles.queries)
     scores = round(times * 2 * tiles.scores_per_cta)
-    return {"load": 2 * tiles.queries * columns, "dQ drain": dq, "P and dS": scores}
+    # Each CTA of a pair loads half of Q and dO by rows, and again half by columns.
+    return {"load": 2 * tiles.queries * sum(dims), "dQ drain": dq, "P and dS": scores}

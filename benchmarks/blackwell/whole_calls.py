@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fa4
-from benchmarks.blackwell import bounds, peer
+from benchmarks.blackwell import bounds
 from benchmarks.blackwell.traffic import Tiles
 from jax_fa4._simulator import session
 
@@ -58,7 +58,7 @@ def our_documents(direction: str, lengths: Sequence[int]) -> dict[str, float]:
 
 def peer_documents(direction: str, lengths: Sequence[int], sass: str) -> dict[str, float]:
     tiles = bounds.tiles_of(sass, direction)
-    work = bounds.work_by_role(sass, direction, box_columns=peer.BOX_COLUMNS)
+    work = bounds.work_by_role(sass, direction)
     per_score = {x: bounds.cycles_by_unit(work)[x] / bounds.SCORES[direction] for x in UNITS}
     row_cycles = 2 * _DIM / bounds.SHARED_BYTES
     total: dict[str, float] = collections.defaultdict(float)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.experimental import checkify
 
 import jax_fa4
 from jax_fa4.flax import Attention, LinenAttention
-from tests.flax.helpers import assert_close, normal, random_like, slow
+from tests.flax.helpers import assert_close, normal, random_like
 
 X = normal(2, 6, 2, 8)
 LENGTHS = np.array([6, 3], np.int32)
@@ -121,8 +122,15 @@ def usual_results(function):
         return forward, *[jax.jit(gradient(function))(X)] * 2
 
 
-@pytest.mark.parametrize("flags", ["debug", *(slow(name) for name in ("x64", "disable_jit"))])
-@pytest.mark.parametrize("function", DIFFERENTIABLE + FORWARD_ONLY)
+def functions_and_flags():
+    for function, flags in itertools.product(DIFFERENTIABLE + FORWARD_ONLY, FLAGS):
+        marks = () if flags == "debug" else pytest.mark.verify
+        if flags == "disable_jit" and function not in (attention, bias):
+            marks = pytest.mark.sweep
+        yield pytest.param(function, flags, marks=marks)
+
+
+@pytest.mark.parametrize(("function", "flags"), list(functions_and_flags()))
 def test_the_result_is_the_usual_one(function, flags):
     usual = usual_results(function)
     with strict_and(*FLAGS[flags]):

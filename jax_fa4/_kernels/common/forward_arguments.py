@@ -47,15 +47,15 @@ class Arguments(NamedTuple):
 
 
 def describe(
-    given: dict[str, Value], query_rows: int, key_rows: int, v_row_bytes: int = PANEL_ROW_BYTES
+    given: dict[str, Value], query_rows: int, key_rows: int, loaded_row_bytes: int = PANEL_ROW_BYTES
 ) -> Arguments:
     """`given` is what the host passes, and the rows are those of one TMA copy."""
     q, given = given["q"], dict(given)
     k, v, k_scale, v_scale = Cache.take_from(given)
     described: dict[str, Value] = given | {
-        "q": tma.describe(q, query_rows),
-        "k": tma.describe(k, key_rows),
-        "v": tma.describe(v, key_rows, v_row_bytes),
+        "q": tma.describe(q, query_rows, loaded_row_bytes),
+        "k": tma.describe(k, key_rows, loaded_row_bytes),
+        "v": tma.describe(v, key_rows, loaded_row_bytes),
         "out": tma.describe(given["out"], query_rows),
         "k_scale": k_scale,
         "v_scale": v_scale,

@@ -37,3 +37,17 @@ def test_many_contributors_sum_the_same_bits_under_any_schedule(dim):
 def test_a_q_in_tensor_memory_is_as_narrow(dim):
     recipe = Recipe("dense", (100, 20), (700, 650), dims=(dim, dim), causal=True, gradients=False)
     simulate(recipe.call(), sm_count=2, seed=1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("page_size", [1, 2, 3, 16, 64])
+@pytest.mark.parametrize("dim", [32, 88])
+def test_pages_of_any_size_fill_narrow_panels(dim, page_size):
+    simulate(Recipe("paged", (40, 130), (200, 131), dims=(dim, dim), page_size=page_size).call())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dim", [32, 88])
+def test_with_a_learned_bias_a_mask_and_dropout(dim):
+    scores = {"bias": "1hqk", "mask": "b1qk", "dropout_rate": 0.25}
+    simulate(Recipe("dense", (270, 130), (300, 131), dims=(dim, dim), **scores).call(), seed=1)

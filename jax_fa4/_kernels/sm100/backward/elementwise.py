@@ -288,7 +288,8 @@ class KMovingWarpgroup(ElementwiseWarpgroup):
         k, columns = self.storage.kv[stage], self.accumulators.moved_k.columns // HALVES
         self.storage.kv_pipeline.full(stage).wait(stage)
         chunks = (self.half * (columns // 4) + i for i in range(columns // 4))
-        addresses = (k.chunk_address(self.key, chunk) for chunk in chunks)
+        key = self.key + ptx.opaque_zero(stage)  # or the addresses are kept, and spilled
+        addresses = (k.chunk_address(key, chunk) for chunk in chunks)
         words = [word for address in addresses for word in ptx.load("shared", address, Int32, 4)]
         tmem.acquire()
         self.accumulators.moved_k.column_slice(self.half * columns, columns).store(words)

@@ -90,7 +90,8 @@ class ForwardConfig:
         config = cls(key_width, value_width, tiles, fp8, scales_by_key, period)
         # The widening works on whole panels, and TMA writes to multiples of 128 bytes.
         if not (fp8 or has_odd_pages) and (depth := narrow_width(head_dim, value_dim)):
-            config = replace(config, depth=depth, value_width=in_half_panels(depth))
+            width = in_half_panels(depth)
+            config = replace(config, key_width=width, value_width=width, depth=depth)
         # A softmax thread holds a row of S, and per-key scales if any, so those limit the block, as
         # do the registers that fp8's fifth warpgroup takes. A warp widens 32 keys at a time.
         blocks = (64,) if scales_by_key else (96, 64) if fp8 else (128, 96, 80, 64)

@@ -68,7 +68,7 @@ def launch(
     dtypes = tuple(given[name].element_type for name in "qkv")
     memory = SharedMemory()
     storage = Storage.allocate(memory, config, *dtypes)
-    arguments = forward_arguments.describe(given, TILE_ROWS, box_rows, storage.v.tile.row_bytes)
+    arguments = forward_arguments.describe(given, TILE_ROWS, box_rows, storage.q.row_bytes)
     attention_forward(arguments, config, box_rows, dtypes).launch(
         grid=(sm_count, 1, 1),
         block=(32 * WARPS * config.warpgroups, 1, 1),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Numeric, cute
 
-from jax_fa4._core.tiles import KeyBlocks, QueryTile
+from jax_fa4._core.tiles import PANEL_COLUMNS, KeyBlocks, QueryTile
 from jax_fa4._kernels.common import fp8_blocks
 from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
@@ -100,12 +100,11 @@ class Storage:
         k_dtype: type[Numeric],
         v_dtype: type[Numeric],
     ) -> Storage:
-        tiles = config.tiles
-        q = memory.tile(TILE_ROWS, config.key_width, dtype, tiles)
-        k = memory.tile(config.keys, config.key_width, dtype, config.stages)
-        v_row_bytes = whole_panel_bytes(config.value_width)
-        v = memory.tile(config.keys, config.value_width, dtype, config.stages, v_row_bytes)
-        out = memory.tile(TILE_ROWS, q.panel_columns, dtype, config.output_stages)
+        tiles, row_bytes = config.tiles, whole_panel_bytes(config.key_width)
+        q = memory.tile(TILE_ROWS, config.key_width, dtype, tiles, row_bytes)
+        k = memory.tile(config.keys, config.key_width, dtype, config.stages, row_bytes)
+        v = memory.tile(config.keys, config.value_width, dtype, config.stages, row_bytes)
+        out = memory.tile(TILE_ROWS, PANEL_COLUMNS, dtype, config.output_stages)
         return cls(
             config,
             (dtype, k_dtype, v_dtype),
