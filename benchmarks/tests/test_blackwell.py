@@ -26,7 +26,8 @@ PEER_CYCLES = {
     "forward": [2048, 1808, 2064, 1220, 1080],
     "backward": [2560, 1024, 4096, 1201, 1029],
 }
-# Then its default kernels: the cycles of the tensor cores, and the largest bound.
+# Then its default kernels: the cycles of the tensor cores, and the largest bound. Its issue bounds
+# are the lower of those with DSL 4.9.0 and 4.9.1.
 PEER_DEFAULTS = {
     ("forward", (32, 32), "", False): (512, 1808),
     ("forward", (64, 64), "", False): (1024, 1808),
@@ -36,7 +37,7 @@ PEER_DEFAULTS = {
     ("forward", (256, 256), "", False): (4096, 4096),
     ("forward", (128, 128), "alibi", False): (2048, 2385),
     ("forward", (128, 128), "block-mask", False): (2048, 2064),
-    ("forward", (128, 128), "block-mask", True): (2048, 3980),
+    ("forward", (128, 128), "block-mask", True): (2048, 3308),
     ("backward", (32, 32), "", False): (640, 1600),
     ("backward", (64, 64), "", False): (1408, 2336),
     ("backward", (96, 96), "", False): (1920, 3264),

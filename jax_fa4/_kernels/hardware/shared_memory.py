@@ -26,7 +26,7 @@ def whole_panel_bytes(columns: int) -> int:
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A matrix stored as panels 128 bytes wide, each row-major with the 128-byte swizzle.
+    """A matrix stored as panels `row_bytes` wide, each row-major with the swizzle of that size.
 
     TMA and the tensor cores of both architectures take this layout, K-major or MN-major.
     `tile[stage]` is a later tile of the same allocation.
@@ -38,7 +38,7 @@ class SharedTile:
     dtype: type[Numeric]
     panel_bytes: int
     transposed: bool = False  # only an MMA looks at this: `rows` and `columns` stay as stored
-    row_bytes: int = PANEL_ROW_BYTES  # of a panel, and of its swizzle. Blackwell also takes 64
+    row_bytes: int = PANEL_ROW_BYTES  # only Blackwell's kernels also use 64
 
     @property
     def panel_columns(self) -> int:
