@@ -195,12 +195,16 @@ def _widths(storage: Storage) -> list[int]:
     return [max(storage.k.columns, parts * storage.v.rows) // 2, *[columns] * (1 + parts)]
 
 
+def _shifted(tile: Any, by: Value) -> Any:
+    return replace(tile, address=tile.address + by)
+
+
 def _issue(mmas: list[_Mma], done: PipelineState, accumulate: bool) -> None:
     # The assembler would compute every instruction's descriptors ahead of the loop, and spill them.
     zero = ptx.opaque_zero(done.position.get())
     tmem.acquire()
     for mma in mmas:
-        result, a, b = (replace(tile, address=tile.address + zero) for tile in mma)
+        result, a, b = (_shifted(tile, zero) for tile in mma)
         tcgen05.multiply(result, a, b, accumulate)
     tcgen05.commit(done.first)
 
