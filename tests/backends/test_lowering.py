@@ -156,7 +156,7 @@ def test_each_pass_falls_back_on_its_own(monkeypatch):
     monkeypatch.setenv("JAX_FA4_ARCH", "sm_90a")
     obstacles = {Pass.BACKWARD: "a test"}
     for backend in BACKENDS["sm90"], BACKENDS["sm80"]:
-        monkeypatch.setattr(backend, "obstacle", lambda direction, _: obstacles.get(direction))
+        monkeypatch.setattr(backend, "obstacle", lambda direction, *_: obstacles.get(direction))
     x = X.update(shape=(1, 200, 1, 64))
     with pytest.warns(UserWarning, match="a test"):
         assert kernels(lower(step(), x)) == kernels(lower(forward(), x)) != []
