@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from jax_fa4._core.split_kv import ceil_div
 from jax_fa4._core.tiles import tile_width
 
 NARROWEST = 32
@@ -16,4 +17,4 @@ def narrow_width(head_dim: int, value_dim: int) -> int | None:
 
 def in_half_panels(columns: int) -> int:
     """Rounded up to what a Blackwell tile can have."""
-    return -(-columns // NARROWEST) * NARROWEST
+    return ceil_div(columns, NARROWEST) * NARROWEST
