@@ -59,8 +59,9 @@ def attention_backward(arguments: Arguments, config: Constexpr) -> None:
 def _work_on(arguments: Arguments, config: BackwardConfig, storage: Storage) -> None:
     gradients = Gradients.start(arguments, config, storage, _read_work(arguments, storage))
     arguments.blocks(config.keys).walk(gradients.work, gradients, None)
+    gradients.add_last_block()
     # Read again, since the main loop has no registers to keep it in.
-    replace(gradients, work=_read_work(arguments, storage)).finish()
+    replace(gradients, work=_read_work(arguments, storage)).write_dk_and_dv()
 
 
 def _read_work(arguments: Arguments, storage: Storage) -> WorkTile:

@@ -12,7 +12,8 @@ SQUARE = 16  # a warp's matrices are made of squares of this size
 BACKWARD_WARPS = 8
 RECORD_BYTES = 4 * RECORD_WORDS
 LEAST_SPLIT_KEYS = 256  # in decode. Fewer would not repay the write and the merge of their partial
-_ROW_PADDING = 16  # bytes. Eight rows then start in different banks, with no swizzle
+LINE_BYTES = 128  # of shared memory: each bank once
+_ROW_PADDING = 16  # bytes. Eight rows then start in different banks
 _SYSTEM_BYTES = 1024  # of an SM's shared memory, for each CTA on it
 _ACCUMULATORS = 192  # of a thread's 255 registers
 _SPLIT_REGISTERS = 32  # for the high and low bits of float32 operands
@@ -26,8 +27,7 @@ class Device(NamedTuple):
     converts_fp8: bool  # whether it has an instruction for that
 
 
-_SMALL, _LARGE = 99 << 10, 163 << 10
-# Hopper and Blackwell have more shared memory, but take the A100's tiles, and so can test those.
+_SMALL, _LARGE, _LARGEST = 99 << 10, 163 << 10, 227 << 10
 DEVICES = {
     "sm_80": Device(_LARGE, converts_fp8=False),
     "sm_86": Device(_SMALL, converts_fp8=False),
@@ -36,13 +36,14 @@ DEVICES = {
     "sm_110": Device(_LARGE, converts_fp8=True),
     "sm_120": Device(_SMALL, converts_fp8=True),
     "sm_121": Device(_SMALL, converts_fp8=True),
-    **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), Device(_LARGE, converts_fp8=True)),
+    **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), Device(_LARGEST, converts_fp8=True)),
 }
 
 
 def row_stride(columns: int, itemsize: int) -> int:
-    """Of a matrix in shared memory, in bytes."""
-    return columns * itemsize + _ROW_PADDING
+    """Of a matrix in shared memory, in bytes. Rows of whole lines are swizzled, and not padded."""
+    size = columns * itemsize
+    return size + _ROW_PADDING if size % LINE_BYTES else size
 
 
 def padded_width(head_dim: int) -> int:
@@ -74,6 +75,7 @@ class ForwardConfig:
     tf32_products: int
     converts_fp8: bool
     shared_bytes: int
+    holds_queries: bool = False  # in registers, which spares shared memory's bandwidth
     is_invariant: bool = False  # whether a row must have the same bits beside any other rows
 
     @property
@@ -125,7 +127,8 @@ class ForwardConfig:
         size = warps * warp_rows * row_stride(widths[0], traits.itemsize)
         size += keys * sum(row_stride(width, traits.kv_itemsize) for width in widths)
         converts_fp8 = device.converts_fp8 and traits.kv_itemsize == 1
-        return cls(*widths, warps, warp_rows, keys, traits.tf32_products, converts_fp8, size)
+        config = cls(*widths, warps, warp_rows, keys, traits.tf32_products, converts_fp8, size)
+        return replace(config, holds_queries=_is_light(traits) and max(widths) == 64)
 
     def _fits(self, traits: Traits, device: Device) -> bool:
         scores = self.keys if _is_light(traits) else 3 * self.keys
@@ -143,22 +146,25 @@ class BackwardConfig:
     keys: int  # in a tile
     queries: int  # in a block
     tf32_products: int
+    stages: int  # of Q and dO
     shared_bytes: int
 
     @classmethod
     def choose(cls, traits: Traits, device: Device) -> BackwardConfig:
         """The most keys that fit, since each tile of keys adds to all of dQ."""
-        for slices, (keys, queries) in itertools.product((1, 2, 3), _BACKWARD_SHAPES):
+        choices = itertools.product((1, 2, 3), _BACKWARD_SHAPES, (2, 1))
+        for slices, (keys, queries), stages in choices:
             widths = _widths(traits, slices)
             row_bytes = sum(row_stride(x, traits.itemsize) for x in widths)
             scores = keys * queries * (2 if _is_light(traits) else 4)
             floats = keys * sum(widths) + max(scores, queries * widths[0])
-            size = (keys + queries) * row_bytes + 2 * keys * row_stride(queries, traits.itemsize)
-            size += 16 * queries + RECORD_BYTES + 16  # the rest of `gradients.Storage`
+            size = keys * (row_bytes + 2 * row_stride(queries, traits.itemsize))
+            size += stages * queries * (row_bytes + 16)  # with their statistics and intervals
+            size += RECORD_BYTES + 32
             registers = floats // (32 * BACKWARD_WARPS)
             registers += _FACTOR_REGISTERS * (traits.kv_itemsize == 1)
             if registers <= _ACCUMULATORS and size <= device.shared_bytes:
-                return cls(*widths, keys, queries, traits.tf32_products, size)
+                return cls(*widths, keys, queries, traits.tf32_products, stages, size)
         raise ValueError(f"no tile of the sm80 backward fits {device}, for {traits}")
 
 

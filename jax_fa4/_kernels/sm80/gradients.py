@@ -3,16 +3,18 @@
     S' = K Q'     dP' = V dO'     dV += P' dO     dK += dS' Q     dQ += dS K
 
 P and dS go through shared memory, so the warps can divide each product in the way that suits its
-shape. dK and dV stay in registers. Q and dO have one buffer each, and land during the dQ of the
-block before, which needs neither. A block takes three barriers of the whole CTA.
+shape. dK and dV stay in registers. A block's Q and dO land during the last products of the block
+before: all three of them where there are two stages, or else dQ, which needs neither. So a block
+takes two barriers of the whole CTA, or three.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, const_expr
 
@@ -58,17 +60,23 @@ class Storage:
     intervals: Value  # each query's [start, end) of keys
     record: Value  # room for a row of the query table
     work: Value  # the work tile's row in its table, and its head
+    pending: Value  # a `Pending`, for which there are no registers
 
     @classmethod
     def allocate(cls, config: BackwardConfig, dtype: Any) -> Storage:
         memory, widths = SharedMemory.of_kernel(), (config.key_width, config.value_width)
-        shapes = [(rows, width) for rows in (config.keys, config.queries) for width in widths]
-        shapes += [(config.keys, config.queries)] * 2
-        k, v, q, dout, p, ds = (Tile.allocate(memory, *shape, dtype) for shape in shapes)
-        small = map(memory.reserve, (8 * config.queries, 8 * config.queries, RECORD_BYTES, 16))
-        storage = cls(k, v, q, dout, p, ds, *small)
+        k, v = (Tile.allocate(memory, config.keys, x, dtype) for x in widths)
+        q, dout = (Tile.allocate(memory, config.queries, x, dtype, config.stages) for x in widths)
+        p, ds = (Tile.allocate(memory, config.keys, config.queries, dtype) for _ in range(2))
+        small = [8 * config.queries * config.stages] * 2 + [RECORD_BYTES, 16, 16]
+        storage = cls(k, v, q, dout, p, ds, *map(memory.reserve, small))
         assert memory.size == config.shared_bytes
         return storage
+
+    def __getitem__(self, stage: Value) -> Storage:
+        offset = stage * (8 * self.q.rows)
+        vectors = {"statistics": self.statistics + offset, "intervals": self.intervals + offset}
+        return replace(self, q=self.q[stage], dout=self.dout[stage], **vectors)
 
 
 @dataclass(frozen=True)
@@ -76,13 +84,24 @@ class Part:
     """This warp's part of a matrix."""
 
     grid: WarpGrid
-    row: Value
-    column: Value
+    warp: Value
 
     @classmethod
     def of(cls, rows: int, columns: int) -> Part:
-        grid, warp = WarpGrid.of(rows, columns), ptx.warp()
-        return cls(grid, warp // grid.across * grid.rows, warp % grid.across * grid.columns)
+        return cls(WarpGrid.of(rows, columns), ptx.warp())
+
+    def afresh(self, not_negative: Value) -> Part:
+        """The same, with addresses that are computed after that value and wait in no register."""
+        thread = cute.arch.thread_idx()[0] + ptx.opaque_zero(not_negative)
+        return replace(self, warp=thread >> 5 & BACKWARD_WARPS - 1)
+
+    @property
+    def row(self) -> Value:
+        return self.warp // self.grid.across * self.grid.rows
+
+    @property
+    def column(self) -> Value:
+        return self.warp % self.grid.across * self.grid.columns
 
     @cute.jit
     def if_any(self, action: Constexpr) -> None:
@@ -104,7 +123,7 @@ class Part:
         return mma.zeros(self.grid.rows, self.grid.columns)
 
     def sum_at(self, start: Value) -> Sum:
-        return Sum(start + ptx.warp() * (4 * self.grid.rows * self.grid.columns))
+        return Sum(start + self.warp * (4 * self.grid.rows * self.grid.columns))
 
     def write(
         self, array: cute.Tensor, tile: Any, head: Value, matrix: Matrix, end: Value | None = None
@@ -144,12 +163,20 @@ class Accumulator:
 
 
 class Pending(NamedTuple):
-    """The block whose dS is in shared memory, and whose dQ is yet to be computed."""
+    """The block whose dS is in shared memory, and whose last products are yet to be computed."""
 
-    tile: Variable  # its row in the query table
-    head: Variable
-    rank: Variable
-    contributors: Variable  # 0 before the first block
+    tile: Value  # its row in the query table
+    head: Value
+    rank: Value
+    contributors: Value  # 0 before the first block
+
+    @classmethod
+    def read(cls, storage: Storage) -> Pending:
+        return cls(*ptx.load("shared", storage.pending, Int32, 4))
+
+    def write(self, storage: Storage) -> None:
+        text = f"@$1 st.shared.v4.b32 [$0], {ptx.operands(2, 4)};"
+        ptx.asm(text, storage.pending, cute.arch.thread_idx()[0] == 0, *self)
 
 
 @dataclass(frozen=True)
@@ -165,7 +192,7 @@ class Gradients:
     dq: Part
     dk: Accumulator
     dv: Accumulator
-    pending: Pending
+    stage: Variable  # of the pending block's Q and dO
 
     @classmethod
     def start(
@@ -174,6 +201,7 @@ class Gradients:
         kv_head = arguments.blocks(config.keys).kv_head(work)
         for target, array in (storage.k, arguments.k), (storage.v, arguments.v):
             _start_load(target, array, work.tile, kv_head)
+        Pending(0, 0, 0, contributors=0).write(storage)
         return cls(
             arguments,
             config,
@@ -184,7 +212,7 @@ class Gradients:
             Part.of(config.queries, config.key_width),
             Accumulator.of(config.keys, config.key_width),
             Accumulator.of(config.keys, config.value_width),
-            Pending(*(Variable(Int32) for _ in Pending._fields)),
+            Variable(Int32),
         )
 
     @property
@@ -192,17 +220,37 @@ class Gradients:
         return self.arguments.blocks(self.config.keys).kv_head(self.work)
 
     def visit(self, block: QueryBlock) -> None:
-        storage = self.storage
+        has_two_stages = self.config.stages == 2
+        stage = self.stage.get() ^ 1 if has_two_stages else 0
+        staged = replace(self, storage=self.storage[stage])
+        if has_two_stages:
+            staged.load(block)
         cute.arch.sync_threads()
-        self.load(block)
-        self.dq.if_any(self.add_to_dq)
-        for variable, value in zip(
-            self.pending, (block.index, block.head, *block.contributor), strict=True
-        ):
-            variable.set(value)
+        if not has_two_stages:
+            staged.load(block)
+        self.add_pending()
         tiles.await_loads()
-        self.scores.if_any(lambda: self.store_p_and_ds(block))
-        cute.arch.sync_threads()
+        self.stage.set(stage)
+        Pending(block.index, block.head, *block.contributor).write(self.storage)
+        self.scores.if_any(lambda: staged.store_p_and_ds(block))
+        if not has_two_stages:
+            cute.arch.sync_threads()
+            self.add_to_dv_and_dk(self.storage)
+
+    @cute.jit
+    def add_pending(self) -> None:
+        if Pending.read(self.storage).contributors > 0:
+            if const_expr(self.config.stages == 1):
+                self.dq.if_any(self.add_to_dq)
+            else:
+                # Of the two warps on a tensor core, one multiplies while the other adds to dQ.
+                for turn in cutlass.range(2, unroll=1):
+                    if (turn == 0) == (ptx.warp() < BACKWARD_WARPS // 2):
+                        self.dq.if_any(self.add_to_dq)
+                    else:
+                        self.add_to_dv_and_dk(self.storage[self.stage.get()])
+
+    def add_to_dv_and_dk(self, storage: Storage) -> None:
         self.dv.part.if_any(lambda: self.dv.add_product(self.product, storage.p, storage.dout))
         self.dk.part.if_any(lambda: self.dk.add_product(self.product, storage.ds, storage.q))
 
@@ -233,7 +281,7 @@ class Gradients:
         p = [list(map(ptx.exp2, x)) for x in powers]
         dp = _times(self.multiply(part, storage.v, storage.dout.T), value_factors)
         factors = [hook.pull_back(math, *x) for x in zip(p, qk, scores, places, strict=True)]
-        self.store(storage.p, [hook.dropped(*x) for x in zip(p, places, strict=True)])
+        self.store(storage.p, [hook.dropped(*x) for x in zip(p, places, strict=True)], block)
         minus_deltas, ds = [-x for x in self.statistic(1)], []
         for fragment, factor, place in zip(dp, factors, places, strict=True):
             kept = hook.dropped(fragment, place)
@@ -243,13 +291,15 @@ class Gradients:
                 self.arguments.learned.add(hook.mods, place, _LANES, terms)
             ds.append(math.multiply(factor.ds, centred))
         rescaling = self.arguments.rescaling(self.work)
-        self.store(storage.ds, _all_times(_times(ds, key_factors), rescaling.ds))
+        self.store(storage.ds, _all_times(_times(ds, key_factors), rescaling.ds), block)
 
     def multiply(self, part: Part, left: Tile, right: Tile) -> Matrix:
         return self.product.multiply(part.rows_of(left), part.columns_of(right))
 
-    def store(self, tile: Tile, matrix: Matrix) -> None:
-        mma.store(self.scores.columns_of(self.scores.rows_of(tile)), matrix)
+    def store(self, tile: Tile, matrix: Matrix, block: QueryBlock) -> None:
+        is_split = self.config.tf32_products == 3  # which leaves no registers for these addresses
+        part = self.scores.afresh(block.index) if is_split else self.scores
+        mma.store(part.columns_of(part.rows_of(tile)), matrix)
 
     def statistic(self, which: int) -> Fragment:
         vector = self.storage.statistics + 4 * (which * self.config.queries + self.scores.column)
@@ -313,30 +363,32 @@ class Gradients:
     @cute.jit
     def add_to_dq(self) -> None:
         """That of the pending block. Its only contributor writes the result itself."""
-        arguments, part, warps = self.arguments, self.dq, self.dq.grid.warps
-        index, head, rank, contributors = [x.get() for x in self.pending]
-        if contributors > 0:
-            dq = self.scaled(self.multiply(part, self.storage.ds.T, self.storage.k))
-            if contributors == 1:
-                queries = read_query_tile(arguments.query_table, index, head)
-                part.write(arguments.dq, queries, head, dq)
-            else:
-                finished = ptx.address_of(arguments.dq_semaphores, index, head)
-                if arguments.deterministic != 0:  # the semaphore counts warps
-                    semaphore.acquire(Contributor(rank * warps, 0), finished, True)
-                part.sum_at(ptx.address_of(arguments.dq_accum, index, head)).add(dq)
-                if arguments.deterministic != 0:
-                    sums.release(finished)
+        arguments, warps = self.arguments, self.dq.grid.warps
+        dq = self.scaled(self.multiply(self.dq, self.storage.ds.T, self.storage.k))
+        index, head, rank, contributors = Pending.read(self.storage)
+        part = self.dq.afresh(index)
+        if contributors == 1:
+            part.write(arguments.dq, read_query_tile(arguments.query_table, index, head), head, dq)
+        else:
+            finished = ptx.address_of(arguments.dq_semaphores, index, head)
+            if arguments.deterministic != 0:  # the semaphore counts warps
+                semaphore.acquire(Contributor(rank * warps, 0), finished, True)
+            part.sum_at(ptx.address_of(arguments.dq_accum, index, head)).add(dq)
+            if arguments.deterministic != 0:
+                sums.release(finished)
 
     def scaled(self, dq_or_dk: Matrix) -> Matrix:
         return _all_times(
             dq_or_dk, self.arguments.rescaling(self.work).dq_and_dk(self.arguments.scale)
         )
 
-    def finish(self) -> None:
-        """Adds the last dQ, and sums dK and dV with those of the KV head's other work tiles."""
+    def add_last_block(self) -> None:
+        cute.arch.sync_threads()
+        self.add_pending()
+
+    def write_dk_and_dv(self) -> None:
+        """Sums them with those of the KV head's other work tiles."""
         arguments = self.arguments
-        self.dq.if_any(self.add_to_dq)
         self.dk.part.if_any(lambda: self.write(0, self.dk, arguments.dk, self.scaled))
         self.dv.part.if_any(
             lambda: self.write(
@@ -357,7 +409,8 @@ class Gradients:
             arguments.deterministic != 0,
         )
         if contributor.is_last:
-            own.part.write(array, work.tile, self.kv_head, scale(total), work.tile.slot_rows)
+            part = own.part.afresh(work.index)
+            part.write(array, work.tile, self.kv_head, scale(total), work.tile.slot_rows)
 
 
 def _start_load(target: Tile, array: cute.Tensor, tile: Any, head: Value) -> None:

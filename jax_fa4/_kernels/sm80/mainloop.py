@@ -132,7 +132,7 @@ class MainLoop:
         self.load_q(q)
         block = self.nth(first)
         self.load_block(k, inputs.k, block, 0)
-        own_q = q.row_slice(ptx.warp() * config.warp_rows, config.warp_rows)
+        own_q = self.own_queries(q, k, product)
         out = [[Float32(0.0)] * (config.value_width // 4)] * count
         state = Running([Float32(LOWEST)] * count, [Float32(0.0)] * count, out)
         for number in range(first, end):
@@ -147,6 +147,13 @@ class MainLoop:
             block = following
         ptx.asm("cp.async.wait_all;")
         return state._replace(totals=[_across_lanes(add, x) for x in state.totals])
+
+    def own_queries(self, q: Tile, k: Tile, product: Mma) -> mma.Left:
+        own = q.row_slice(ptx.warp() * self.config.warp_rows, self.config.warp_rows)
+        if not self.config.holds_queries:
+            return own
+        tiles.await_loads()
+        return product.hold(own, k.T)
 
     def allocate(self) -> tuple[Tile, Tile, Tile]:
         memory, config, inputs = SharedMemory.of_kernel(), self.config, self.inputs

@@ -39,7 +39,17 @@ _TF32_BITS = -(2**13)  # of a float32, those that the tensor cores read
 _TF32_UNBIASING = 1 + 0.7213 * 2.0**-11
 # Of three TF32 products, between two points that the assembler moves nothing across. Left alone,
 # it puts off all of `_accumulate`'s additions, and their parts spill.
-_SQUARES_AT_ONCE = 8
+_SQUARES_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Held:
+    """A left operand that was read from shared memory once, for many products."""
+
+    steps: list[Matrix]  # along K
+
+
+Left = Tile | Held | Matrix
 
 
 def zeros(rows: int, columns: int) -> Matrix:
@@ -58,7 +68,7 @@ class Mma:
 
     def multiply(
         self,
-        left: Tile | Matrix,
+        left: Left,
         right: Tile,
         onto: Matrix | None = None,
         adjust: Adjust | None = None,
@@ -85,13 +95,18 @@ class Mma:
                     ptx.complete(result[-1][place][-1] * result[-1][place][-1])
         return result
 
+    def hold(self, left: Tile, right: Tile) -> Held:
+        return Held([self._left(left, right, k) for k in range(0, left.columns, self.depth)])
+
     def _halves(self, words: Fragment, k: int, adjust: Adjust | None) -> tuple[Terms, Terms]:
         if adjust is not None:
             words = [adjust(x, k // 8 + i % 2) for i, x in enumerate(words)]
         return self._terms(words[:2]), self._terms(words[2:])
 
-    def _left(self, left: Tile | Matrix, right: Tile, k: int) -> Matrix:
+    def _left(self, left: Left, right: Tile, k: int) -> Matrix:
         """The four registers of one MMA, for each 16 rows."""
+        if isinstance(left, Held):
+            return left.steps[k // self.depth]
         if not isinstance(left, Tile):
             entries = [x[k // 2 : (k + self.depth) // 2] for x in left]
             if self.dtype is Float32:
@@ -116,7 +131,7 @@ class Mma:
             )
         row, column = (n, k) if right.transposed else (k, n)
         text = f"ldmatrix.sync.aligned.m8n8.x2{'' if right.transposed else '.trans'}.shared.b16"
-        address = right.at(ptx.lane() & 15, 0) + (row * right.stride + column)
+        address = right.at(ptx.lane() & 15, 0, row, column)
         words = ptx.asm(f"{text} {ptx.operands(0, 2)}, [$2];", address, results=[Int32] * 2)
         (a, b), (c, d) = (
             widen(x, right.dtype, self.dtype, self.converts_fp8, alternate=not right.transposed)
@@ -162,27 +177,27 @@ class Mma:
         return ptx.asm(text, *a, *b, *c, results=[Float32] * 4)
 
 
-def _rows_of(left: Tile | Matrix) -> int:
+def _rows_of(left: Left) -> int:
     if isinstance(left, Tile):
         return left.columns if left.transposed else left.rows
-    return SQUARE * len(left)
+    return SQUARE * len(left.steps[0] if isinstance(left, Held) else left)
 
 
 def _square(tile: Tile, row: int, column: int, modifier: str = "") -> Fragment:
     """16 rows of 32 bytes, as four quarters: by columns, or by rows if the tile is transposed."""
-    lane, half = ptx.lane(), 16 // tile.itemsize
+    lane = ptx.lane()
     if tile.transposed:
-        mine = tile.at(lane & 7 | lane >> 4 << 3, (lane >> 3 & 1) * half)
+        mine = lane & 7 | lane >> 4 << 3, (lane >> 3 & 1) * 16
     else:
-        mine = tile.at(lane & 15, (lane >> 4) * half)
-    return ptx.load_matrices(mine + (row * tile.stride + column * tile.itemsize), modifier)
+        mine = lane & 15, (lane >> 4) * 16
+    return ptx.load_matrices(tile.at(*mine, row, column * tile.itemsize), modifier)
 
 
 def _adjacent_words(tile: Tile, row: int, column: int) -> Fragment:
     """As `_square`, but the two words that a thread has of each row are neighbours."""
-    mine = tile.at(ptx.lane() >> 2, 0) + 8 * (ptx.lane() & 3)
+    mine = ptx.lane() >> 2, 8 * (ptx.lane() & 3)
     (a, c), (b, d) = (
-        ptx.load("shared", mine + (x * tile.stride + column * tile.itemsize), Int32, 2)
+        ptx.load("shared", tile.at(*mine, x, column * tile.itemsize), Int32, 2)
         for x in (row, row + 8)
     )
     return [a, b, c, d]
@@ -190,19 +205,19 @@ def _adjacent_words(tile: Tile, row: int, column: int) -> Fragment:
 
 def _words_down(tile: Tile, row: int, column: int) -> Fragment:
     """Of 8 rows and 16 columns in float32: two neighbouring rows, in each of two columns."""
-    mine = tile.at(wgmma.first_column(), ptx.lane() >> 2)
-    offsets = [(row + i) * tile.stride + 4 * (column + j) for j in (0, 8) for i in (0, 1)]
-    return [ptx.load("shared", mine + offset, Int32)[0] for offset in offsets]
+    mine = wgmma.first_column(), 4 * (ptx.lane() >> 2)
+    addresses = [tile.at(*mine, row + i, 4 * (column + j)) for j in (0, 8) for i in (0, 1)]
+    return [ptx.load("shared", address, Int32)[0] for address in addresses]
 
 
 def store(tile: Tile, matrix: Matrix) -> None:
     """Writes a warp's matrix to shared memory, rounded to the tile's dtype."""
-    mine = tile.at(ptx.lane() >> 2, wgmma.first_column())
+    mine = ptx.lane() >> 2, wgmma.first_column() * tile.itemsize
     for m, fragment in enumerate(matrix):
         for i in range(0, len(fragment), 2):
             row, column, pair = SQUARE * m + 8 * wgmma.row_of(i), i // 4 * 8, fragment[i : i + 2]
             words = pair if tile.dtype is Float32 else ptx.pack(pair, tile.dtype)
-            ptx.store("shared", mine + (row * tile.stride + column * tile.itemsize), words)
+            ptx.store("shared", tile.at(*mine, row, column * tile.itemsize), words)
 
 
 def runs_of_four(row: Fragment, from_fp8: bool = False) -> Iterator[Fragment]:

@@ -13,7 +13,7 @@ from cutlass import Int32, Int64, Numeric
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
-from jax_fa4._kernels.sm80.config import row_stride
+from jax_fa4._kernels.sm80.config import LINE_BYTES, row_stride
 
 _CHUNK_BYTES = 16
 
@@ -31,19 +31,27 @@ RowFinder = Callable[[Value, Value, range], Iterator[Row]]
 
 @dataclass(frozen=True)
 class Tile:
-    """A row-major matrix."""
+    """A row-major matrix. `tile[stage]` is a later one of the same allocation.
+
+    Eight rows' chunks of one column lie in different banks. Padding alone would do for that, but
+    `cp.async` is fastest if a line of global memory fills one line of shared memory. So where rows
+    are whole lines, each line's chunks are permuted by the row's number instead.
+    """
 
     address: Value
     rows: int
     columns: int
     dtype: type[Numeric]
     stride: int  # in bytes
+    first_byte: Value = 0  # in each row
     transposed: bool = False  # only an MMA looks at this: `rows` and `columns` stay as stored
 
     @classmethod
-    def allocate(cls, memory: SharedMemory, rows: int, columns: int, dtype: type[Numeric]) -> Tile:
+    def allocate(
+        cls, memory: SharedMemory, rows: int, columns: int, dtype: type[Numeric], stages: int = 1
+    ) -> Tile:
         stride = row_stride(columns, dtype.width // 8)
-        return cls(memory.reserve(rows * stride), rows, columns, dtype, stride)
+        return cls(memory.reserve(stages * rows * stride, LINE_BYTES), rows, columns, dtype, stride)
 
     @property
     def itemsize(self) -> int:
@@ -53,14 +61,30 @@ class Tile:
     def T(self) -> Tile:
         return replace(self, transposed=not self.transposed)
 
-    def at(self, row: Value, column: Value) -> Value:
-        return self.address + row * self.stride + column * self.itemsize
+    def __getitem__(self, stage: Value) -> Tile:
+        return self.row_slice(stage * self.rows, self.rows)
+
+    def at(self, row: Value, byte: Value, rows_on: int = 0, bytes_on: int = 0) -> Value:
+        """The address of a thread's own place, moved by constants that take few registers."""
+        (whole_rows, rows_on), (lines, bytes_on) = divmod(rows_on, 8), divmod(bytes_on, LINE_BYTES)
+        constant = 8 * whole_rows * self.stride + lines * LINE_BYTES
+        row, byte = row + rows_on, self.first_byte + byte
+        if self.stride % LINE_BYTES:
+            return self.address + row * self.stride + byte + (constant + bytes_on)
+        start, swizzle = self.address + row * self.stride, (row & 7) * _CHUNK_BYTES
+        size = self.columns * self.itemsize
+        if (
+            size % LINE_BYTES and LINE_BYTES % size
+        ):  # a slice of columns, in which the sum may carry
+            return start + ((byte + bytes_on) ^ swizzle) + constant
+        return ((start + (byte ^ swizzle)) ^ bytes_on) + constant
 
     def row_slice(self, first: Value, rows: int) -> Tile:
-        return replace(self, address=self.at(first, 0), rows=rows)
+        """`first` is a multiple of 8."""
+        return replace(self, address=self.address + first * self.stride, rows=rows)
 
     def column_slice(self, first: Value, columns: int) -> Tile:
-        return replace(self, address=self.at(0, first), columns=columns)
+        return replace(self, first_byte=self.first_byte + first * self.itemsize, columns=columns)
 
     def start_load(self, find: RowFinder, columns: Value, threads: int, zero: Value = 0) -> None:
         """The whole CTA calls this. Rows that are not real, and all past `columns`, become zeros.
@@ -71,15 +95,13 @@ class Tile:
         lanes = max(math.gcd(chunks, 8), threads // min(self.rows, 32))  # side by side in a row
         thread = cute.arch.thread_idx()[0] + zero
         row, byte = thread >> lanes.bit_length() - 1, (thread & lanes - 1) * _CHUNK_BYTES
-        target, real_bytes = self.at(row, 0) + byte, columns * self.itemsize - byte
+        real_bytes = columns * self.itemsize - byte
         distances = range(0, self.rows, threads // lanes)
         for distance, (source, is_real) in zip(distances, find(row, byte, distances), strict=True):
             for first in range(0, chunks, lanes):
                 offset = first * _CHUNK_BYTES
-                copy = (
-                    f"cp.async.cg.shared.global [$0+{distance * self.stride + offset}],"
-                    f" [$1+{offset}], {_CHUNK_BYTES}, $2;"
-                )
+                copy = f"cp.async.cg.shared.global [$0], [$1+{offset}], {_CHUNK_BYTES}, $2;"
+                target = self.at(row, byte, distance, offset)
                 operands = [target, source, ~(is_real & (real_bytes > offset))]
                 if first + lanes > chunks:
                     copy = f"@$3 {copy}"
