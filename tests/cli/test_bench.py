@@ -249,6 +249,14 @@ def test_every_repeat_of_a_short_call_is_computed():
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
         assert runners.repeats(LISTED["pair-bias"], "forward") == 16
         assert runners.repeats(LISTED["alibi"], "forward") == 1
+        assert runners.repeats(LISTED["decode-b64-8k-invariant"], "forward") == 8
+
+
+@pytest.mark.parametrize(("queries", "buffers"), [(1, 3), (64, 1)])
+def test_only_a_decode_step_gets_its_own_copy_of_a_small_cache(queries, buffers):
+    inputs = {"q": jnp.ones((queries, 8)), "k": jnp.ones((64, 8))}
+    each = runners.inputs_of_each_call(inputs, 3)
+    assert len({x["k"].unsafe_buffer_pointer() for x in each}) == buffers
 
 
 def assert_oracle_accepts(workload):

@@ -17,7 +17,11 @@ Prepare = Callable[[Inputs], dict[str, Any]]  # further inputs, made outside the
 
 # A launch costs the host up to 0.2 ms. These rates, about Hopper's, only choose `repeats`.
 _LAUNCH_SECONDS, _FLOPS, _BYTES_PER_SECOND = 0.5e-3, 1e15, 4e12
+# A model runs all its layers' decode steps in one program. Between two programs JAX leaves the
+# device idle for about 20 us, which would count as 4% of a shorter launch.
+_DECODE_LAUNCH_SECONDS = 4e-3
 _MOST_REPEATS = 16
+_SMALL_CACHE_BYTES = 128 << 20  # of k or v: a good part of it might stay in L2
 
 
 class Runner(Protocol):
@@ -46,7 +50,20 @@ def repeats(workload: Workload, timed_pass: str) -> int:
     q_bytes = 2 * rows * workload.heads * workload.dim
     moved = (2 * q_bytes + workload.cache_bytes()) * (3 if timed_pass == "step" else 1)
     seconds = max(workload.flops(timed_pass) / _FLOPS, moved / _BYTES_PER_SECOND)
-    return min(_MOST_REPEATS, math.ceil(_LAUNCH_SECONDS / seconds))
+    decodes = workload.lineage[0].group in ("decode", "serving")
+    launch = _DECODE_LAUNCH_SECONDS if decodes else _LAUNCH_SECONDS
+    return min(_MOST_REPEATS, math.ceil(launch / seconds))
+
+
+def inputs_of_each_call(inputs: Inputs, repeats: int) -> list[Inputs]:
+    """A decode step gets its own copy of a small cache, as each layer of a model has."""
+    cache = {x: inputs[x] for x in ("k", "v", "k_pages", "v_pages") if x in inputs}
+    small = {
+        name: x
+        for name, x in cache.items()
+        if 16 * inputs["q"].nbytes <= x.nbytes <= _SMALL_CACHE_BYTES
+    }
+    return [inputs | jax.tree.map(jnp.copy, small) for _ in range(repeats)]
 
 
 class JaxRunner:
@@ -64,7 +81,7 @@ class JaxRunner:
         self._memory: Any = alone.memory_analysis()
 
     def bind(self, inputs: Inputs) -> None:
-        self._inputs = [inputs | self._prepare(inputs)] * self.repeats
+        self._inputs = inputs_of_each_call(inputs | self._prepare(inputs), self.repeats)
 
     def launch(self) -> None:
         # Its buffers then serve again, as in PyTorch's graph. With new ones, XLA updates its own.
@@ -104,14 +121,14 @@ class TorchRunner:
 
     def bind(self, inputs: Inputs) -> None:
         cuda = self._torch.cuda
-        inputs = jax.block_until_ready(inputs | self._prepare(inputs))
-        self._tensors = {name: self._torch.from_dlpack(x) for name, x in _wanted(inputs).items()}
+        each = inputs_of_each_call(_wanted(inputs | self._prepare(inputs)), self.repeats)
+        self._tensors = jax.tree.map(self._torch.from_dlpack, jax.block_until_ready(each))
         # JAX may release an earlier result of PyTorch's during one call, which lowers that peak.
         self._peak_bytes = max(self._measure_peak() for _ in range(2))
         self._graph = cuda.CUDAGraph()
         # JAX's threads may call CUDA meanwhile, which the default mode takes for an error.
         with cuda.graph(self._graph, capture_error_mode="relaxed"):
-            self._results = [self._call(self._tensors) for _ in range(self.repeats)]
+            self._results = [self._call(tensors) for tensors in self._tensors]
 
     def launch(self) -> None:
         self._graph.replay()
@@ -132,7 +149,7 @@ class TorchRunner:
         cuda = self._torch.cuda
         before = cuda.memory_allocated()
         cuda.reset_peak_memory_stats()
-        self._call(self._tensors)
+        self._call(self._tensors[0])
         return cuda.max_memory_allocated() - before
 
     def _call(self, tensors: Tensors) -> tuple[Any, ...]:
