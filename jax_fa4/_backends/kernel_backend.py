@@ -41,6 +41,15 @@ class KernelBackend(Backend):
     def decode_step(self, target: Target, batch: Batch) -> Operands:
         return decode.run(f"{self.name}.decode", self.decode_limits, target, batch)
 
+    def prompts_and_steps(
+        self, target: Target, prompts: Batch, steps: Batch
+    ) -> tuple[Operands, Operands]:
+        return self._general(target, prompts), self.decode_step(target, steps)
+
+    def forward_matches_decode(self, batch: Batch) -> bool:
+        """Whether the general kernel can give the bits that `batch_invariant` gives a step."""
+        return False
+
     @property
     def takes(self) -> str:
         dims = f"head dims up to {self.widest_forward}"
@@ -94,22 +103,19 @@ class KernelBackend(Backend):
 
     def _forward(self, target: Target, batch: Batch) -> Operands:
         batch = pool.addressed(batch)
-        decoding = functools.partial(self.decode_step, target)
-        if decode.applies(batch, self.decode_limits):
-            return decoding(batch)
-        if batch.is_invariant or batch.k.shape[2] > self.widest_forward:
-            return decoding(batch)
-        configs = self.forward_configs(batch, target)
-
-        def general(part: Batch) -> Operands:
-            kernel = f"{self.name}.forward"
-            return _first_at_hand(
-                lambda x: forward.run(kernel, x, self.tuning, target, part), configs
-            )
-
+        if decode.applies(batch, self.decode_limits) or batch.k.shape[2] > self.widest_forward:
+            return self.decode_step(target, batch)
+        if batch.is_invariant and not self.forward_matches_decode(batch):
+            return self.decode_step(target, batch)
         if mixed.applies(batch):
-            return mixed.run(batch, general, decoding)
-        return general(split_at_documents(batch))
+            return mixed.run(batch, functools.partial(self.prompts_and_steps, target))
+        return self._general(target, batch, cuts_documents=not batch.is_invariant)
+
+    def _general(self, target: Target, batch: Batch, cuts_documents: bool = False) -> Operands:
+        kernel, configs = f"{self.name}.forward", self.forward_configs(batch, target)
+        if cuts_documents:
+            batch = split_at_documents(batch)
+        return _first_at_hand(lambda x: forward.run(kernel, x, self.tuning, target, batch), configs)
 
     def _backward(self, target: Target, batch: Batch) -> Operands:
         batch = split_at_documents(batch)

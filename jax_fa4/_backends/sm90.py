@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from jax_fa4._backends.kernel_backend import KernelBackend
-from jax_fa4._backends.launch import backward, decode, tile_costs
+from jax_fa4._backends.launch import backward, decode, forward, mixed, tile_costs
 from jax_fa4._core.mods import Mods
+from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS, BackwardConfig
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
@@ -20,6 +21,9 @@ _CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
 # has come in its place.
 _SHORT_TILE = 768
 _SLICED_HELD_PANELS = 3  # with a fourth, the assembler makes every MMA synchronous
+_WIDEST_MATCHED = 128  # wider heads leave a consumer no registers to fold its segments
+_LEAST_STEP_PERCENT = 50  # of the SMs, which still read nearly as fast as memory can deliver
+_ROWS_PER_STEP = 160  # queries times heads that are multiplied by a key while a step reads one
 Config = TypeVar("Config", ForwardConfig, BackwardConfig)
 
 
@@ -35,10 +39,14 @@ class Sm90(KernelBackend):
         deterministic_l2_bytes=27 << 20,
         enough_work_tiles=1536,
     )
-    decode_limits = decode.MmaLimits(rows=64, least_columns=8, most_columns=64, most_consumers=2)
+    decode_limits = decode.MmaLimits(
+        rows=64, least_columns=8, most_columns=64, most_consumers=2, widens_to_float16=True
+    )
 
     def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
         config = ForwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
+        if batch.is_invariant:
+            return [replace(config, warpgroups=2)]  # three would have no registers for the fold
         if batch.is_fp8:
             return [config.for_fp8(batch.scales_vary_by_key)]
         if _is_heavy(batch):
@@ -53,6 +61,34 @@ class Sm90(KernelBackend):
             is_short = mean_keys * tiles.warpgroups <= _SHORT_TILE
             configs += [replace(tiles, stores_directly=x) for x in (is_short, not is_short)]
         return configs
+
+    def decode_step(self, target: Target, batch: Batch) -> Operands:
+        if decode.has_many_mla_heads(batch, self.decode_limits):
+            return decode.run_mla("sm90.mla", self.decode_limits, target, batch)
+        return decode.run("sm90.decode", self._limits_for(target, batch), target, batch)
+
+    def prompts_and_steps(
+        self, target: Target, prompts: Batch, steps: Batch
+    ) -> tuple[Operands, Operands]:
+        config = self.forward_configs(prompts, target)[0]
+        if prompts.v.shape[2] > config.value_width:
+            return super().prompts_and_steps(target, prompts, steps)
+        # With smaller blocks, or widening, an SM reads too slowly for a part of them to do.
+        leaves_sms = steps.k.shape[2] + steps.v.shape[2] >= 256 and not steps.is_fp8
+        of_prompts = forward.keywords(config, self.tuning, target, prompts)
+        of_steps = decode.keywords(self._limits_for(target, steps), target, steps, leaves_sms)
+        of_steps["scalars"]["percent"] = _step_percent(prompts) if leaves_sms else 100
+        return mixed.run_together("sm90.mixed", target, of_prompts, of_steps)
+
+    def _limits_for(self, target: Target, batch: Batch) -> decode.MmaLimits:
+        if batch.is_invariant and self.forward_matches_decode(batch):
+            keys = self.forward_configs(batch, target)[0].keys
+            return self.decode_limits._replace(forward_keys=keys)
+        return self.decode_limits
+
+    def forward_matches_decode(self, batch: Batch) -> bool:
+        is_narrow = max(batch.k.shape[2], batch.v.shape[2]) <= _WIDEST_MATCHED
+        return is_narrow and batch.mods is None and not batch.is_fp8
 
     def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
@@ -121,6 +157,12 @@ def _by_speed(
 def _is_plain(batch: Batch) -> bool:
     """Whether the consumers have registers to spare."""
     return batch.mods is None and batch.softcap is None and not batch.is_fp8
+
+
+def _step_percent(batch: Batch) -> int:
+    """The steps' share of a mixed batch's time, if all its sequences are equally long."""
+    steps = batch.queries.count * _ROWS_PER_STEP
+    return max(_LEAST_STEP_PERCENT, 100 * steps // (steps + len(batch.q) * batch.group))
 
 
 def _is_heavy(batch: Batch) -> bool:

@@ -25,6 +25,7 @@ BY_TOKEN: Named = {"fp8": jnp.float8_e4m3fn, "scales": ("token", "token")}
 BY_HEAD: Named = {"fp8": jnp.float8_e4m3fn, "scales": ("head", "head")}
 MLA: Named = {"dims": (576, 512), "heads": (16, 1), "page_size": 64, "scale": 192**-0.5}
 LONG: Named = {"keys": (3300, 0, 1025)}  # of several segments
+LONGER: Named = {"keys": (8300, 8200, 4097)}  # and of several where Hopper has its longest
 
 
 def call_of(recipe: Recipe, options: Named | None = None, **changes: Any) -> Call:
@@ -90,6 +91,9 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
         "serving-layouts-fp8": lambda: in_every_layout(STEPS, **BY_TOKEN),
         "serving-pages-of-1-pth2d": lambda: [call_of(MIXED, {"kv_layout": "pth2d"}, page_size=1)],
         "serving-mla": lambda: mla(STEPS),
+        "serving-mla-70-heads": lambda: mla(STEPS, heads=(70, 1), queries=(1, 1), keys=(700, 70)),
+        "serving-mixed-padded":
+            lambda: [call_of(MIXED, dims=(128, 128), slack=2)],
     },
     Tier.RARE: {
         "serving-layouts": lambda: in_every_layout(MIXED, dims=(128, 128), page_size=64),
@@ -112,8 +116,17 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
             lambda: freed(PROMPTS, range(4, 170), {"kv_layout": "p2thd"}, mask_mod=SINKS,
                           **BY_TOKEN),
         "serving-mla-fp8": lambda: mla(STEPS, **BY_TOKEN),
-        "serving-mla-70-heads":  # which leave none for the last CTA's second consumer
-            lambda: mla(STEPS, heads=(70, 1), queries=(1, 1), keys=(700, 70)),
+        "serving-mla-70-heads-pages-of-8":  # which leave none for the last CTA's second consumer
+            lambda: mla(STEPS, heads=(70, 1), queries=(1, 1), keys=(700, 70), page_size=8),
+        "serving-mla-prompts-f16-softcap-sinks":
+            lambda: mla(MIXED, heads=(10, 2), dims=(520, 456), dtype=jnp.float16, page_size=16,
+                        slack=2, softcap=5.0, sinks=True, **_WINDOW),
+        "serving-mla-dense-ranges":
+            lambda: mla(STEPS, layout="dense", heads=(24, 1), ranges=(True, True)),
+        "serving-freed-mla": lambda: [
+            call.but(through=functools.partial(_with_pages_freed, 0, 3))
+            for call in mla(STEPS, heads=(40, 1), **_WINDOW)
+        ],
         "serving-mla-prompts-pages-of-1": lambda: mla(PROMPTS, page_size=1, heads=(3, 1)),
         "serving-mla-f16-128-heads-invariant":
             lambda: mla(STEPS, {"batch_invariant": True}, heads=(128, 1), dtype=jnp.float16,
@@ -123,7 +136,10 @@ _CASES: dict[Tier, dict[str, Callable[[], Sequence[Call]]]] = {
             lambda: shared(MIXED, {"kv_layout": "hptd"}, dims=(64, 32), **BY_HEAD),
         "serving-shared-value-dense": lambda: shared(STEPS, layout="dense", dims=(192, 128)),
         "serving-shared-value-padded": lambda: shared(STEPS, dims=(64, 20)),
-        "serving-invariant": lambda: invariant(STEPS, **LONG, sinks=True, softcap=5.0),
+        "serving-invariant": lambda: invariant(STEPS, **LONGER, sinks=True, softcap=5.0),
+        "serving-invariant-mixed":
+            lambda: invariant(MIXED, **LONGER, dims=(128, 128), slack=1, page_size=64),
+        "serving-invariant-d256": lambda: invariant(PROMPTS, **LONG, dims=(256, 256)),
         "serving-invariant-fp8-mixed": lambda: invariant(MIXED, **BY_TOKEN, keys=(3300, 1100, 5)),
         "serving-invariant-mask": lambda: invariant(STEPS, **LONG, mask_mod=SINKS),
         "serving-invariant-gradients":

@@ -33,6 +33,9 @@ MAX_CTAS = 480
 
 # Part of the results' bits. Shorter ones cost more partials, and longer ones make splits uneven.
 SEGMENT_KEYS = 1024
+FORWARD_SEGMENT_KEYS = 4096  # where a general kernel has them too, which stalls at the end of each
+
+STEP_PREFIX = "step_"  # of the decode kernel's arguments, in a launch of a general kernel too
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,13 @@ class DecodeConfig:
     token_scales: bool  # whether an fp8 cache's scales vary along the keys
     shares_value: bool = False  # whether a block of V is the first columns of K's
     consumers: int = 1  # warpgroups that read the same blocks, each with `columns` of its own
+    widens_to_float16: bool = False  # whether an fp8 cache does whatever Q is, which then follows
+    matches_forward: bool = False  # whether the general kernel must be able to give the same bits
+    finishes_tiles: bool = False  # whether a CTA with all of a tile's keys writes its results
+
+    @property
+    def segment_keys(self) -> int:
+        return FORWARD_SEGMENT_KEYS if self.matches_forward else SEGMENT_KEYS
 
     @property
     def gathers(self) -> bool:
@@ -78,9 +88,9 @@ def splits_of_tile(cost_end: Int, blocks: Int, split_cost: Int) -> tuple[Int, In
     return (cost_end - blocks) // split_cost, (cost_end - 1) // split_cost
 
 
-def segment_start(key: Int) -> Int:
+def segment_start(key: Int, segment_keys: int) -> Int:
     """That of the first segment that starts at `key` or later."""
-    return ceil_div(key, SEGMENT_KEYS) * SEGMENT_KEYS
+    return ceil_div(key, segment_keys) * segment_keys
 
 
 def spare_row(query_rows: Int, split: Int, tile_queries: Int) -> Int:

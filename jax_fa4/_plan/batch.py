@@ -28,6 +28,8 @@ class Slots:
     used: jax.Array  # int32 [N]: real rows at the start of each slot
     size: int | None = dataclasses.field(metadata=_STATIC)  # of every slot, in a dense layout
     is_full: bool = dataclasses.field(default=False, metadata=_STATIC)  # `used` is `size` in all
+    # Packed slots of up to so many rows get no tiles: another kernel writes them.
+    left_out: int = dataclasses.field(default=0, metadata=_STATIC)
 
     def with_used(self, used: jax.Array) -> Slots:
         return Slots(self.offsets, used, self.size)

@@ -45,7 +45,10 @@ def longest_first(
 
     Short sequences last make for an even finish.
     """
-    counts = (jnp.diff(slots.offsets) + tile_rows - 1) // tile_rows
+    sizes = jnp.diff(slots.offsets)
+    counts = (sizes + tile_rows - 1) // tile_rows
+    if slots.left_out:
+        counts = jnp.where(sizes <= slots.left_out, 0, counts)
     tile = jnp.arange(table_rows, dtype=jnp.int32)
     by_pairs = scans.all_pairs_win(tile.size + slots.count, slots.count)
     first_tiles, sequence = (_order_by_pairs if by_pairs else _order_by_sort)(slots, counts, tile)

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._core.split_kv import block_count
 from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule, tile_width
 from jax_fa4._plan import block_lists, order, scans
 from jax_fa4._plan.ahead import planner
@@ -90,7 +89,9 @@ def plan_decode(
     """The same tiles, in no order of work, and their blocks, which a decode kernel divides."""
     cut = _cut(batch.queries, batch.q.shape[0], tile_rows)
     tiles, intervals = _query_tiles(batch, cut, tile_rows, key_alignment)
-    blocks, words = block_count(tiles, block_keys), None
+    # `//` also allows for negative numbers, and XLA would spend a kernel on that.
+    blocks = jax.lax.div(tiles.end - tiles.start + block_keys - 1, jnp.int32(block_keys))
+    words = None
     if batch.lists_blocks:
         words, tiles = _list_blocks(batch, tiles, tile_rows, block_keys, heads_share=True)
         blocks = tiles.listed_blocks[:, 0]

@@ -15,7 +15,7 @@ from jax_fa4._backends.launch import decode
 from jax_fa4._simulator import session
 from tests.places import keywords, places
 
-KEYS, QUERIES = 2070, 40  # the queries straddle the end of the second segment
+QUERIES = 40
 SWEEP = pytest.mark.sweep
 
 
@@ -25,6 +25,7 @@ class Model:
     dim: int = 64
     dtype: type = jnp.bfloat16
     fp8: bool = False
+    keys: int = 2070  # the queries straddle the end of a segment
     options: tuple = ()
 
     def tokens(self, random, queries, keys):
@@ -51,10 +52,12 @@ def sinks_and_window(b, h, q, k):
 
 
 MODELS = {
-    "bf16": Model(),
+    "bf16": Model(keys=4118),
+    "d128": Model(heads=(6, 2), dim=128, keys=12310),
     "fp8": Model(heads=(8, 2), dim=128, fp8=True),
     "f16-window-softcap-sinks": Model(
         dtype=jnp.float16,
+        keys=4118,
         options=(("window_size", (1030, 0)), ("softcap", 30.0), ("sinks", (1.0, 9.0, 0.0, 30.0))),
     ),
     "functions": Model(options=(("score_mod", decays), ("mask_mod", sinks_and_window))),
@@ -89,7 +92,7 @@ def attend(place, model, sequences, page_size, spare_pages, random, invariant=Tr
 def whole(place, model):
     """The sequence, and the results of all its queries at once and alone."""
     random = np.random.default_rng(0)
-    sequence = model.tokens(random, QUERIES, KEYS)
+    sequence = model.tokens(random, QUERIES, model.keys)
     (results,) = attend(place, model, [sequence], 64, 0, random)
     assert all(np.isfinite(np.float32(x)).all() and x.any() for x in results)
     return sequence, results
@@ -98,7 +101,7 @@ def whole(place, model):
 def chunk(sequence, start, stop):
     """Those queries, with the keys that exist when they are the newest."""
     q, cache = sequence
-    return q[start:stop], {name: x[: KEYS - QUERIES + stop] for name, x in cache.items()}
+    return q[start:stop], {name: x[: len(x) - QUERIES + stop] for name, x in cache.items()}
 
 
 def assert_same_bits(got, wanted, rows):
@@ -160,7 +163,7 @@ def test_so_does_a_batch_with_no_room_for_partials_of_segments(place, monkeypatc
 @SWEEP
 def test_without_the_argument_these_draws_change_the_bits():
     model, random = MODELS["bf16"], np.random.default_rng(0)
-    sequence = model.tokens(random, 1, KEYS)
+    sequence = model.tokens(random, 1, model.keys)
     batches = [sequence], [sequence, *(model.tokens(random, 1, 900) for _ in range(7))]
     alone, among = (attend("sm90", model, x, 64, 0, random, invariant=False)[0] for x in batches)
     assert alone[1].tobytes() != among[1].tobytes()
@@ -189,6 +192,6 @@ def test_a_pool_sharded_by_pages_is_gathered_with_a_warning():
 
 def test_a_prompt_beyond_the_decode_kernels_indices_is_refused():
     x = jax.ShapeDtypeStruct((2**23, 1, 64), jnp.bfloat16)
-    run = functools.partial(jax_fa4.attention, batch_invariant=True, backend="sm90")
+    run = functools.partial(jax_fa4.attention, batch_invariant=True, backend="sm100")
     with pytest.raises(ValueError, match="too many for one call .* split the batch"):
         jax.jit(run).trace(x, x, x).lower(lowering_platforms=("cuda",))

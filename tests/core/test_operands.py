@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 import jax_fa4
 from jax_fa4._api import arguments
 from jax_fa4._backends import registry
-from jax_fa4._backends.launch import attention as launch
+from jax_fa4._backends.launch import attention, decode, forward
 from jax_fa4._core.operands import TABLE, Operand
 from jax_fa4._core.problem import Problem
 from jax_fa4._transforms import autodiff
@@ -85,7 +85,8 @@ def test_every_kernel_is_launched_with_it(gain, queries, monkeypatch):
         values = jnp.ones(x.shape[:3] if gain[0].ndim == 3 else x.shape[2:3])
         return attend(x, x, x, values, backend="sm90").sum()
 
-    monkeypatch.setattr(launch, "run_kernel", run_kernel)
+    for module in attention, decode, forward:
+        monkeypatch.setattr(module, "run_kernel", run_kernel)
     x = jax.ShapeDtypeStruct((2, queries, 2, 64), jnp.bfloat16)
     jax.jit(jax.grad(loss)).trace(x).lower(lowering_platforms=("cuda",))
     assert launched == {

@@ -17,10 +17,14 @@ from jax_fa4._plan.batch import Batch
 from jax_fa4._runtime import run_kernel
 
 PAGE_MULTIPLE = 16  # pages of such sizes are copied in boxes of at least as many rows
+Keywords = dict[str, Any]  # of `run_kernel`
 
 
-def run_attention_kernel(
-    kernel: str,
+def run_attention_kernel(kernel: str, target: Target, batch: Batch, **given: Any) -> Operands:
+    return run_kernel(kernel, target, **kernel_keywords(target, batch, **given))
+
+
+def kernel_keywords(
     target: Target,
     batch: Batch,
     *,
@@ -29,15 +33,13 @@ def run_attention_kernel(
     scalars: Mapping[str, int],
     mods: KernelMods,
     **results: Any,
-) -> Operands:
-    """`run_kernel`, with the batch's operands by their names, and what the score hook needs."""
+) -> Keywords:
+    """With the batch's operands by their names, and what the score hook needs."""
     softcap = {} if batch.softcap is None else {"softcap": float(batch.softcap)}
-    return run_kernel(
-        kernel,
-        target,
-        options={**options, "mods": mods.mods, "layouts": mods.layouts},
-        inputs={**batch.operands, **mods.arrays, **inputs},
-        scalars={
+    return {
+        "options": {**options, "mods": mods.mods, "layouts": mods.layouts},
+        "inputs": {**batch.operands, **mods.arrays, **inputs},
+        "scalars": {
             **scalars,
             **pool.scalars(batch),
             "scale": float(batch.scale),
@@ -45,7 +47,7 @@ def run_attention_kernel(
             "reserved_sms": target.reserved_sms,
         },
         **results,
-    )
+    }
 
 
 def forward_inputs(batch: Batch) -> dict[str, jax.Array | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.scans import running_total
 from jax_fa4._plan.tables import plan_decode, tiles_of
+from jax_fa4._runtime import run_kernel
 
 MAX_QUERIES = 16
 WIDEST_SHARED = 576, 512  # the head dims of K and of V, where V is part of K
@@ -23,6 +25,9 @@ WIDEST_SHARED = 576, 512  # the head dims of K and of V, where V is part of K
 _WIDE_COLUMNS = 32  # the most, beside a head dim above 128. Above 256, half as many
 # Of scratch for segments. A batch that would need more has tiles enough to keep each in one split.
 _MOST_SEGMENT_BYTES = 512 << 20
+_MLA_KEYS = 48  # in a block. With more, shared memory would not hold three
+_BRIEF_BYTES = 96 << 20  # of a cache, which take about 25 us to read
+_MOST_FUSED_TILES = 64  # fused, a thread sums all their costs by itself
 _INDEX_LIMIT = 2**30  # `split_kv`'s running cost, and rows of the output, are 32-bit
 
 
@@ -33,6 +38,8 @@ class MmaLimits(NamedTuple):
     least_columns: int
     most_columns: int  # that the registers hold
     most_consumers: int = 1  # whose Q fits beside two of the widest blocks
+    widens_to_float16: bool = False  # whether that is faster from fp8 than to bfloat16
+    forward_keys: int | None = None  # in a block of the general kernel whose bits it must match
 
 
 class _Shape(NamedTuple):
@@ -61,7 +68,50 @@ def _fits_indices(batch: Batch, config: DecodeConfig, shape: _Shape) -> bool:
 
 
 def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operands:
+    return _run(kernel, target, keywords(limits, target, batch))
+
+
+def keywords(
+    limits: MmaLimits, target: Target, batch: Batch, shares_device: bool = False
+) -> attention.Keywords:
+    """If it `shares_device` with another kernel, a CTA gets the whole of an SM."""
     config, shape = _choose_shape(batch, limits)
+    if shares_device:
+        config = dataclasses.replace(config, ctas_per_sm=1)
+    return _keywords(config, shape, target, batch)
+
+
+def has_many_mla_heads(batch: Batch, limits: MmaLimits) -> bool:
+    """Whether `run_mla` takes it."""
+    config, _ = _choose_shape(batch, limits)
+    is_plain = not (batch.is_fp8 or batch.is_invariant or config.gathers) and batch.mods is None
+    is_widest = config.shares_value and config.key_width == WIDEST_SHARED[0]
+    return is_plain and is_widest and _queries_per_sequence(batch) * batch.group > _WIDE_COLUMNS
+
+
+def run_mla(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operands:
+    """For a kernel whose queries times heads are the rows of its MMAs."""
+    config = DecodeConfig(
+        _MLA_KEYS,
+        limits.rows,
+        *WIDEST_SHARED,
+        box_rows=attention.box_rows(batch, _MLA_KEYS),
+        ctas_per_sm=1,
+        token_scales=False,
+        shares_value=True,
+        finishes_tiles=True,
+    )
+    return _run(kernel, target, _keywords(config, _shape_within(batch, limits.rows), target, batch))
+
+
+def _run(kernel: str, target: Target, given: attention.Keywords) -> Operands:
+    results = run_kernel(kernel, target, **given)
+    return {name: results[name] for name in ("out", "lse")}
+
+
+def _keywords(
+    config: DecodeConfig, shape: _Shape, target: Target, batch: Batch
+) -> attention.Keywords:
     if not _fits_indices(batch, config, shape):
         raise ValueError(
             f"{len(batch.q):,} queries on up to {batch.keys.size or len(batch.k):,} keys are too "
@@ -76,21 +126,27 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
     spare_sets, scalars = max_splits, {}
     if batch.is_invariant:
         blocks = split_kv.block_count(tiles_of(query_plan.table, QueryTile), config.keys)
-        segments = ceil_div(batch.keys.size or len(batch.k), split_kv.SEGMENT_KEYS)
+        segments = ceil_div(batch.keys.size or len(batch.k), config.segment_keys)
         spare_sets = min(len(blocks), max_splits) * segments
         if spare_sets * shape.queries * heads * value_dim * 4 > _MOST_SEGMENT_BYTES:
             spare_sets = segments = 0
         scalars = {"segments": segments}
     partial_rows = split_kv.spare_row(rows, spare_sets, shape.queries)
-    results = attention.run_attention_kernel(
-        kernel,
+    inputs = {**attention.forward_inputs(batch), **query_plan._asdict()}
+    inputs["cost_ends"] = running_total(split_kv.tile_cost(blocks))
+    if len(blocks) > _MOST_FUSED_TILES:
+        inputs["cost_ends"] = jax.lax.optimization_barrier(inputs["cost_ends"])
+    joined = [inputs.pop(name) for name in ("table", "intervals", "cost_ends", "page_table")]
+    if batch.page_table is not None:
+        scalars["sequence_pages"] = batch.page_table.shape[1]
+    return attention.kernel_keywords(
         target,
         batch,
         options={"config": config},
         inputs={
-            **attention.forward_inputs(batch),
-            **query_plan._asdict(),
-            "cost_ends": running_total(split_kv.tile_cost(blocks)),
+            **inputs,
+            # XLA makes one array in one kernel. Each further kernel would add 2 us to a step.
+            "tables": jnp.concatenate([x.ravel() for x in joined if x is not None]),
         },
         mods=mod_arrays.prepare(batch),
         outputs={
@@ -101,16 +157,35 @@ def run(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Operand
         scalars={
             "consumer_heads": shape.heads,
             "max_splits": max_splits,
+            "is_brief": int(_is_brief(batch)),
+            "tiles": len(blocks),
+            "tile_queries": shape.queries,
             "page_size": batch.page_size or 0,
             **scalars,
         },
     )
-    return {name: results[name] for name in ("out", "lse")}
+
+
+def _is_brief(batch: Batch) -> bool:
+    """Whether one CTA on each SM does better, as it lets the combine kernel get ready."""
+    keys = batch.keys.count * batch.keys.size if batch.keys.size else len(batch.k)
+    key_bytes = 2 * batch.k.shape[1] * (batch.k.shape[2] + batch.v.shape[2])
+    return not batch.is_fp8 and batch.k.shape[2] >= 128 and keys * key_bytes <= _BRIEF_BYTES
 
 
 def _queries_per_sequence(batch: Batch) -> int:
     """Exact where queries are dense. Where they are packed, only the mean is known."""
     return batch.queries.size or ceil_div(batch.q.shape[0], batch.queries.count)
+
+
+def _shape_within(batch: Batch, rows: int) -> _Shape:
+    """The fewest CTAs. Of equally few, those with the most queries, which make the fewest tiles."""
+    wanted = _queries_per_sequence(batch)
+    shapes = [
+        _Shape(queries, ceil_div(batch.group, ceil_div(batch.group, rows // queries)))
+        for queries in range(min(wanted, rows), 0, -1)
+    ]
+    return min(shapes, key=lambda x: ceil_div(wanted, x.queries) * ceil_div(batch.group, x.heads))
 
 
 def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape]:
@@ -133,10 +208,11 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape
     consumers = min(consumers, ceil_div(batch.group, heads))
     columns = max(limits.least_columns, 1 << (heads * queries - 1).bit_length())
     # A block of so few bytes takes longer to attend to than to load, and needs few registers.
-    is_light = key_width + value_width <= 128 and columns <= 16 and batch.is_fp8
-    box_rows = attention.box_rows(batch, limits.rows)
+    is_light = (key_width + value_width) * columns <= 2048 and batch.is_fp8
+    keys = limits.forward_keys or limits.rows
+    box_rows = attention.box_rows(batch, keys)
     config = DecodeConfig(
-        keys=limits.rows,
+        keys=keys,
         columns=columns,
         key_width=key_width,
         value_width=value_width,
@@ -145,6 +221,8 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape
         token_scales=batch.scales_vary_by_key,
         shares_value=batch.shares_value,
         consumers=consumers,
+        matches_forward=limits.forward_keys is not None,
+        widens_to_float16=batch.is_fp8 and limits.widens_to_float16,
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
         queries = config.columns // heads

@@ -35,6 +35,7 @@ class Arguments(NamedTuple):
     # The host passes an operand by its name in the operand table, and only if the call has it.
     sinks: cute.Tensor | None = None
     first_column: Int32 | None = None  # if the launch computes a slice of the output's columns
+    carried: cute.Tensor | None = None  # scratch for each CTA, under `batch_invariant`
 
     @property
     def block_order(self) -> BlockOrder:

@@ -112,12 +112,17 @@ class Scheduler:
         """One step of `serve`, for a warp that has other work too."""
         return self.hand_out(producer, table, self.next_number(counter), heads)
 
-    @cute.jit
     def hand_out(
         self, producer: PipelineState, table: cute.Tensor, number: Int32, heads: Int32
     ) -> Boolean:
         """Passes that work tile to the roles. Returns whether it exists."""
-        lane = ptx.lane()
+        index, head, word = self.look_up(table, number, heads)
+        self.publish(producer, index, head, word)
+        return index >= 0
+
+    @cute.jit
+    def look_up(self, table: cute.Tensor, number: Int32, heads: Int32) -> tuple[Int32, ...]:
+        """That work tile's index or -1, its head, and this lane's word of its row of the table."""
         index, head, word = Int32(-1), Int32(0), Int32(0)
         if number // heads < table.shape[0]:
             schedule = Schedule(
@@ -126,15 +131,17 @@ class Scheduler:
             if schedule.tiles > 0:
                 # Under a causal mask the last query tile and the first key tile are the longest.
                 index, head = locate(number, schedule, heads, descending=self.kind is QueryTile)
-                word = table[(*record_of(table, index, head), lane % RECORD_WORDS)]
+                word = table[(*record_of(table, index, head), ptx.lane() % RECORD_WORDS)]
+        return index, head, word
 
-        stage = producer.wait()
+    @cute.jit
+    def publish(self, producer: PipelineState, index: Int32, head: Int32, word: Int32) -> None:
+        lane, stage = ptx.lane(), producer.wait()
         if lane < RECORD_WORDS:
             # The roles do not need the row's `Schedule`, so the index and the head overwrite it.
             word = ptx.where(lane == 0, index, ptx.where(lane == 1, head, word))
             ptx.store("shared", self.records + stage * _RECORD_BYTES + 4 * lane, [word])
         self.pipeline.full(stage).arrive()
-        return index >= 0
 
 
 @dataclass(frozen=True)

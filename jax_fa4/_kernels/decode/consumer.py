@@ -7,18 +7,18 @@ another: memory sets the pace, and the SM's other consumer fills the gaps.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import cutlass
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import Boolean, Float16, Float32, Int32, Numeric, const_expr, cute
 
-from jax_fa4._core import split_kv
 from jax_fa4._core.mods import KEY
 from jax_fa4._core.tiles import KeyBlocks
+from jax_fa4._kernels.common.float16_rows import excess_exponent, magnitudes, power_of_two
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.common.terms import indices
 from jax_fa4._kernels.decode.softmax import ColumnSoftmax, ScoreLayout, ThreadMatrix, scale_exponent
@@ -26,11 +26,13 @@ from jax_fa4._kernels.decode.splits import PartialRange, Partials, Split
 from jax_fa4._kernels.decode.storage import THREADS, Footprint, Storage
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.pipeline import PipelineState
-from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.hardware.ptx import Fragment, Value, Variable
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
 
 _CHUNK = 8  # 16-bit values in one load of 16 bytes
-_MOST_UNROLLED = 4  # rounds of loading Q. The assembler keeps each one's addresses, and would spill
+# Queries that go to float16 are divided by this power of two, unless they are so far from 1 that
+# they need their own. Then the scores cost a further load and multiplication.
+_USUAL_EXPONENT, _SPARE_EXPONENTS = -8, 14
 
 States = tuple[PipelineState, ...]  # in the pipelines of K, V and the scales
 Rows = Sequence[Sequence[Value]]  # a thread's, of a finished O'
@@ -89,6 +91,11 @@ class Consumer:
     arguments: ConsumerArguments
     split: Split
     heads: Heads
+    has_divisors: Variable = field(default_factory=lambda: Variable(Boolean))  # other than 1
+
+    @property
+    def converts_q(self) -> bool:
+        return self.storage.q.dtype is not self.arguments.q.element_type
 
     @cute.jit
     def run(self) -> None:
@@ -127,47 +134,49 @@ class Consumer:
             return [1.0, 1.0]
         return [scales.at(partial.tile.key_row, self.heads.kv) for scales in self.arguments.scales]
 
-    @cute.jit
     def load_q(self, partial: PartialRange) -> None:
-        q, thread = self.storage.q, self.mmas.thread
-        parts = q.columns // (2 * _CHUNK)
-        rounds = -(-q.rows * parts // THREADS)
-        at_once = rounds if const_expr(rounds <= _MOST_UNROLLED) else _MOST_UNROLLED - 1
-        for first in cutlass.range(0, rounds, at_once, unroll=1):
-            for i in cutlass.range_constexpr(at_once):
-                index = (first + i) * THREADS + thread
-                self.load_q_part(partial, index // parts, index % parts)
-        ptx.fence_shared_for_async()
-        self.storage.barrier.sync()
-
-    @cute.jit
-    def load_q_part(self, partial: PartialRange, column: Value, part: Value) -> None:
-        """Copies 16 dims of a column's query. Part 0 also writes its row of `Storage.columns`.
+        """Neighbouring lanes copy a column's query, and the first writes its `Storage.columns`.
 
         A column with no query gets zeros, an empty key interval, and -1 as its partial's index.
         """
         storage, q = self.storage, self.arguments.q
-        if column < storage.q.rows:
-            query, head = column // self.heads.width, column % self.heads.width
-            is_real = (query < partial.tile.rows) & (head < self.heads.count)
-            head += self.heads.first
-            source, dim = ptx.address_of(q, partial.tile.row + query, head), 2 * _CHUNK * part
-            low = _load_or_zeros(source + 2 * dim, 4, is_real & (dim < q.shape[2]))
-            high = _load_or_zeros(source + 2 * dim + 16, 4, is_real & (dim + _CHUNK < q.shape[2]))
-            source = ptx.address_of(self.split.plan.intervals, partial.index, query)
-            interval = _load_or_zeros(source, 2, is_real & (part == 0))
-            words = self.mmas.order_query(low + high)
-            ptx.store("shared", storage.q.chunk_address(column, 2 * part), words[:4])
-            ptx.store("shared", storage.q.chunk_address(column, 2 * part + 1), words[4:])
-            if part == 0:
-                target = (self.first_partial_row(partial) + query) * q.shape[1] + head
-                record = [*interval, ptx.where(is_real, target, -1), 0]
-                ptx.store("shared", storage.column_address(column), record)
+        lanes = THREADS // storage.q.rows
+        # Opaque, or these addresses would stay in registers all through the blocks.
+        thread = self.mmas.thread + ptx.opaque_zero(partial.index) & THREADS - 1
+        column, lane = thread // lanes, thread % lanes
+        query, head = column // self.heads.width, column % self.heads.width
+        is_real = (query < partial.tile.rows) & (head < self.heads.count)
+        head += self.heads.first
+        source = ptx.address_of(q, partial.tile.row + query, head, 2 * _CHUNK * lane)
+        dims = ptx.where(is_real, q.shape[2] - 2 * _CHUNK * lane, 0)
+        firsts = range(0, storage.q.columns, 2 * _CHUNK * lanes)
+        chunks = [x + half for x in firsts for half in (0, _CHUNK)]
+        words = [word for x in chunks for word in load_or_zeros(source + 2 * x, 4, x < dims)]
+        source = ptx.address_of(self.split.plan.intervals, partial.index, query)
+        interval, divisor = load_or_zeros(source, 2, is_real & (lane == 0)), Float32(1.0)
+        if self.converts_q:
+            words, divisor = _as_float16(words, q.element_type, lanes)
+        for i, first in enumerate(firsts):
+            ordered, chunk = self.mmas.order_query(words[8 * i :][:8]), first // _CHUNK + 2 * lane
+            for half in range(2):
+                address = storage.q.chunk_address(column, chunk + half)
+                _store_if(address, ordered[4 * half :][:4], chunk < storage.q.columns // _CHUNK)
+        target = (self.first_partial_row(partial) + query) * q.shape[1] + head
+        record = [*interval, ptx.where(is_real, target, -1), divisor.bitcast(Int32)]
+        _store_if(storage.column_address(column), record, lane == 0)
+        ptx.fence_shared_for_async()
+        self.has_divisors.set(storage.barrier.any(divisor != 1.0))
+
+    def records(self, word: int) -> list[Value]:
+        """The addresses of a word of `Storage.columns`, for each of this thread's columns."""
+        return [self.storage.column_address(column, word) for column in self.mmas.layout.columns]
+
+    def times_divisors(self, qk: ThreadMatrix) -> ThreadMatrix:
+        divisors = [ptx.load("shared", address, Float32)[0] for address in self.records(word=3)]
+        return [ScalarMath().multiply(row, divisors) for row in qk]
 
     def first_partial_row(self, partial: PartialRange) -> Value:
-        rows, split = self.arguments.q.shape[0], self.split
-        spare_row = split_kv.spare_row(rows, split.index, split.plan.tile_queries)
-        return ptx.where(partial.is_first, partial.tile.row, spare_row)
+        return self.split.first_row_of(partial, self.arguments.q.shape[0])
 
     @cute.jit
     def attend_block(
@@ -188,6 +197,9 @@ class Consumer:
             if const_expr(self.footprint.types.is_fp8):
                 ptx.fence_shared_for_async()
             storage.k_pipeline.empty(k_stage).arrive()
+        if const_expr(self.converts_q):
+            if self.has_divisors.get():
+                scores = self.times_divisors(scores)
 
         k_scales, v_scales = self.block_scales(scale_consumer, k_scale)
         logits = self.logits(scores, k_scales, self.places(blocks, first_key))
@@ -197,7 +209,7 @@ class Consumer:
         if const_expr(is_partial is not None):
             if is_partial:
                 logits = self.masked_by_mods(logits, self.places(blocks, first_key))
-        exponents = [scale_exponent(x) for x in v_scales] or [0.0] * len(logits)
+        exponents = [scale_exponent(x) for x in v_scales]
         if storage.barrier.any(softmax.would_overflow(logits, exponents)):
             softmax, factors = softmax.raised(logits, exponents, mmas.layout, storage)
             o = mmas.rescale_o(o, factors)
@@ -251,10 +263,11 @@ class Consumer:
         return [place.given({KEY: indices(first_key + key)}) for key in layout.keys]
 
     def logits(self, qk: ThreadMatrix, k_scales: Fragment, places: list[Any]) -> ThreadMatrix:
-        hooks = (self.arguments.hook.times(k_scale) for k_scale in k_scales)
-        terms = zip(hooks, qk, places, strict=True)
-        scalar = ScalarMath(fuses=self.split.plan.segments is None)
-        return [[x * hook.outer for x in hook.apply(scalar, row, at)] for hook, row, at in terms]
+        hook, scalar = self.arguments.hook, ScalarMath(fuses=self.split.plan.segments is None)
+        if self.converts_q:
+            k_scales = [x * 2.0**_USUAL_EXPONENT for x in k_scales]
+        terms = zip(map(hook.times, k_scales), qk, places, strict=True)
+        return [[x * own.outer for x in own.apply(scalar, row, at)] for own, row, at in terms]
 
     def masked_by_mods(self, logits: ThreadMatrix, places: list[Any]) -> ThreadMatrix:
         shown = (place.evaluate(self.arguments.hook.mods.visible) for place in places)
@@ -265,8 +278,8 @@ class Consumer:
         layout = self.mmas.layout
         keys = [first_key + key for key in layout.keys]
         columns = []
-        for index, column in zip(layout.columns, zip(*logits, strict=True), strict=True):
-            start, end = ptx.load("shared", self.storage.column_address(index), Int32, 2)
+        for record, column in zip(self.records(word=0), zip(*logits, strict=True), strict=True):
+            start, end = ptx.load("shared", record, Int32, 2)
             seen = [(start <= key) & (key < end) for key in keys]
             columns.append([ptx.where(*pair, -math.inf) for pair in zip(seen, column, strict=True)])
         return [list(row) for row in zip(*columns, strict=True)]
@@ -274,9 +287,7 @@ class Consumer:
     def write_partials(self, softmax: ColumnSoftmax, out: Rows, v_scale: Value) -> None:
         storage, layout = self.storage, self.mmas.layout
         # Read before the reduction's barrier, after which a warp may overwrite them in `load_q`.
-        targets = [
-            ptx.load("shared", storage.column_address(i, 2), Int32)[0] for i in layout.columns
-        ]
+        targets = [ptx.load("shared", address, Int32)[0] for address in self.records(word=2)]
         totals = layout.reduce(softmax.totals, operator.add, storage)
         for i, target in enumerate(targets):
             self.store_softmax(target, softmax.references[i], totals[i])
@@ -300,6 +311,22 @@ class Consumer:
         ptx.asm("@$2 st.global.f32 [$0], $1;", address, x, wanted)
 
 
-def _load_or_zeros(address: Value, words: int, wanted: Value) -> Fragment:
+def _as_float16(words: Fragment, dtype: type[Numeric], lanes: int) -> tuple[Fragment, Value]:
+    """A lane's part of a query, and what the whole of it was divided by, beyond the usual."""
+    largest = functools.reduce(ptx.maximum, magnitudes(words, dtype))
+    for bit in range(lanes.bit_length() - 1):
+        largest = ptx.maximum(largest, cute.arch.shuffle_sync_bfly(largest, 1 << bit))
+    exponent = excess_exponent(largest)
+    is_usual = (exponent <= _USUAL_EXPONENT) & (exponent >= _USUAL_EXPONENT - _SPARE_EXPONENTS)
+    exponent = ptx.where(is_usual | (largest == 0.0), _USUAL_EXPONENT, exponent)
+    values = ScalarMath().multiply(ptx.unpack(words, dtype), power_of_two(-exponent))
+    return ptx.pack(values, Float16), power_of_two(exponent - _USUAL_EXPONENT)
+
+
+def _store_if(address: Value, words: Fragment, wanted: Value) -> None:
+    ptx.asm(f"@$1 st.shared.v4.b32 [$0], {ptx.operands(2, 4)};", address, wanted, *words)
+
+
+def load_or_zeros(address: Value, words: int, wanted: Value) -> Fragment:
     text = f"@${words + 1} ld.global.nc.v{words}.b32 {ptx.operands(0, words)}, [${words}];"
     return ptx.asm(text, address, wanted, updated=[0] * words)

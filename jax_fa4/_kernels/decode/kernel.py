@@ -20,14 +20,16 @@ neighbours in the grid and keep the same pace, so together they read whole rows 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr, cute
 
-from jax_fa4._core.split_kv import DecodeConfig, ceil_div
+from jax_fa4._core.split_kv import ceil_div
+from jax_fa4._core.tiles import RECORD_WORDS
 from jax_fa4._kernels.common import pool
 from jax_fa4._kernels.common.kv_source import KeyRows
 from jax_fa4._kernels.common.score_hook import ScoreHook
@@ -40,6 +42,7 @@ from jax_fa4._kernels.decode.storage import THREADS, WARPS, Footprint, Storage, 
 from jax_fa4._kernels.hardware import ptx, tma
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.hardware.static import Static
 
 # A context, given the storage and the warp, that holds any tensor memory while the consumer runs.
 OpenMmas = Callable[[Storage, Value], AbstractContextManager[Mmas]]
@@ -53,6 +56,13 @@ class Cache(NamedTuple):
     v: cute.CopyAtom | cute.Tensor
     page_table: cute.Tensor | None
     page_size: Int32
+
+    def rows(self, array: cute.CopyAtom | cute.Tensor, is_reread: bool) -> tma.Rows | cute.Tensor:
+        """Unless the keys are reread, they must not push Q and the partials out of L2."""
+        if isinstance(array, cute.Tensor):
+            return array
+        rows = tma.Rows.of(array)
+        return rows if is_reread else rows.evicted_first()
 
 
 class HeadGroups(NamedTuple):
@@ -72,62 +82,86 @@ class HeadGroups(NamedTuple):
         return Heads(kv, kv * self.size + first, ptx.clamp(self.size - first, 0, width), width)
 
 
-def launch(
-    open_mmas: OpenMmas,
-    stream: CUstream,
-    sm_count: Int32,
-    *,
-    config: DecodeConfig,
-    q: cute.Tensor,
-    page_table: cute.Tensor | None,
-    table: cute.Tensor,
-    intervals: cute.Tensor,
-    block_words: cute.Tensor | None,
-    cost_ends: cute.Tensor,
-    out: cute.Tensor,
-    lse: cute.Tensor,
-    partial_out: cute.Tensor,
-    partial_softmax: cute.Tensor,
-    consumer_heads: Int32,
-    max_splits: Int32,
-    page_size: Int32,
-    sinks: cute.Tensor | None = None,
-    segments: Int32 | None = None,
-    **given: Value,
-) -> None:
-    k, v, *scales = pool.Cache.take_from(given)
-    types = Types(q.element_type, k.element_type)
-    footprint = Footprint.choose(config, types, paged=page_table is not None)
-    groups = HeadGroups(q.shape[1] // k.shape[1], consumer_heads, config.consumers * consumer_heads)
-    ctas_per_split = k.shape[1] * groups.ctas
-    splits = sm_count * footprint.ctas_per_sm // ctas_per_split
-    splits = ptx.where(splits > max_splits, max_splits, ptx.where(splits > 0, splits, 1))
-    plan, partials = (
-        SplitPlan(table, intervals, block_words, cost_ends, splits, segments),
-        Partials(partial_out, partial_softmax),
-    )
-    arguments = ConsumerArguments(q, ScoreHook.take_from(given), (scales[0], scales[1]), partials)
-    k_rows, v_rows = (x if config.gathers else tma.describe(x, config.box_rows) for x in (k, v))
-    cache = Cache(k_rows, v_rows, page_table, page_size)
-    attention_decode(plan, cache, arguments, groups, footprint, open_mmas).launch(
-        grid=(ctas_per_split, splits, 1),
+class Step(NamedTuple):
+    """What a decode kernel is launched with."""
+
+    plan: SplitPlan
+    cache: Cache
+    arguments: ConsumerArguments
+    groups: HeadGroups
+    ctas_per_split: Int32
+
+    @classmethod
+    def take_from(cls, given: dict[str, Value], ctas: Int32) -> Step:
+        """`ctas` run at once."""
+        k, v, k_scale, v_scale = pool.Cache.take_from(given)
+        config, q, heads = given["config"], given["q"], given["consumer_heads"]
+        groups = HeadGroups(q.shape[1] // k.shape[1], heads, config.consumers * heads)
+        ctas_per_split = k.shape[1] * groups.ctas
+        splits, most = ctas // ctas_per_split, given["max_splits"]
+        splits = ptx.where(splits > most, most, ptx.where(splits > 0, splits, 1))
+        table, intervals, cost_ends, page_table = _take_apart(given)
+        tables = table, intervals, given["block_words"], cost_ends
+        partials = Partials(given["partial_out"], given["partial_softmax"])
+        k, v = (x if config.gathers else tma.describe(x, config.box_rows) for x in (k, v))
+        return cls(
+            SplitPlan(*tables, splits, Static(config), given.get("segments")),
+            Cache(k, v, page_table, given["page_size"]),
+            ConsumerArguments(q, ScoreHook.take_from(given), (k_scale, v_scale), partials),
+            groups,
+            ctas_per_split,
+        )
+
+    @property
+    def grid(self) -> tuple[Value, Value, int]:
+        return self.ctas_per_split, self.plan.splits, 1
+
+
+def _take_apart(given: dict[str, Value]) -> Iterator[cute.Tensor | None]:
+    """The host has joined `SplitPlan`'s table, intervals and cost ends, and any page table."""
+    tables, tiles, offset = given["tables"], given["tiles"], 0
+
+    def part(*shape: Value) -> cute.Tensor:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cute.make_tensor(tables.iterator + offset, cute.make_layout(shape, stride=strides))
+
+    for shape in (tiles, RECORD_WORDS), (tiles, given["tile_queries"], 2), (tiles,):
+        yield part(*shape)
+        offset += math.prod(shape)
+    pages = given.get("sequence_pages")
+    yield None if pages is None else part((tables.shape[0] - offset) // pages, pages)
+
+
+def launch(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, **given: Value) -> None:
+    finish(stream, sm_count, start(open_mmas, stream, sm_count, given), given)
+
+
+def start(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, given: dict[str, Value]) -> Step:
+    """Launches the kernel that writes the partials."""
+    config, types = given["config"], Types(given["q"].element_type, given["k"].element_type)
+    footprint = Footprint.choose(config, types, paged="sequence_pages" in given)
+    ctas_per_sm = ptx.where(given["is_brief"] != 0, 1, footprint.ctas_per_sm)
+    step = Step.take_from(given, sm_count * ctas_per_sm)
+    attention_decode(*step[:4], footprint, open_mmas).launch(
+        grid=step.grid,
         block=((config.consumers + 1) * THREADS, 1, 1),
         smem=footprint.size(),
         stream=stream,
         min_blocks_per_mp=_ctas_in_registers(footprint),
         preferred_smem_carveout=100,
     )
-    results = combine.Results(out, lse, sinks)
-    combine.launch(stream, sm_count, plan, partials, results, config.keys)
+    return step
+
+
+def finish(stream: CUstream, sm_count: Int32, step: Step, given: dict[str, Value]) -> None:
+    """Launches the kernel that combines them."""
+    results = combine.Results.take_from(given)
+    combine.launch(stream, sm_count, step.plan, step.arguments.partials, results)
 
 
 def _ctas_in_registers(footprint: Footprint) -> int:
     """A lone CTA with one consumer has no use for more registers than each of two gets."""
     return 1 if footprint.config.consumers > 1 else max(footprint.ctas_per_sm, 2)
-
-
-def _rows(array: cute.CopyAtom | cute.Tensor) -> tma.Rows | cute.Tensor:
-    return array if isinstance(array, cute.Tensor) else tma.Rows.of(array)
 
 
 @cute.kernel
@@ -160,10 +194,11 @@ def attention_decode(
     else:
         cute.arch.setmaxregister_decrease(loader_registers)
         if warp == first_loader:
-            load_blocks(split, key_rows, _rows(cache.k), heads.kv, storage.k_pipeline, storage.k)
+            k = cache.rows(cache.k, is_reread=footprint.config.consumers > 1)
+            load_blocks(split, key_rows, k, heads.kv, storage.k_pipeline, storage.k)
         elif warp == first_loader + 1:
             if const_expr(not footprint.config.shares_value):
-                v = _rows(cache.v)
+                v = cache.rows(cache.v, is_reread=footprint.config.consumers > 1)
                 load_blocks(split, key_rows, v, heads.kv, storage.v_pipeline, storage.v)
         elif warp == first_loader + 2:
             if const_expr(footprint.config.token_scales):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Float32, Int32, cute
 
 from jax_fa4._core import split_kv
+from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import LOWEST
 from jax_fa4._kernels.decode.consumer import Consumer, Rows, States
-from jax_fa4._kernels.decode.segments import Fold, SegmentSoftmax
+from jax_fa4._kernels.decode.segments import Fold, ForwardLikeSoftmax, SegmentSoftmax
+from jax_fa4._kernels.decode.softmax import ColumnSoftmax, ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
 from jax_fa4._kernels.hardware import ptx
-from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,23 @@ class SegmentConsumer(Consumer):
         self, states: States, partial: PartialRange, k_scale: Value, v_scale: Value
     ) -> None:
         v_scale = self.arguments.hook.after_dropout(v_scale)
-        segment = partial.segment_from(partial.start)
+        segment = partial.segment_from(partial.start, self.split.plan.segment_keys)
         while segment.exists:
-            softmax = SegmentSoftmax.empty(len(self.mmas.layout.columns))
-            softmax, out = self.attend(states, segment, k_scale, softmax)
+            softmax, out = self.attend(states, segment, k_scale, self.empty_softmax())
             self.fold_into_partials(softmax, out, v_scale, partial, segment)
-            segment = partial.segment_from(segment.end)
+            segment = partial.segment_from(segment.end, self.split.plan.segment_keys)
+
+    def empty_softmax(self) -> SegmentSoftmax:
+        empty = ColumnSoftmax.empty(len(self.mmas.layout.columns))
+        if self.footprint.config.matches_forward:
+            return ForwardLikeSoftmax(*empty, scale=self.arguments.hook.outer)
+        return SegmentSoftmax(*empty, scale=Float32(1.0))
+
+    def logits(self, qk: ThreadMatrix, k_scales: Fragment, places: list[Any]) -> ThreadMatrix:
+        """Short of the softmax's `scale`."""
+        if self.footprint.config.matches_forward:
+            return [self.arguments.hook.apply(ScalarMath(), row, None) for row in qk]
+        return super().logits(qk, k_scales, places)
 
     def first_partial_row(self, partial: PartialRange) -> Value:
         """A later split's is that of the sequence's first segment, from which the others count."""
@@ -49,12 +63,10 @@ class SegmentConsumer(Consumer):
         segment: PartialRange,
     ) -> None:
         storage, layout, partials = self.storage, self.mmas.layout, self.arguments.partials
-        sets = ptx.where(partial.is_first, 0, segment.start // split_kv.SEGMENT_KEYS)
+        sets = ptx.where(partial.is_first, 0, segment.start // self.split.plan.segment_keys)
         shift = sets * self.split.plan.tile_queries * self.arguments.q.shape[1]
         continues = partial.is_first & (segment.start != partial.start)
-        firsts = [
-            ptx.load("shared", storage.column_address(i, 2), Int32)[0] for i in layout.columns
-        ]
+        firsts = [ptx.load("shared", address, Int32)[0] for address in self.records(word=2)]
         targets = [ptx.where(first < 0, -1, first + shift) for first in firsts]
 
         def load(address: Value, wanted: Value, otherwise: float) -> Value:

@@ -14,52 +14,76 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cutlass import Boolean
+from cutlass import Boolean, cute
 
 from jax_fa4._kernels.common.instructions import instruction
 from jax_fa4._kernels.decode.softmax import (
     LARGEST_EXPONENT,
     LARGEST_LEAD,
-    ColumnSoftmax,
     ScoreLayout,
     ThreadMatrix,
+    largest,
 )
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-_add, _subtract, _multiply = (
+_NEXT_KEY_LANE = 4
+add, _subtract, multiply = (
     functools.partial(instruction, f"{name}.rn.f32", "float32") for name in ("add", "sub", "mul")
 )
 
 
-class SegmentSoftmax(ColumnSoftmax):
-    """A column's reference rises only if its own P would be too large."""
+def next_reference(old: Value, top: Value, scale: Value) -> Value:
+    """A query's reference rises only if its own P would be too large. `top` is its best score."""
+    is_too_low = ptx.fma(top, scale, -old) > LARGEST_LEAD
+    return ptx.where(is_too_low, ptx.fma(top, scale, -LARGEST_EXPONENT), old)
 
-    def would_overflow(self, logits: ThreadMatrix, exponents: Fragment) -> Boolean:
-        leads = map(_subtract, _largest(logits, exponents), self.references)
+
+def rescaling(old: Value, new: Value) -> Value:
+    """The factor for sums whose reference changes."""
+    return ptx.exp2(_subtract(old, new))
+
+
+class SegmentSoftmax(NamedTuple):
+    """As `ColumnSoftmax`, on scores that `scale` turns into logits."""
+
+    references: Fragment
+    totals: Fragment
+    scale: Value
+
+    def would_overflow(self, scores: ThreadMatrix, exponents: Fragment) -> Boolean:
+        pairs = zip(largest(scores, exponents), self.references, strict=True)
+        leads = (ptx.fma(top, self.scale, -reference) for top, reference in pairs)
         return functools.reduce(ptx.maximum, leads) > LARGEST_LEAD
 
     def raised(
-        self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, storage: Storage
+        self, scores: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, storage: Storage
     ) -> tuple[SegmentSoftmax, Fragment]:
-        tops = layout.reduce(_largest(logits, exponents), ptx.maximum, storage)
+        tops = layout.reduce(largest(scores, exponents), ptx.maximum, storage)
         references = [
-            ptx.where(_subtract(top, old) > LARGEST_LEAD, _subtract(top, LARGEST_EXPONENT), old)
-            for old, top in zip(self.references, tops, strict=True)
+            next_reference(*x, self.scale) for x in zip(self.references, tops, strict=True)
         ]
-        factors = [ptx.exp2(x) for x in map(_subtract, self.references, references)]
-        return SegmentSoftmax(references, list(map(_multiply, self.totals, factors))), factors
+        factors = list(map(rescaling, self.references, references))
+        totals = list(map(multiply, self.totals, factors))
+        return self._replace(references=references, totals=totals), factors
 
-    def exponentiate(self, logits: ThreadMatrix) -> tuple[SegmentSoftmax, ThreadMatrix]:
-        p = [[ptx.exp2(x) for x in map(_subtract, row, self.references)] for row in logits]
-        totals = [functools.reduce(_add, column) for column in zip(self.totals, *p, strict=True)]
-        return self._replace(totals=totals), p
+    def exponentiate(self, scores: ThreadMatrix) -> tuple[SegmentSoftmax, ThreadMatrix]:
+        pairs = (zip(row, self.references, strict=True) for row in scores)
+        p = [[ptx.exp2(ptx.fma(x, self.scale, -by)) for x, by in row] for row in pairs]
+        return self._replace(totals=list(map(self._adding, self.totals, *p))), p
+
+    def _adding(self, total: Value, *column: Value) -> Value:
+        return functools.reduce(add, column, total)
 
 
-def _largest(logits: ThreadMatrix, exponents: Fragment) -> Fragment:
-    columns = zip(*logits, strict=True)
-    return [functools.reduce(ptx.maximum, map(_add, column, exponents)) for column in columns]
+class ForwardLikeSoftmax(SegmentSoftmax):
+    """Sums P in an order that suits Hopper's forward kernel, where a lane has pairs of keys."""
+
+    def _adding(self, total: Value, *column: Value) -> Value:
+        own = map(add, column[0::2], column[1::2])
+        squares = [add(x, cute.arch.shuffle_sync_bfly(x, _NEXT_KEY_LANE)) for x in own]
+        return ptx.fma(functools.reduce(add, squares), 0.5, total)  # as both lanes count it
 
 
 class Fold(NamedTuple):
@@ -72,8 +96,8 @@ class Fold(NamedTuple):
     @classmethod
     def of(cls, earlier_maximum: Value, later_maximum: Value) -> Fold:
         maximum = ptx.maximum(earlier_maximum, later_maximum)
-        factors = (ptx.exp2(_subtract(x, maximum)) for x in (earlier_maximum, later_maximum))
+        factors = (rescaling(x, maximum) for x in (earlier_maximum, later_maximum))
         return cls(maximum, *factors)
 
     def join(self, earlier: Value, later: Value) -> Value:
-        return ptx.fma(later, self.later_factor, _multiply(earlier, self.earlier_factor))
+        return ptx.fma(later, self.later_factor, multiply(earlier, self.earlier_factor))

@@ -19,6 +19,7 @@ from typing import NamedTuple, Self
 
 from cutlass import Boolean, Float32, cute
 
+from jax_fa4._kernels.common.instructions import instruction
 from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD
 from jax_fa4._kernels.decode.storage import WARPS, WORD_BYTES, Storage
 from jax_fa4._kernels.hardware import ptx
@@ -30,6 +31,7 @@ ThreadMatrix = list[Fragment]  # a thread's part of a matrix, by row and then co
 # 2^15, and a P that is 2^21 times smaller still has all its bits in float16.
 LARGEST_EXPONENT = 7.0
 LARGEST_LEAD = LARGEST_EXPONENT + RESCALE_THRESHOLD  # of a logit over its reference
+_COLUMNS_AT_ONCE = 4  # in a reduction. The assembler would start the loads of all, and spill
 # Keeps the float32 total finite where a key's scale is zero.
 _LEAST_SCALE_EXPONENT = -90.0
 
@@ -57,9 +59,12 @@ class ScoreLayout:
         for row, x in zip(rows, values, strict=True):
             ptx.asm("@$2 st.shared.f32 [$0], $1;", row + self.warp * WORD_BYTES, x, is_first)
         storage.barrier.sync()
-        return [
-            functools.reduce(operation, ptx.load("shared", row, Float32, WARPS)) for row in rows
-        ]
+        results: Fragment = []
+        for i, row in enumerate(rows):
+            if i and i % _COLUMNS_AT_ONCE == 0:
+                ptx.complete(results[-1] * results[-1])
+            results.append(functools.reduce(operation, ptx.load("shared", row, Float32, WARPS)))
+        return results
 
 
 class ColumnSoftmax(NamedTuple):
@@ -73,23 +78,17 @@ class ColumnSoftmax(NamedTuple):
         return cls([Float32(LOWEST)] * columns, [Float32(0.0)] * columns)
 
     def would_overflow(self, logits: ThreadMatrix, exponents: Fragment) -> Boolean:
-        """Whether a P of this thread is too large. `exponents` are the log2 of V's scales."""
-        excesses = [
-            functools.reduce(ptx.maximum, map(operator.sub, row, self.references)) + exponent
-            for row, exponent in zip(logits, exponents, strict=True)
-        ]
-        return functools.reduce(ptx.maximum, excesses) > LARGEST_LEAD
+        """Whether a P of this thread is too large. `exponents` are as in `largest`."""
+        leads = map(operator.sub, largest(logits, exponents), self.references)
+        return functools.reduce(ptx.maximum, leads) > LARGEST_LEAD
 
     def raised(
         self, logits: ThreadMatrix, exponents: Fragment, layout: ScoreLayout, storage: Storage
     ) -> tuple[ColumnSoftmax, Fragment]:
         """With references that suit `logits`, and the factors that rescale O to them."""
-        mine = [
-            functools.reduce(ptx.maximum, map(operator.add, column, exponents))
-            for column in zip(*logits, strict=True)
-        ]
-        pairs = zip(self.references, layout.reduce(mine, ptx.maximum, storage), strict=True)
-        references = [ptx.maximum(old, largest - LARGEST_EXPONENT) for old, largest in pairs]
+        tops = layout.reduce(largest(logits, exponents), ptx.maximum, storage)
+        pairs = zip(self.references, tops, strict=True)
+        references = [ptx.maximum(old, top - LARGEST_EXPONENT) for old, top in pairs]
         factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
         return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors
 
@@ -98,6 +97,14 @@ class ColumnSoftmax(NamedTuple):
         p = [[ptx.exp2(x) for x in map(operator.sub, row, self.references)] for row in logits]
         totals = [sum(new, old) for old, *new in zip(self.totals, *p, strict=True)]
         return self._replace(totals=totals), p
+
+
+def largest(logits: ThreadMatrix, exponents: Fragment) -> Fragment:
+    """In this thread's part of each column. `exponents` are the log2 of any scales of V."""
+    if exponents:
+        add = functools.partial(instruction, "add.rn.f32", "float32")
+        logits = [[add(x, by) for x in row] for row, by in zip(logits, exponents, strict=True)]
+    return [functools.reduce(ptx.maximum, column) for column in zip(*logits, strict=True)]
 
 
 def scale_exponent(scale: Value) -> Float32:

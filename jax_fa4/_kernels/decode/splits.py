@@ -8,12 +8,13 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from jax_fa4._core import split_kv
-from jax_fa4._core.split_kv import SEGMENT_KEYS
+from jax_fa4._core.split_kv import DecodeConfig
 from jax_fa4._core.tiles import KeyBlocks, QueryTile
 from jax_fa4._kernels.common.block_list import BlockList, NumberedBlocks
 from jax_fa4._kernels.common.scheduler import read_tile
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
+from jax_fa4._kernels.hardware.static import Static
 
 _WARP_SIZE = 32
 
@@ -26,6 +27,7 @@ class SplitPlan(NamedTuple):
     block_words: cute.Tensor | None  # block lists, which all heads share
     cost_ends: cute.Tensor  # [tiles]: the running total of `split_kv.tile_cost`
     splits: Int32
+    config: Static[DecodeConfig]
     # With segments, the most in a sequence; or 0, if no tile may be divided among splits. Costs
     # then count a tile's unlisted blocks too.
     segments: Int32 | None = None
@@ -37,6 +39,10 @@ class SplitPlan(NamedTuple):
     @property
     def tile_queries(self) -> Int32:
         return self.intervals.shape[1]
+
+    @property
+    def segment_keys(self) -> int:
+        return self.config.value.segment_keys
 
     def total_cost(self) -> Int32:
         return self.cost_ends[self.tiles - 1]
@@ -53,11 +59,13 @@ class SplitPlan(NamedTuple):
     def segment_set(self, index: Value, first_split: Value, key: Value) -> Value:
         """The set of spare rows for a tile's segment. A split begins one divided tile at most."""
         owner = ptx.where(self.tiles <= self.splits, index, first_split)
-        return owner * self.segments + key // SEGMENT_KEYS
+        return owner * self.segments + key // self.segment_keys
 
     def cut(self, tile: QueryTile, key: Value) -> Value:
         """With segments, where a split ends that would end at `key`. It may be past the tile."""
-        return ptx.where(self.segments == 0, tile.end, split_kv.segment_start(key))
+        return ptx.where(
+            self.segments == 0, tile.end, split_kv.segment_start(key, self.segment_keys)
+        )
 
     def tile(self, index: Value) -> QueryTile:
         return read_tile("global.nc", ptx.address_of(self.table, index), QueryTile)
@@ -91,9 +99,10 @@ class PartialRange(NamedTuple):
     def is_first(self) -> Value:
         return self.start == self.tile.start
 
-    def segment_from(self, key: Value) -> PartialRange:
+    def segment_from(self, key: Value, segment_keys: int) -> PartialRange:
         """The rest of the segment that holds `key`. Past this range, that does not exist."""
-        return self._replace(start=key, end=ptx.clamp(split_kv.segment_start(key + 1), 0, self.end))
+        end = split_kv.segment_start(key + 1, segment_keys)
+        return self._replace(start=key, end=ptx.clamp(end, 0, self.end))
 
 
 @dataclass(frozen=True)
@@ -133,6 +142,11 @@ class Split:
 
     def after(self, partial: PartialRange) -> PartialRange:
         return self._partial_from(partial.cost_end)
+
+    def first_row_of(self, partial: PartialRange, query_rows: Value) -> Value:
+        """In the arrays of partials, unless there are segments."""
+        spare_row = split_kv.spare_row(query_rows, self.index, self.plan.tile_queries)
+        return ptx.where(partial.is_first, partial.tile.row, spare_row)
 
     def _partial_from(self, position: Value) -> PartialRange:
         index = _tile_at(self.plan, position)

@@ -22,7 +22,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the system, for each CTA
 # The stages to try, of K and V together, by the CTAs on an SM. More is slower: it lets the CTAs of
 # a split drift apart, and DRAM is fastest when they ask for neighbouring heads at the same time.
 _STAGES = {3: (4,), 2: (4,), 1: (6, 5, 4, 3, 2)}
-_PAGED_STAGES = _STAGES | {2: (6, 5, 4)}  # more, to hide the look-up in the page table
+_PAGED_FP8_STAGES = _STAGES | {2: (6, 5, 4)}  # more, to hide the look-up in the page table
 # Where V is part of K, a stage holds both. One stage is for a block of over half the memory.
 _SHARED_STAGES = {3: (4,), 2: (4, 3, 2), 1: (3, 2, 1)}
 
@@ -48,7 +48,9 @@ class Footprint:
     @classmethod
     def choose(cls, config: DecodeConfig, types: Types, paged: bool) -> Footprint:
         """As many CTAs on an SM as fit. Where only one does, loads are so long that it keeps up."""
-        choices = _SHARED_STAGES if config.shares_value else _PAGED_STAGES if paged else _STAGES
+        choices = _PAGED_FP8_STAGES if paged and types.is_fp8 else _STAGES
+        if config.shares_value:
+            choices = _SHARED_STAGES
         for ctas in range(config.ctas_per_sm, 0, -1):
             room = (SHARED_MEMORY_BYTES + _RESERVED_BYTES) // ctas - _RESERVED_BYTES
             for stages in choices[ctas]:
@@ -92,7 +94,7 @@ class Storage:
     v: SharedTile  # with no stages, if it is part of K
     q: SharedTile  # [columns, key width]
     p: SharedTile  # [columns, keys]. An fp8 V is widened to its type
-    columns: Value  # int32 [columns, 4]: key start, key end, index among the partials, unused
+    columns: Value  # [columns, 4]: key start, key end, index among the partials, Q's divisor
     scratch: Value  # float32 [columns, WARPS], for reductions over the keys
     barrier: ConsumerBarrier
     scales: Value  # float32 [stages, keys, 2]: of K, and of V
@@ -110,12 +112,13 @@ class Storage:
         # TMA has one arrival. With `cp.async`, each lane of the loader arrives for its own copies.
         producers = 32 if config.gathers else 1
         key_stages, consumers = footprint.stages - value_stages, config.consumers
+        q_type = Float16 if config.widens_to_float16 else types.query
         # Where V is part of K each code is widened twice, which sets the pace. float16 is cheaper.
-        p_type = Float16 if config.shares_value and types.is_fp8 else types.query
+        p_type = Float16 if config.shares_value and types.is_fp8 else q_type
         return cls(
             k=memory.tile(config.keys, config.key_width, types.cache, key_stages),
             v=memory.tile(config.keys, config.value_width, types.cache, value_stages),
-            q=memory.tile(config.columns, config.key_width, types.query, consumers),
+            q=memory.tile(config.columns, config.key_width, q_type, consumers),
             # Transposed stores write 16 columns at a time.
             p=memory.tile(max(config.columns, 16), config.keys, p_type, consumers),
             scales=memory.reserve(config.token_scales * key_stages * config.keys * 2 * WORD_BYTES),

@@ -31,7 +31,7 @@ from jax_fa4._kernels.hardware.shared_memory import PANEL_ROW_BYTES, SharedTile
 _WINDOW_ROWS = 2**30
 _WRAPPING_BYTES = 2**64 // _WINDOW_ROWS
 _LOAD = "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-_LOAD_OPERANDS = "[$0], [$1, {$2, $3, $4, $5, $6}], [$7];"
+_LOAD_OPERANDS = "[$0], [$1, {$2, $3, $4, $5, $6}], [$7]"
 
 
 def describe(array: cute.Tensor, box_rows: int, row_bytes: int = PANEL_ROW_BYTES) -> cute.CopyAtom:
@@ -58,10 +58,16 @@ class Rows:
 
     descriptor: Int64
     first_column: Value = 0
+    policy: Value = None  # of the L2 cache, for loads
 
     @classmethod
     def of(cls, atom: cute.CopyAtom) -> Rows:
         return cls(dsl_internals.tensor_map_address(atom))
+
+    def evicted_first(self) -> Rows:
+        """The same array, whose lines then leave L2 before any others."""
+        text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+        return replace(self, policy=ptx.asm(text, results=[Int64], pure=True)[0])
 
     def from_column(self, column: Value | None) -> Rows:
         """The same array, less its columns before that one."""
@@ -70,7 +76,7 @@ class Rows:
     def load(self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier) -> None:
         """Copies up to `count` rows and zeroes the rest: `tile.size` bytes for `full` to expect."""
         for box in self._boxes(tile, row, count, head, 0):
-            ptx.elected(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+            ptx.elected(*self._load(box, full))
 
     @cute.jit
     def load_in_a_loop(
@@ -89,7 +95,13 @@ class Rows:
         issue = ptx.asm if cutlass.const_expr(by_every_lane) else ptx.elected
         for i in cutlass.range(tile.panels, unroll=1):
             (box,) = self._boxes(tile.panel_slice(i, 1), row, count, head, i * tile.panel_columns)
-            issue(f"{_LOAD} {_LOAD_OPERANDS}", *box, full.address)
+            issue(*self._load(box, full))
+
+    def _load(self, box: tuple[Value, ...], full: Barrier) -> tuple[Value, ...]:
+        """The instruction and its operands."""
+        if self.policy is None:
+            return f"{_LOAD} {_LOAD_OPERANDS};", *box, full.address
+        return f"{_LOAD}.L2::cache_hint {_LOAD_OPERANDS}, $8;", *box, full.address, self.policy
 
     def load_for_pair(
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value, full: Barrier
@@ -97,7 +109,7 @@ class Rows:
         """As `load`, from `column` on. The bytes count towards the even CTA's `full`."""
         even = cta_pair.in_cta(full.address, cta_pair.EVEN)
         for box in self._boxes(tile, row, count, head, column):
-            ptx.elected(f"{_LOAD}.cta_group::2 {_LOAD_OPERANDS}", *box, even)
+            ptx.elected(f"{_LOAD}.cta_group::2 {_LOAD_OPERANDS};", *box, even)
 
     def store(
         self, tile: SharedTile, row: Value, count: Value, head: Value, column: Value = 0

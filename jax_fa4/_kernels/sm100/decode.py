@@ -82,8 +82,7 @@ class BlackwellMmas:
 
     @property
     def thread(self) -> Value:
-        """Opaque, or the addresses of Q's loads would stay in registers all through the blocks."""
-        return self.row + ptx.opaque_zero(self.qk_consumer.position.get())
+        return self.row
 
     @property
     def row(self) -> Value:

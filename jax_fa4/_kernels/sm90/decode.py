@@ -8,9 +8,9 @@ are the A operand. That permutes the head dim, so Q and the output are permuted 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cutlass import cute
 
@@ -45,7 +45,9 @@ class HopperMmas:
     @property
     def layout(self) -> ScoreLayout:
         columns = wgmma.thread_columns(self.storage.q.rows)
-        return ScoreLayout(self.warp, wgmma.thread_rows(self.warp), columns, column_lanes=4)
+        firsts = range(0, self.storage.k.rows, wgmma.ROWS)
+        keys = [first + row for first in firsts for row in wgmma.thread_rows(self.warp)]
+        return ScoreLayout(self.warp, keys, columns, column_lanes=4)
 
     @property
     def o_rows(self) -> list[Value]:
@@ -63,7 +65,9 @@ class HopperMmas:
 
     def qk(self, k: SharedTile) -> ThreadMatrix:
         if not self.widening:
-            return wgmma.split_rows(wgmma.multiply(k, self.storage.q.T).wait())
+            parts = (k.row_slice(first, wgmma.ROWS) for first in range(0, k.rows, wgmma.ROWS))
+            issued = [wgmma.multiply(part, self.storage.q.T) for part in parts]
+            return [row for mma in issued for row in wgmma.split_rows(mma.wait())]
         scores: Fragment = []
         for first in range(0, k.columns, _MOST_WIDENED):
             keys, q = (_columns_from(x, first) for x in (k, self.storage.q))
@@ -79,25 +83,20 @@ class HopperMmas:
 
     def pv(self, o: list[Fragment], v: SharedTile, p: ThreadMatrix) -> list[Fragment]:
         shared_p = self.storage.p
-        packed = ptx.pack(wgmma.join_rows(p), shared_p.dtype)
-        wgmma.store_transposed(
-            shared_p, packed + [0] * (shared_p.rows // 4 - len(packed)), self.warp
-        )
+        for panel in range(shared_p.panels):
+            packed = ptx.pack(wgmma.join_rows(p[2 * panel :]), shared_p.dtype)
+            packed += [0] * (shared_p.rows // 4 - len(packed))
+            wgmma.store_transposed(shared_p.panel_slice(panel, 1), packed, self.warp)
         if not self.widening:
-            return self._add_pv(o, v)
-        parts = _MOST_WIDENED // wgmma.ROWS
-        groups = (
-            (o[i : i + parts], _columns_from(v, i * wgmma.ROWS)) for i in range(0, len(o), parts)
-        )
-        return [part for group in groups for part in self._add_pv(*group)]
+            return self._add_pv(o, [v.panel_slice(part, 1).T for part in range(len(o))])
+        results, at_once = [], _MOST_WIDENED // wgmma.ROWS
+        for first in range(0, len(o), at_once):
+            group, columns = o[first : first + at_once], _columns_from(v, first * wgmma.ROWS)
+            lefts = [self._widened_values(columns, part) for part in range(len(group))]
+            results += self._add_pv(group, lefts)
+        return results
 
-    def _add_pv(self, o: list[Fragment], v: SharedTile) -> list[Fragment]:
-        lefts: list[SharedTile | Fragment]
-        if self.widening:
-            widening = replace(self.widening, wide=self.storage.p.dtype)
-            lefts = [self._widened_values(v, part, widening) for part in range(len(o))]
-        else:
-            lefts = [v.panel_slice(part, 1).T for part in range(len(o))]
+    def _add_pv(self, o: list[Fragment], lefts: Sequence[SharedTile | Fragment]) -> list[Fragment]:
         ptx.fence_shared_for_async()
         self.storage.barrier.sync()
         right = self.storage.p.row_slice(0, self.storage.q.rows).T
@@ -117,8 +116,9 @@ class HopperMmas:
                 fragment += [upper[0], lower[0], upper[1], lower[1]]
         return fragment
 
-    def _widened_values(self, v: SharedTile, part: int, widening: Widening) -> Fragment:
+    def _widened_values(self, v: SharedTile, part: int) -> Fragment:
         """A transposing load gives each lane two dims of two keys, so a warp takes 16 dims."""
+        widening = Widening(v.dtype, self.storage.p.dtype, blackwell=False)
         chunk = part * wgmma.WARPS + self.warp
         addresses = [v.chunk_address(first + ptx.lane(), chunk) for first in range(0, v.rows, 32)]
         words = [word for address in addresses for word in ptx.load_matrices(address, ".trans")]
@@ -132,8 +132,8 @@ def _columns_from(tile: SharedTile, first: int) -> SharedTile:
 
 
 @contextmanager
-def _open_mmas(storage: Storage, warp: Value) -> Iterator[HopperMmas]:
+def open_mmas(storage: Storage, warp: Value) -> Iterator[HopperMmas]:
     yield HopperMmas(storage, warp)
 
 
-launch = functools.partial(kernel.launch, _open_mmas)
+launch = functools.partial(kernel.launch, open_mmas)

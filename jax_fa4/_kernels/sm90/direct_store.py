@@ -11,8 +11,8 @@ import cutlass.cute as cute
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 
-_ROW_LANES = 4
-_VECTOR_COLUMNS = 8  # 16 bytes
+ROW_LANES = 4
+VECTOR_COLUMNS = 8  # 16 bytes
 _NOTHING = [0] * 2  # completes the last four vectors of a narrow head
 
 
@@ -26,22 +26,22 @@ def store_rows(
 ) -> None:
     """`array` is `[rows, heads, dim]`. Columns of the packed fragment past its edge are dropped."""
     text = f"@$5 st.global.v4.b32 [$0], {ptx.operands(1, 4)};"
-    column = first_column + _VECTOR_COLUMNS * (ptx.lane() % _ROW_LANES)
+    column = first_column + VECTOR_COLUMNS * (ptx.lane() % ROW_LANES)
     addresses = [ptx.address_of(array, row, head, column) for row in rows]
-    for first in range(0, len(packed), 2 * _ROW_LANES):
-        offset = first // 2 * _VECTOR_COLUMNS
+    for first in range(0, len(packed), 2 * ROW_LANES):
+        offset = first // 2 * VECTOR_COLUMNS
         is_inside = column + offset < array.shape[2]
         for i, address in enumerate(addresses):
-            vector = _transposed([*packed[first + i :: 2], *_NOTHING][:_ROW_LANES])
+            vector = transposed([*packed[first + i :: 2], *_NOTHING][:ROW_LANES])
             ptx.asm(text, address + 2 * offset, *vector, are_written[i] & is_inside)
 
 
-def _transposed(words: Fragment) -> Fragment:
+def transposed(words: Fragment) -> Fragment:
     """A row's four lanes each have a word of four vectors. Each then has one whole vector."""
     words = list(words)
     for distance in (1, 2):
         is_upper = ptx.lane() & distance != 0
-        for low in (i for i in range(_ROW_LANES) if not i & distance):
+        for low in (i for i in range(ROW_LANES) if not i & distance):
             a, b = words[low], words[low + distance]
             received = cute.arch.shuffle_sync_bfly(ptx.where(is_upper, a, b), distance)
             words[low] = ptx.where(is_upper, received, a)

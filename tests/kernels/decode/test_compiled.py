@@ -32,7 +32,7 @@ def test_the_cache_reaches_the_kernel_as_fp8_and_is_never_copied_to_16_bits(back
 @pytest.mark.parametrize(
     ("backend", "widening", "mma"),
     [
-        ("sm90", r"F2FP\.F16\.E4M3\.UNPACK", r"HGMMA\.64x8x16\.F32\.BF16"),
+        ("sm90", r"F2FP\.F16\.E4M3\.UNPACK", r"HGMMA\.64x8x16\.F32 "),
         ("sm100", r"F2FP\.BF16\.E4M3\.UNPACK", r"UTCHMMA tmem"),
     ],
 )
@@ -76,18 +76,18 @@ def mla(heads, dtype, backend="sm90"):
 
 
 @pytest.mark.verify
-def test_mla_loads_each_block_once_for_two_consumers():
+def test_mla_with_many_heads_waits_once_for_each_product_and_does_not_spill():
     kernel = mla(128, jnp.bfloat16)
-    assert len(re.findall("UTMALDG", sass(kernel))) == 576 // 64
-    assert re.search(r"\.(req|max)ntid 384", kernel.ptx)
-    assert max(usage["STACK"] for usage in resources(kernel).values()) <= 16
+    assert "attention_mla" in kernel.ptx
+    assert len(re.findall(r"WARPGROUP\.DEPBAR", sass(kernel))) == 2
+    assert not any(usage["STACK"] for usage in resources(kernel).values())
 
 
 @pytest.mark.verify
-def test_mla_from_fp8_multiplies_its_values_in_float16_and_does_not_spill():
+def test_mla_from_fp8_multiplies_in_float16_and_does_not_spill():
     kernel = mla(16, jnp.float8_e4m3fn)
     types = re.findall(r"HGMMA\.64x16x16\.F32(\S*)", sass(kernel))
-    assert (types.count(".BF16"), types.count("")) == (576 // 16, 512 // 16)
+    assert types == [""] * ((576 + 512) // 16)
     assert not any(usage["STACK"] for usage in resources(kernel).values())
 
 

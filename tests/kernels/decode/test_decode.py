@@ -158,6 +158,18 @@ def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size)
     check(place, call.with_arrays(v=v.astype(E4M3), v_scale=scale))
 
 
+@KERNELS
+def test_bfloat16_queries_beyond_float16s_range_on_an_fp8_cache(place):
+    """Each head has its own size. The scale of K makes the last one's scores ordinary."""
+    call = step((300, 70), **FP8).call()
+    sizes = 2.0 ** np.array([-60, -8, 37, 40])[:, None]
+    q = (call.arrays["q"].astype(np.float32) * sizes).astype(jnp.bfloat16)
+    tiny = (call.arrays["q"].astype(np.float32) * sizes * 2.0**-65).astype(jnp.bfloat16)
+    k_scale = call.arrays["k_scale"]
+    check(place, call.with_arrays(q=q, k_scale=k_scale * np.float32(2.0**-40)))
+    check(place, call.with_arrays(q=tiny, k_scale=k_scale * np.float32(2.0**25)))
+
+
 @pytest.mark.parametrize("stored", [E4M3, pytest.param(E5M2, marks=pytest.mark.sweep)])
 @KERNELS
 def test_every_finite_code(place, stored):

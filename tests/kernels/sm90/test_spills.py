@@ -63,6 +63,17 @@ def test_no_kernel_spills_more_than_it_is_allowed(name):
     assert spilled[0] <= allowed[0] and spilled[1] <= allowed[1], spilled
 
 
+@pytest.mark.parametrize(
+    ("dim", "most"),
+    [
+        pytest.param(64, 0, marks=pytest.mark.sweep),
+        pytest.param(128, 144, marks=pytest.mark.verify),
+    ],
+)
+def test_the_forward_with_equal_bits_spills_no_more_than_this(dim, most):
+    assert spilled_bytes("forward", (dim, dim), batch_invariant=True) <= most
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("fp8", [None, E4M3])
 def test_the_widest_forward_spills_nothing_on_small_pages(fp8):

@@ -9,7 +9,7 @@ the one before.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, const_expr
@@ -48,6 +48,7 @@ class Consumer(QueryRows):
     """The role of a consumer warpgroup."""
 
     arguments: Arguments
+    softmax_kind: ClassVar[type[RowSoftmax]] = RowSoftmax
 
     @cute.jit
     def run(self) -> None:
@@ -64,7 +65,7 @@ class Consumer(QueryRows):
             first = self.block_of(qk, work, ahead)
             kept = self.kept_by_dropout(first)
             scores = self.wait_for_scores(qk, current, first, later=0)
-            softmax, probabilities = RowSoftmax.of_first_block(scores)
+            softmax, probabilities = self.softmax_kind.of_first_block(scores)
             p = self.pack_p(probabilities, qk, kept)
             self.release_scales(qk)
 
@@ -147,7 +148,7 @@ class Consumer(QueryRows):
         first = self.block_of(qk, work, ahead)
         kept = self.kept_by_dropout(first)
         scores = self.wait_for_scores(qk, following, first, later=1)
-        fresh, probabilities = RowSoftmax.of_first_block(scores)
+        fresh, probabilities = self.softmax_kind.of_first_block(scores)
         if self.storage.config.early_probabilities:
             probabilities.complete()
         out = self.wait_for_pv(pv)
@@ -233,7 +234,7 @@ class Consumer(QueryRows):
         self.storage.v.ready.empty(pv.stage).arrive()
         return out
 
-    def epilogue(self, current: TileState, softmax: RowSoftmax, out: Fragment) -> None:
+    def epilogue(self, current: TileState, softmax: Any, out: Fragment) -> None:
         """Normalises O, and stores it or leaves it in Q's stage for warp 1. Writes lse."""
         tile, head = current.work.tile, current.work.head
         rows = wgmma.thread_rows(self.warp)

@@ -37,6 +37,7 @@ from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm90.forward import segments
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._kernels.sm90.forward.consumer import Consumer
 from jax_fa4._kernels.sm90.forward.storage import KvStages, Storage
@@ -46,26 +47,42 @@ _CLAIM_AHEAD = 3
 
 
 def launch(
-    stream: CUstream, sm_count: Int32, *, config: ForwardConfig, box_rows: int, **given: Value
+    stream: CUstream,
+    sm_count: Int32,
+    *,
+    config: ForwardConfig,
+    box_rows: int,
+    starts_early: bool = False,
+    **given: Value,
 ) -> None:
+    """If it `starts_early`, it runs beside the kernel before, and only ends after that."""
     arguments = forward_arguments.describe(given, config.queries, box_rows)
     if config.stores_directly:
         arguments = arguments._replace(out=given["out"])
+    if arguments.carried is not None:
+        sm_count = ptx.where(
+            sm_count < arguments.carried.shape[0], sm_count, arguments.carried.shape[0]
+        )
     widening = Widening(given["k"].element_type, given["q"].element_type, blackwell=False)
     memory = SharedMemory()
     Storage.allocate(memory, config, widening.wide, arguments.block_order)
-    attention_forward(arguments, config, box_rows, widening).launch(
+    attention_forward(arguments, config, box_rows, widening, starts_early).launch(
         grid=(sm_count, 1, 1),
         block=((1 + config.warpgroups + config.widens) * wgmma.THREADS, 1, 1),
         smem=memory.size,
         stream=stream,
         min_blocks_per_mp=1,
+        use_pdl=starts_early,
     )
 
 
 @cute.kernel
 def attention_forward(
-    arguments: Arguments, config: Constexpr, box_rows: Constexpr, widening: Constexpr
+    arguments: Arguments,
+    config: Constexpr,
+    box_rows: Constexpr,
+    widening: Constexpr,
+    starts_early: Constexpr,
 ) -> None:
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, widening.wide, arguments.block_order)
@@ -76,7 +93,12 @@ def attention_forward(
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_decrease(config.registers.producer)
         if warp == 0:
-            storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
+            if const_expr(arguments.carried is None):
+                storage.scheduler.serve(arguments.table, arguments.counter, arguments.lse.shape[1])
+            else:
+                segments.serve(storage.scheduler, arguments)
+            if const_expr(starts_early):
+                cute.arch.griddepcontrol_wait()
         elif warp == 1:
             if const_expr(config.stores_directly):
                 load_queries(storage, [(tma.Rows.of(arguments.q), storage.q)])
@@ -90,7 +112,8 @@ def attention_forward(
             load_blocks(storage, storage.v, key_rows, v, arguments.group)
     elif warp < first_widener:
         cute.arch.setmaxregister_increase(config.registers.consumer)
-        Consumer.start(storage, arguments, warp - wgmma.WARPS).run()
+        role = Consumer if const_expr(arguments.carried is None) else segments.SegmentConsumer
+        role.start(storage, arguments, warp - wgmma.WARPS).run()
     elif const_expr(config.widens):
         cute.arch.setmaxregister_decrease(config.registers.widening)
         row = cute.arch.thread_idx()[0] % wgmma.THREADS

@@ -41,21 +41,23 @@ class Probabilities(NamedTuple):
     row_sums: list[Value]  # of this lane's part of each row
 
     @property
+    def lane_sum(self) -> Value:
+        return reduce(add, self.row_sums)
+
+    @property
     def are_out_of_range(self) -> Value:
         """Whether an entry may be too large for float16, in any row of the warp."""
-        return cute.arch.vote_any_sync(self.row_sums[0] + self.row_sums[1] > _LARGEST_BLOCK_SUM)
+        return cute.arch.vote_any_sync(self.lane_sum > _LARGEST_BLOCK_SUM)
 
     def complete(self) -> None:
         """Keeps the code that follows behind the exponentials.
 
         The assembler would otherwise move the wait for P V above them, and they would not overlap.
         """
-        ptx.complete(self.row_sums[0] + self.row_sums[1])
+        ptx.complete(self.lane_sum)
 
     def followed_by(self, rest: Probabilities) -> Probabilities:
-        return Probabilities(
-            self.values + rest.values, list(map(add, self.row_sums, rest.row_sums))
-        )
+        return type(self)(self.values + rest.values, list(map(add, self.row_sums, rest.row_sums)))
 
 
 class RowSoftmax(NamedTuple):
@@ -63,8 +65,12 @@ class RowSoftmax(NamedTuple):
     totals: list[Value]  # the running sums of P, over this lane's columns only
 
     @classmethod
+    def empty(cls) -> RowSoftmax:
+        return cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2)
+
+    @classmethod
     def of_first_block(cls, scores: Scores) -> tuple[RowSoftmax, Probabilities]:
-        softmax, _ = cls([Float32(LOWEST)] * 2, [Float32(0.0)] * 2).raised_to(scores)
+        softmax, _ = cls.empty().raised_to(scores)
         p = softmax.probabilities(scores)
         return softmax._replace(totals=p.row_sums), p
 
@@ -101,7 +107,7 @@ class RowSoftmax(NamedTuple):
 
     def finish(self, sink: Value | None, is_real: list[Value]) -> list[RowResult]:
         rows = zip(self.maxima, self.totals, is_real, strict=True)
-        return [finish_row(top, _across_lanes(add, total), sink, real) for top, total, real in rows]
+        return [finish_row(top, across_lanes(add, total), sink, real) for top, total, real in rows]
 
 
 def _base_two(top: Value, limit: float) -> Value:
@@ -119,7 +125,7 @@ def _exceeds(x: Value, limit: float) -> Value:
 def row_maximum(row: Fragment) -> Value:
     """Over all four lanes. Even and odd entries are two independent chains, to hide latency."""
     mine = ptx.maximum(reduce(ptx.maximum, row[0::2]), reduce(ptx.maximum, row[1::2]))
-    return _across_lanes(ptx.maximum, mine)
+    return across_lanes(ptx.maximum, mine)
 
 
 def entries_within(intervals: list[list[Value]], first_key: Value) -> Fragment:
@@ -137,7 +143,7 @@ def _entries_before(column: Value) -> Value:
     return ~ptx.asm("shl.b32 $0, -1, $1;", count, results=[Int32], pure=True)[0]  # -1 << 32 is 0
 
 
-def _across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
+def across_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value

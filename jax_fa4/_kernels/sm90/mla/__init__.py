@@ -1,0 +1,1 @@
+"""The Hopper decode kernel for MLA with many heads."""
