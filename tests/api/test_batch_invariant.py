@@ -163,7 +163,7 @@ def test_so_does_a_batch_with_no_room_for_partials_of_segments(place, monkeypatc
 @SWEEP
 def test_without_the_argument_these_draws_change_the_bits():
     model, random = MODELS["bf16"], np.random.default_rng(0)
-    sequence = model.tokens(random, 1, model.keys)
+    sequence = model.tokens(random, 7, model.keys)
     batches = [sequence], [sequence, *(model.tokens(random, 1, 900) for _ in range(7))]
     alone, among = (attend("sm90", model, x, 64, 0, random, invariant=False)[0] for x in batches)
     assert alone[1].tobytes() != among[1].tobytes()

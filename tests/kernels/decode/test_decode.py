@@ -145,6 +145,15 @@ def test_scores_that_keep_growing(place, slope):
     check(place, call.with_arrays(q=q, k=k))
 
 
+@KERNELS
+def test_scores_of_drafted_tokens_that_keep_growing_on_an_fp8_cache(place):
+    call = QUICK["sixteen-queries"].call()
+    q, k = call.arrays["q"].copy(), call.arrays["k"].copy()
+    q[..., 0] = np.array([800, 0, 40, -80]) / call.arrays["k_scale"].max()
+    k[0, :, 0, 0] = np.arange(k.shape[1]) / 10
+    check(place, call.with_arrays(q=q, k=k))
+
+
 @pytest.mark.parametrize(("size", "stored_size"), [(1e-5, 100), (1e4, 0.05)])
 @KERNELS
 def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size):
