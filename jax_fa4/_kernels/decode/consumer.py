@@ -217,15 +217,18 @@ class Consumer:
         p = list(map(self.arguments.hook.dropped, p, self.places(blocks, first_key)))
         if const_expr(self.footprint.config.token_scales):
             p = [[x * by for x in row] for row, by in zip(p, v_scales, strict=True)]
+        return softmax, self.add_values(v_consumer, k_stage, o, p)
 
-        if const_expr(self.footprint.config.shares_value):
-            o = mmas.pv(o, storage.k[k_stage].first_columns(storage.v.columns), p)
+    def add_values(self, values: PipelineState, k_stage: Value, o: Any, p: ThreadMatrix) -> Any:
+        storage = self.storage
+        if self.footprint.config.shares_value:
+            o = self.mmas.pv(o, storage.k[k_stage].first_columns(storage.v.columns), p)
             storage.k_pipeline.empty(k_stage).arrive()
         else:
-            v_stage = self.wait_for_block(v_consumer)
-            o = mmas.pv(o, storage.v[v_stage], p)
+            v_stage = self.wait_for_block(values)
+            o = self.mmas.pv(o, storage.v[v_stage], p)
             storage.v_pipeline.empty(v_stage).arrive()
-        return softmax, o
+        return o
 
     def wait_for_block(self, state: PipelineState) -> Value:
         stage = state.wait()
@@ -291,6 +294,7 @@ class Consumer:
         totals = layout.reduce(softmax.totals, operator.add, storage)
         for i, target in enumerate(targets):
             self.store_softmax(target, softmax.references[i], totals[i])
+        for i, target in enumerate(targets):
             for dim, row in zip(self.mmas.o_rows, out, strict=True):
                 self.store_out(*self.place_in_partials(target, dim), row[i] * v_scale)
 
