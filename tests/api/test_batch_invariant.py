@@ -190,8 +190,9 @@ def test_a_pool_sharded_by_pages_is_gathered_with_a_warning():
         )
 
 
-def test_a_prompt_beyond_the_decode_kernels_indices_is_refused():
-    x = jax.ShapeDtypeStruct((2**23, 1, 64), jnp.bfloat16)
-    run = functools.partial(jax_fa4.attention, batch_invariant=True, backend="sm100")
+@pytest.mark.parametrize(("backend", "dim"), [("sm90", 192), ("sm100", 64)])
+def test_a_prompt_beyond_the_decode_kernels_indices_is_refused(backend, dim):
+    x = jax.ShapeDtypeStruct((2**23, 1, dim), jnp.bfloat16)
+    run = functools.partial(jax_fa4.attention, batch_invariant=True, backend=backend)
     with pytest.raises(ValueError, match="too many for one call .* split the batch"):
         jax.jit(run).trace(x, x, x).lower(lowering_platforms=("cuda",))

@@ -64,10 +64,10 @@ def test_attention_picks_the_decode_kernel_up_to_16_queries(backend, queries, de
     assert ("attention_decode" in kernel.ptx) == decodes
 
 
-def mla(heads, dtype, backend="sm90"):
+def mla(heads, dtype, backend="sm90", **options):
     def attend(q, k, table, lengths):
         paging = {"page_table": table, "seqused_k": lengths}
-        return jax_fa4.attention(q, k, value_dim=512, backend=backend, **paging)
+        return jax_fa4.attention(q, k, value_dim=512, backend=backend, **paging, **options)
 
     shapes = (2, 1, heads, 576), (64, 64, 1, 576), (2, 32), (2,)
     types = jnp.bfloat16, dtype, jnp.int32, jnp.int32
@@ -81,6 +81,14 @@ def test_mla_with_many_heads_waits_once_for_each_product_and_does_not_spill():
     assert "attention_mla" in kernel.ptx
     assert len(re.findall(r"WARPGROUP\.DEPBAR", sass(kernel))) == 2
     assert not any(usage["STACK"] for usage in resources(kernel).values())
+
+
+@pytest.mark.verify
+def test_mla_with_a_score_function_loads_each_block_once_for_two_consumers():
+    kernel = mla(128, jnp.bfloat16, score_mod=lambda s, b, h, q, k: 0.5 * s)
+    assert len(re.findall("UTMALDG", sass(kernel))) == 576 // 64
+    assert re.search(r"\.(req|max)ntid 384", kernel.ptx)
+    assert max(usage["STACK"] for usage in resources(kernel).values()) <= 16
 
 
 @pytest.mark.verify
