@@ -14,7 +14,7 @@ many heads are large, so a CTA that has all of a tile's keys writes the final re
     pipeline         filled by        emptied by
     work_pipeline    warp 13          warps 0-11, once they have written the partial result
     k_pipeline       warp 12 (TMA)    warps 4-11, after P V
-    p_pipeline       warps 0-3        nobody: P lies in the stage of its K
+    p_pipeline       warps 0-3        nobody: a P is free again when its K is
 """
 
 from __future__ import annotations
