@@ -3,7 +3,7 @@
 The key blocks of all query tiles are concatenated, and cut into splits of equal cost. A CTA takes
 one split for one KV head, so every CTA reads as many bytes, however uneven the sequences are. A
 split can thus span several tiles. It gives one partial result for each, and the combine kernel
-merges the partials of a tile.
+merges the partials of a tile that is in several.
 
     key blocks  |..tile 0      |..tile 1   |..tile 2                       |
     splits      |0            |1            |2            |3            |4
@@ -53,11 +53,16 @@ class DecodeConfig:
     consumers: int = 1  # warpgroups that read the same blocks, each with `columns` of its own
     widens_to_float16: bool = False  # whether an fp8 cache does whatever Q is, which then follows
     matches_forward: bool = False  # whether the general kernel must be able to give the same bits
-    finishes_tiles: bool = False  # whether a CTA with all of a tile's keys writes its results
+    overlaps: bool = False  # whether a consumer widens fp8 while its own MMAs run
 
     @property
     def segment_keys(self) -> int:
         return FORWARD_SEGMENT_KEYS if self.matches_forward else SEGMENT_KEYS
+
+    @property
+    def tile_overhead(self) -> int:
+        """Where blocks go by fastest, a tile's many columns of Q and O weigh more."""
+        return TILE_OVERHEAD + self.overlaps * self.columns // 16
 
     @property
     def gathers(self) -> bool:
@@ -73,9 +78,9 @@ def block_count(tile: QueryTile, keys: int) -> Int:
     return ceil_div(tile.end - tile.start, keys)
 
 
-def tile_cost(blocks: Int) -> Int:
+def tile_cost(blocks: Int, overhead: int = TILE_OVERHEAD) -> Int:
     """The cost of a query tile with that many key blocks."""
-    return blocks + TILE_OVERHEAD * (blocks > 0)
+    return blocks + overhead * (blocks > 0)
 
 
 def split_cost(total_cost: Int, splits: Int) -> Int:

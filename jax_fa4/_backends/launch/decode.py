@@ -39,6 +39,7 @@ class MmaLimits(NamedTuple):
     most_columns: int  # that the registers hold
     most_consumers: int = 1  # whose Q fits beside two of the widest blocks
     widens_to_float16: bool = False  # whether that is faster from fp8 than to bfloat16
+    overlaps: bool = False  # whether it has the steps of `decode.overlapped_consumer`
     forward_keys: int | None = None  # in a block of the general kernel whose bits it must match
 
 
@@ -63,7 +64,8 @@ def applies(batch: Batch, limits: MmaLimits) -> bool:
 def _fits_indices(batch: Batch, config: DecodeConfig, shape: _Shape) -> bool:
     (query_rows, heads, _), key_rows = batch.q.shape, batch.k.shape[0]
     tiles = query_rows // shape.queries + batch.queries.count
-    longest = split_kv.tile_cost(ceil_div(batch.keys.size or key_rows, config.keys))
+    blocks = ceil_div(batch.keys.size or key_rows, config.keys)
+    longest = split_kv.tile_cost(blocks, config.tile_overhead)
     return tiles * max(longest, shape.queries * heads) < _INDEX_LIMIT
 
 
@@ -99,7 +101,6 @@ def run_mla(kernel: str, limits: MmaLimits, target: Target, batch: Batch) -> Ope
         ctas_per_sm=1,
         token_scales=False,
         shares_value=True,
-        finishes_tiles=True,
     )
     return _run(kernel, target, _keywords(config, _shape_within(batch, limits.rows), target, batch))
 
@@ -133,21 +134,14 @@ def _keywords(
         scalars = {"segments": segments}
     partial_rows = split_kv.spare_row(rows, spare_sets, shape.queries)
     inputs = {**attention.forward_inputs(batch), **query_plan._asdict()}
-    inputs["cost_ends"] = running_total(split_kv.tile_cost(blocks))
-    if len(blocks) > _MOST_FUSED_TILES:
-        inputs["cost_ends"] = jax.lax.optimization_barrier(inputs["cost_ends"])
-    joined = [inputs.pop(name) for name in ("table", "intervals", "cost_ends", "page_table")]
+    tables = [inputs.pop(name) for name in ("table", "intervals", "page_table")]
     if batch.page_table is not None:
         scalars["sequence_pages"] = batch.page_table.shape[1]
     return attention.kernel_keywords(
         target,
         batch,
         options={"config": config},
-        inputs={
-            **inputs,
-            # XLA makes one array in one kernel. Each further kernel would add 2 us to a step.
-            "tables": jnp.concatenate([x.ravel() for x in joined if x is not None]),
-        },
+        inputs=inputs | _joined(tables, split_kv.tile_cost(blocks, config.tile_overhead)),
         mods=mod_arrays.prepare(batch),
         outputs={
             **attention.forward_outputs(batch),
@@ -164,6 +158,20 @@ def _keywords(
             **scalars,
         },
     )
+
+
+def _joined(arrays: list[jax.Array | None], costs: jax.Array) -> Operands:
+    """XLA makes one array in one kernel. Each further kernel would add 2 us to a step.
+
+    The running total of `costs` is at the end of "cost_ends".
+    """
+    parts = [x.ravel() for x in arrays if x is not None]
+    if len(costs) <= _MOST_FUSED_TILES:
+        return dict.fromkeys(
+            ["tables", "cost_ends"], jnp.concatenate([*parts, running_total(costs)])
+        )
+    tables = jax.lax.optimization_barrier(jnp.concatenate([*parts, costs]))
+    return {"tables": tables, "cost_ends": running_total(tables[-len(costs) :])}
 
 
 def _is_brief(batch: Batch) -> bool:
@@ -186,6 +194,13 @@ def _shape_within(batch: Batch, rows: int) -> _Shape:
         for queries in range(min(wanted, rows), 0, -1)
     ]
     return min(shapes, key=lambda x: ceil_div(wanted, x.queries) * ceil_div(batch.group, x.heads))
+
+
+def _gains_by_overlap(batch: Batch, width: int, columns: int) -> bool:
+    """With fewer columns memory sets the pace, and wider heads leave no registers for it."""
+    has_plain_scores = batch.mods is None and batch.softcap is None and not batch.scales_vary_by_key
+    is_plain = has_plain_scores and not (batch.shares_value or batch.is_invariant)
+    return batch.is_fp8 and is_plain and width <= 128 and columns >= 32
 
 
 def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape]:
@@ -223,6 +238,7 @@ def _choose_shape(batch: Batch, limits: MmaLimits) -> tuple[DecodeConfig, _Shape
         consumers=consumers,
         matches_forward=limits.forward_keys is not None,
         widens_to_float16=batch.is_fp8 and limits.widens_to_float16,
+        overlaps=limits.overlaps and _gains_by_overlap(batch, width, columns),
     )
     if batch.queries.size is None:  # a sequence with more than the mean can use the spare columns
         queries = config.columns // heads

@@ -1,5 +1,7 @@
 """The combine kernel: merges each query's partial results, adds the sink, and writes the output.
 
+It leaves out a tile whose keys are all in one split: that split's CTAs have written its results.
+
 An output here is 128 dims of one query and head. With many queries each has few partials, and a
 warp, or a quarter of one, takes an output. With few, each may have hundreds, and all the warps of a
 CTA divide them. The order of the additions is fixed, so the result repeats bit for bit. With
@@ -40,7 +42,7 @@ class _Shape(NamedTuple):
     partials: int
 
 
-_DEEP, _WIDE = _Shape(lanes=32, partials=8), _Shape(lanes=8, partials=2)
+_DEEP, _WIDE = _Shape(lanes=32, partials=8), _Shape(lanes=8, partials=4)
 
 
 class _Place(NamedTuple):
@@ -174,7 +176,7 @@ def attention_combine(
         first_split, last_split = split_kv.splits_of_tile(plan.cost_ends[index], blocks, split_cost)
         spare = _Spare(partials, plan, rows + query, place, shape.partials)
         has_keys = (query < tile.rows) & (blocks > 0)
-        is_left = ~(has_keys & (first_split == last_split) & plan.config.value.finishes_tiles)
+        is_left = ~(has_keys & (first_split == last_split) & (plan.segments is None))
         cute.arch.griddepcontrol_wait()
 
         merged = _Partial.empty(place)

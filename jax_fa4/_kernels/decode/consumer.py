@@ -1,4 +1,4 @@
-"""A consumer warpgroup, which computes a partial result for each query tile of its split.
+"""A consumer warpgroup, which computes a whole or partial result for each tile of its split.
 
 The operands are swapped, S' = K Q' and O' += V' P', so that the keys fill the M dimension of the
 MMAs and a few queries waste little. Within a block, the two MMAs and the softmax run one after
@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +20,8 @@ from jax_fa4._core.tiles import KeyBlocks
 from jax_fa4._kernels.common.float16_rows import excess_exponent, magnitudes, power_of_two
 from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.common.terms import indices
+from jax_fa4._kernels.decode.column_writer import ColumnWriter, Dims, Rows
+from jax_fa4._kernels.decode.combine import Results
 from jax_fa4._kernels.decode.softmax import ColumnSoftmax, ScoreLayout, ThreadMatrix, scale_exponent
 from jax_fa4._kernels.decode.splits import PartialRange, Partials, Split
 from jax_fa4._kernels.decode.storage import THREADS, Footprint, Storage
@@ -35,7 +36,6 @@ _CHUNK = 8  # 16-bit values in one load of 16 bytes
 _USUAL_EXPONENT, _SPARE_EXPONENTS = -8, 14
 
 States = tuple[PipelineState, ...]  # in the pipelines of K, V and the scales
-Rows = Sequence[Sequence[Value]]  # a thread's, of a finished O'
 
 
 class Mmas(Protocol):
@@ -49,7 +49,7 @@ class Mmas(Protocol):
     def layout(self) -> ScoreLayout: ...
 
     @property
-    def o_rows(self) -> list[Value]:
+    def o_dims(self) -> Dims:
         """The rows of O' that this thread holds, in the columns of `layout`."""
 
     def order_query(self, words: Fragment) -> Fragment:
@@ -72,6 +72,7 @@ class ConsumerArguments(NamedTuple):
     hook: ScoreHook
     scales: tuple[Any, Any]  # the `Scales` of k and of v, which are None unless those are fp8
     partials: Partials
+    results: Results
 
 
 class Heads(NamedTuple):
@@ -113,20 +114,20 @@ class Consumer:
         self, states: States, partial: PartialRange, k_scale: Value, v_scale: Value
     ) -> None:
         softmax = ColumnSoftmax.empty(len(self.mmas.layout.columns))
-        softmax, out = self.attend(states, partial, k_scale, softmax)
-        self.write_partials(softmax, out, self.arguments.hook.after_dropout(v_scale))
+        softmax, o = self.attend(states, partial, k_scale, softmax)
+        self.write(partial, softmax, o, self.arguments.hook.after_dropout(v_scale))
 
     @cute.jit
     def attend(
         self, states: States, keys: PartialRange, k_scale: Value, softmax: Any
-    ) -> tuple[Any, Rows]:
+    ) -> tuple[Any, Any]:
         o = self.mmas.zero_o()
         blocks = self.split.key_blocks(keys)
         cursor = blocks.start
         while blocks.includes(cursor):
             softmax, o = self.attend_block(states, blocks, cursor, k_scale, softmax, o)
             cursor = blocks.after(cursor)
-        return softmax, self.mmas.read_o(o)
+        return softmax, o
 
     def sequence_scales(self, partial: PartialRange) -> list[Value]:
         """The scales of K and V, if each is the same for all keys of the sequence, or else 1."""
@@ -190,25 +191,14 @@ class Consumer:
     ) -> tuple[Any, Any]:
         storage, mmas = self.storage, self.mmas
         k_consumer, v_consumer, scale_consumer = states
-        first_key, is_partial = blocks.at(cursor)
+        first_key = blocks.at(cursor).first_key
         k_stage = self.wait_for_block(k_consumer)
         scores = mmas.qk(storage.k[k_stage])
         if const_expr(not self.footprint.config.shares_value):
             if const_expr(self.footprint.types.is_fp8):
                 ptx.fence_shared_for_async()
             storage.k_pipeline.empty(k_stage).arrive()
-        if const_expr(self.converts_q):
-            if self.has_divisors.get():
-                scores = self.times_divisors(scores)
-
-        k_scales, v_scales = self.block_scales(scale_consumer, k_scale)
-        logits = self.logits(scores, k_scales, self.places(blocks, first_key))
-        # A score function can make anything of a column that has no query.
-        if blocks.needs_mask(first_key) | (self.arguments.hook.mods.score is not None):
-            logits = self.masked(logits, first_key)
-        if const_expr(is_partial is not None):
-            if is_partial:
-                logits = self.masked_by_mods(logits, self.places(blocks, first_key))
+        logits, v_scales = self.block_logits(scores, blocks, cursor, k_scale, scale_consumer)
         exponents = [scale_exponent(x) for x in v_scales]
         if storage.barrier.any(softmax.would_overflow(logits, exponents)):
             softmax, factors = softmax.raised(logits, exponents, mmas.layout, storage)
@@ -218,6 +208,30 @@ class Consumer:
         if const_expr(self.footprint.config.token_scales):
             p = [[x * by for x in row] for row, by in zip(p, v_scales, strict=True)]
         return softmax, self.add_values(v_consumer, k_stage, o, p)
+
+    @cute.jit
+    def block_logits(
+        self,
+        scores: ThreadMatrix,
+        blocks: KeyBlocks,
+        cursor: Value,
+        k_scale: Value,
+        scale_consumer: Any,
+    ) -> tuple[ThreadMatrix, Fragment]:
+        """Masked, and with the scales of V if those vary."""
+        first_key, is_partial = blocks.at(cursor)
+        if const_expr(self.converts_q):
+            if self.has_divisors.get():
+                scores = self.times_divisors(scores)
+        k_scales, v_scales = self.block_scales(scale_consumer, k_scale)
+        logits = self.logits(scores, k_scales, self.places(blocks, first_key))
+        # A score function can make anything of a column that has no query.
+        if blocks.needs_mask(first_key) | (self.arguments.hook.mods.score is not None):
+            logits = self.masked(logits, first_key)
+        if const_expr(is_partial is not None):
+            if is_partial:
+                logits = self.masked_by_mods(logits, self.places(blocks, first_key))
+        return logits, v_scales
 
     def add_values(self, values: PipelineState, k_stage: Value, o: Any, p: ThreadMatrix) -> Any:
         storage = self.storage
@@ -265,11 +279,13 @@ class Consumer:
         place = hook.place(tile.sequence, own_heads, positions, indices(first_key))
         return [place.given({KEY: indices(first_key + key)}) for key in layout.keys]
 
+    def widened_scale(self, k_scale: Value) -> Value:
+        """With what Q was divided by, if it went to float16."""
+        return k_scale * 2.0**_USUAL_EXPONENT if self.converts_q else k_scale
+
     def logits(self, qk: ThreadMatrix, k_scales: Fragment, places: list[Any]) -> ThreadMatrix:
         hook, scalar = self.arguments.hook, ScalarMath(fuses=self.split.plan.segments is None)
-        if self.converts_q:
-            k_scales = [x * 2.0**_USUAL_EXPONENT for x in k_scales]
-        terms = zip(map(hook.times, k_scales), qk, places, strict=True)
+        terms = zip(map(hook.times, map(self.widened_scale, k_scales)), qk, places, strict=True)
         return [[x * own.outer for x in own.apply(scalar, row, at)] for own, row, at in terms]
 
     def masked_by_mods(self, logits: ThreadMatrix, places: list[Any]) -> ThreadMatrix:
@@ -287,32 +303,20 @@ class Consumer:
             columns.append([ptx.where(*pair, -math.inf) for pair in zip(seen, column, strict=True)])
         return [list(row) for row in zip(*columns, strict=True)]
 
-    def write_partials(self, softmax: ColumnSoftmax, out: Rows, v_scale: Value) -> None:
-        storage, layout = self.storage, self.mmas.layout
-        # Read before the reduction's barrier, after which a warp may overwrite them in `load_q`.
-        targets = [ptx.load("shared", address, Int32)[0] for address in self.records(word=2)]
-        totals = layout.reduce(softmax.totals, operator.add, storage)
-        for i, target in enumerate(targets):
-            self.store_softmax(target, softmax.references[i], totals[i])
-        for i, target in enumerate(targets):
-            for dim, row in zip(self.mmas.o_rows, out, strict=True):
-                self.store_out(*self.place_in_partials(target, dim), row[i] * v_scale)
+    @cute.jit
+    def write(self, partial: PartialRange, softmax: Any, o: Any, v_scale: Value) -> None:
+        arguments, mmas = self.arguments, self.mmas
+        writer = ColumnWriter(mmas.layout, mmas.o_dims, self.read_targets())
+        totals = mmas.layout.reduce(softmax.totals, operator.add, self.storage)
+        softmax = ColumnSoftmax(softmax.references, totals)
+        if self.split.has_all_of(partial):
+            writer.results(arguments.results, softmax, mmas.read_o(o), v_scale)
+        else:
+            writer.partials(arguments.partials, softmax, mmas.read_o(o), v_scale)
 
-    def store_softmax(self, target: Value, maximum: Value, total: Value) -> None:
-        layout = self.mmas.layout
-        is_first = (layout.warp == 0) & (ptx.lane() < layout.column_lanes)
-        address = ptx.address_of(self.arguments.partials.softmax, 0, target)
-        text = "@$3 st.global.v2.f32 [$0], {$1, $2};"
-        ptx.asm(text, address, maximum, total, (target >= 0) & is_first)
-
-    def place_in_partials(self, target: Value, dim: Value) -> tuple[Value, Value]:
-        """The address of an entry of O', and whether it has one."""
-        out = self.arguments.partials.out
-        wanted = (target >= 0) & (dim < out.shape[2])
-        return ptx.address_of(out, 0, target, dim), wanted
-
-    def store_out(self, address: Value, wanted: Value, x: Value) -> None:
-        ptx.asm("@$2 st.global.f32 [$0], $1;", address, x, wanted)
+    def read_targets(self) -> list[Value]:
+        """Before the reduction's barrier, after which a warp may overwrite them in `load_q`."""
+        return [ptx.load("shared", address, Int32)[0] for address in self.records(word=2)]
 
 
 def _as_float16(words: Fragment, dtype: type[Numeric], lanes: int) -> tuple[Fragment, Value]:

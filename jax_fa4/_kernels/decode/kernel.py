@@ -1,7 +1,7 @@
 """The decode kernel, given an architecture's MMAs. `split_kv` says how CTAs divide the keys.
 
     warps   role
-    0-3     consumer: S' = K Q', softmax, O' += V' P'; a partial result for each query tile
+    0-3     consumer: S' = K Q', softmax, O' += V' P'; a result for each query tile, or a partial
     4, 5    load K, load V
     6       loads per-token scales
 
@@ -36,6 +36,7 @@ from jax_fa4._kernels.common.score_hook import ScoreHook
 from jax_fa4._kernels.decode import combine
 from jax_fa4._kernels.decode.consumer import Consumer, ConsumerArguments, Heads, Mmas
 from jax_fa4._kernels.decode.loaders import load_blocks, load_scales
+from jax_fa4._kernels.decode.overlapped_consumer import OverlappedConsumer
 from jax_fa4._kernels.decode.segment_consumer import SegmentConsumer
 from jax_fa4._kernels.decode.splits import Partials, Split, SplitPlan
 from jax_fa4._kernels.decode.storage import THREADS, WARPS, Footprint, Storage, Types
@@ -49,6 +50,7 @@ OpenMmas = Callable[[Storage, Value], AbstractContextManager[Mmas]]
 
 # Per thread of (a consumer, the other warps), by how many CTAs must fit the register file.
 _REGISTERS = {1: (224, 56), 2: (200, 56), 3: (120, 40)}
+_OVERLAPPED_REGISTERS = 216, 40
 
 
 class Cache(NamedTuple):
@@ -103,11 +105,12 @@ class Step(NamedTuple):
         table, intervals, cost_ends, page_table = _take_apart(given)
         tables = table, intervals, given["block_words"], cost_ends
         partials = Partials(given["partial_out"], given["partial_softmax"])
+        results = combine.Results.take_from(given)
         k, v = (x if config.gathers else tma.describe(x, config.box_rows) for x in (k, v))
         return cls(
             SplitPlan(*tables, splits, Static(config), given.get("segments")),
             Cache(k, v, page_table, given["page_size"]),
-            ConsumerArguments(q, ScoreHook.take_from(given), (k_scale, v_scale), partials),
+            ConsumerArguments(q, ScoreHook.take_from(given), (k_scale, v_scale), partials, results),
             groups,
             ctas_per_split,
         )
@@ -118,18 +121,20 @@ class Step(NamedTuple):
 
 
 def _take_apart(given: dict[str, Value]) -> Iterator[cute.Tensor | None]:
-    """The host has joined `SplitPlan`'s table, intervals and cost ends, and any page table."""
+    """`SplitPlan`'s table, intervals and cost ends, and any page table, which the host joined."""
     tables, tiles, offset = given["tables"], given["tiles"], 0
 
     def part(*shape: Value) -> cute.Tensor:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cute.make_tensor(tables.iterator + offset, cute.make_layout(shape, stride=strides))
 
-    for shape in (tiles, RECORD_WORDS), (tiles, given["tile_queries"], 2), (tiles,):
+    for shape in (tiles, RECORD_WORDS), (tiles, given["tile_queries"], 2):
         yield part(*shape)
         offset += math.prod(shape)
+    ends = given["cost_ends"]
+    yield cute.make_tensor(ends.iterator + (ends.shape[0] - tiles), cute.make_layout((tiles,)))
     pages = given.get("sequence_pages")
-    yield None if pages is None else part((tables.shape[0] - offset) // pages, pages)
+    yield None if pages is None else part((tables.shape[0] - offset - tiles) // pages, pages)
 
 
 def launch(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, **given: Value) -> None:
@@ -137,7 +142,7 @@ def launch(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, **given: Valu
 
 
 def start(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, given: dict[str, Value]) -> Step:
-    """Launches the kernel that writes the partials."""
+    """Launches the kernel that reads the cache."""
     config, types = given["config"], Types(given["q"].element_type, given["k"].element_type)
     footprint = Footprint.choose(config, types, paged="sequence_pages" in given)
     ctas_per_sm = ptx.where(given["is_brief"] != 0, 1, footprint.ctas_per_sm)
@@ -154,14 +159,25 @@ def start(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, given: dict[st
 
 
 def finish(stream: CUstream, sm_count: Int32, step: Step, given: dict[str, Value]) -> None:
-    """Launches the kernel that combines them."""
-    results = combine.Results.take_from(given)
-    combine.launch(stream, sm_count, step.plan, step.arguments.partials, results)
+    """Launches the kernel that combines its partials."""
+    combine.launch(stream, sm_count, step.plan, step.arguments.partials, step.arguments.results)
 
 
 def _ctas_in_registers(footprint: Footprint) -> int:
     """A lone CTA with one consumer has no use for more registers than each of two gets."""
     return 1 if footprint.config.consumers > 1 else max(footprint.ctas_per_sm, 2)
+
+
+def _registers(footprint: Footprint) -> tuple[int, int]:
+    if footprint.config.overlaps:
+        return _OVERLAPPED_REGISTERS
+    return _REGISTERS[_ctas_in_registers(footprint)]
+
+
+def _consumer_kind(plan: SplitPlan) -> type[Consumer]:
+    if plan.segments is not None:
+        return SegmentConsumer
+    return OverlappedConsumer if plan.config.value.overlaps else Consumer
 
 
 @cute.kernel
@@ -184,13 +200,12 @@ def attention_decode(
     storage = Storage.allocate(memory, footprint)
     memory.initialise_barriers()
 
-    consumer_registers, loader_registers = _REGISTERS[_ctas_in_registers(footprint)]
+    consumer_registers, loader_registers = _registers(footprint)
     if warp < first_loader:
         cute.arch.setmaxregister_increase(consumer_registers)
         own = storage.of_consumer(consumer)
         with open_mmas(own, warp - consumer * WARPS) as mmas:
-            role = Consumer if const_expr(plan.segments is None) else SegmentConsumer
-            role(mmas, own, footprint, arguments, split, heads).run()
+            _consumer_kind(plan)(mmas, own, footprint, arguments, split, heads).run()
     else:
         cute.arch.setmaxregister_decrease(loader_registers)
         if warp == first_loader:

@@ -6,12 +6,13 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, cute
 
 from jax_fa4._core import split_kv
 from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import LOWEST
-from jax_fa4._kernels.decode.consumer import Consumer, Rows, States
+from jax_fa4._kernels.decode.column_writer import ColumnWriter, Rows, store_floats
+from jax_fa4._kernels.decode.consumer import Consumer, States
 from jax_fa4._kernels.decode.segments import Fold, ForwardLikeSoftmax, SegmentSoftmax
 from jax_fa4._kernels.decode.softmax import ColumnSoftmax, ThreadMatrix
 from jax_fa4._kernels.decode.splits import PartialRange
@@ -30,8 +31,8 @@ class SegmentConsumer(Consumer):
         v_scale = self.arguments.hook.after_dropout(v_scale)
         segment = partial.segment_from(partial.start, self.split.plan.segment_keys)
         while segment.exists:
-            softmax, out = self.attend(states, segment, k_scale, self.empty_softmax())
-            self.fold_into_partials(softmax, out, v_scale, partial, segment)
+            softmax, o = self.attend(states, segment, k_scale, self.empty_softmax())
+            self.fold_into_partials(softmax, self.mmas.read_o(o), v_scale, partial, segment)
             segment = partial.segment_from(segment.end, self.split.plan.segment_keys)
 
     def empty_softmax(self) -> SegmentSoftmax:
@@ -66,8 +67,8 @@ class SegmentConsumer(Consumer):
         sets = ptx.where(partial.is_first, 0, segment.start // self.split.plan.segment_keys)
         shift = sets * self.split.plan.tile_queries * self.arguments.q.shape[1]
         continues = partial.is_first & (segment.start != partial.start)
-        firsts = [ptx.load("shared", address, Int32)[0] for address in self.records(word=2)]
-        targets = [ptx.where(first < 0, -1, first + shift) for first in firsts]
+        targets = [ptx.where(first < 0, -1, first + shift) for first in self.read_targets()]
+        writer = ColumnWriter(layout, self.mmas.o_dims, targets)
 
         def load(address: Value, wanted: Value, otherwise: float) -> Value:
             text = "@$2 ld.global.f32 $0, [$1];"
@@ -79,10 +80,17 @@ class SegmentConsumer(Consumer):
         totals = layout.reduce(softmax.totals, operator.add, storage)
         folds = [Fold.of(old[0], new) for old, new in zip(earlier, softmax.references, strict=True)]
         for i, fold in enumerate(folds):
-            self.store_softmax(targets[i], fold.maximum, fold.join(earlier[i][1], totals[i]))
-        for dim, row in zip(self.mmas.o_rows, out, strict=True):
-            places = [self.place_in_partials(target, dim) for target in targets]
+            total = fold.join(earlier[i][1], totals[i])
+            writer.store_softmax(partials, targets[i], fold.maximum, total)
+        for offset, row in zip(writer.dims.offsets, out, strict=True):
+            dim = writer.dims.first + offset
+            places = [_place(partials.out, target, dim) for target in targets]
             olds = [load(*place, 0.0) for place in places]
             for place, fold, old, new in zip(places, folds, olds, row, strict=True):
-                self.store_out(*place, fold.join(old, new * v_scale))
+                store_floats(*place, [fold.join(old, new * v_scale)])
         storage.barrier.sync()  # the next segment may have no block, and so no other barrier
+
+
+def _place(out: cute.Tensor, target: Value, dim: Value) -> tuple[Value, Value]:
+    """The address of an entry of O', and whether it has one."""
+    return ptx.address_of(out, 0, target, dim), (target >= 0) & (dim < out.shape[2])

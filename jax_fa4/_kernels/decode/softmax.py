@@ -92,6 +92,9 @@ class ColumnSoftmax(NamedTuple):
         factors = [ptx.exp2(x) for x in map(operator.sub, self.references, references)]
         return ColumnSoftmax(references, list(map(operator.mul, self.totals, factors))), factors
 
+    def adding(self, sums: Fragment) -> ColumnSoftmax:
+        return self._replace(totals=list(map(operator.add, self.totals, sums)))
+
     def exponentiate(self, logits: ThreadMatrix) -> tuple[ColumnSoftmax, ThreadMatrix]:
         """Adds a block to the totals, and returns its P."""
         p = [[ptx.exp2(x) for x in map(operator.sub, row, self.references)] for row in logits]

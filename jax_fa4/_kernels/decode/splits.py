@@ -143,6 +143,10 @@ class Split:
     def after(self, partial: PartialRange) -> PartialRange:
         return self._partial_from(partial.cost_end)
 
+    def has_all_of(self, partial: PartialRange) -> Value:
+        """Whether no other split has keys of that tile."""
+        return partial.is_first & (partial.cost_end <= self.end)
+
     def first_row_of(self, partial: PartialRange, query_rows: Value) -> Value:
         """In the arrays of partials, unless there are segments."""
         spare_row = split_kv.spare_row(query_rows, self.index, self.plan.tile_queries)

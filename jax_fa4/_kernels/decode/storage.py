@@ -120,7 +120,9 @@ class Storage:
             v=memory.tile(config.keys, config.value_width, types.cache, value_stages),
             q=memory.tile(config.columns, config.key_width, q_type, consumers),
             # Transposed stores write 16 columns at a time.
-            p=memory.tile(max(config.columns, 16), config.keys, p_type, consumers),
+            p=memory.tile(
+                max(config.columns, 16), config.keys, p_type, consumers + config.overlaps
+            ),
             scales=memory.reserve(config.token_scales * key_stages * config.keys * 2 * WORD_BYTES),
             columns=memory.reserve(consumers * config.columns * 4 * WORD_BYTES),
             scratch=memory.reserve(consumers * config.columns * WARPS * WORD_BYTES),

@@ -23,6 +23,7 @@ from typing import Any
 from cutlass import Float32, Int32, cute
 
 from jax_fa4._kernels.decode import kernel
+from jax_fa4._kernels.decode.column_writer import Dims
 from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
 from jax_fa4._kernels.decode.storage import Storage
 from jax_fa4._kernels.hardware import ptx, tcgen05, tmem
@@ -93,12 +94,12 @@ class BlackwellMmas:
         return ScoreLayout(self.warp, [self.row], list(range(self.storage.q.rows)), column_lanes=1)
 
     @property
-    def o_rows(self) -> list[Value]:
+    def o_dims(self) -> Dims:
         row, lane = self.row, ptx.lane()
         if self.widening:  # see `_widened_values`
             chunk = 2 * (lane & 3) + (self.warp & 1)
             row = _CHUNK_BYTES * chunk + 2 * (lane >> 2) + (self.warp >> 1)
-        return [first + row for first in range(0, self.storage.v.columns, LANES)]
+        return Dims(row, list(range(0, self.storage.v.columns, LANES)))
 
     def order_query(self, words: Fragment) -> Fragment:
         return words

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from cutlass import cute
 
 from jax_fa4._kernels.decode import kernel
+from jax_fa4._kernels.decode.column_writer import Dims
 from jax_fa4._kernels.decode.softmax import ScoreLayout, ThreadMatrix
 from jax_fa4._kernels.decode.storage import THREADS, Storage
 from jax_fa4._kernels.hardware import ptx, wgmma
@@ -50,14 +51,11 @@ class HopperMmas:
         return ScoreLayout(self.warp, keys, columns, column_lanes=4)
 
     @property
-    def o_rows(self) -> list[Value]:
-        rows = wgmma.thread_rows(self.warp)
-        if self.widening:  # the even bytes went to the upper row, and the odd ones to the lower
-            even = 16 * self.warp + 2 * (ptx.lane() >> 2)
-            rows = [even, even + 1]
-        return [
-            first + row for first in range(0, self.storage.v.columns, wgmma.ROWS) for row in rows
-        ]
+    def o_dims(self) -> Dims:
+        # Widening puts the even bytes in a fragment's upper row, and the odd ones in the lower.
+        upper, lower = (2 * (ptx.lane() >> 2), 1) if self.widening else (ptx.lane() >> 2, 8)
+        parts = range(0, self.storage.v.columns, wgmma.ROWS)
+        return Dims(16 * self.warp + upper, [first + row for first in parts for row in (0, lower)])
 
     def order_query(self, words: Fragment) -> Fragment:
         """Lane `t` of four loads codes `4t` to `4t + 3`, but supplies pairs `t` and `t + 4`."""
@@ -71,7 +69,7 @@ class HopperMmas:
         scores: Fragment = []
         for first in range(0, k.columns, _MOST_WIDENED):
             keys, q = (_columns_from(x, first) for x in (k, self.storage.q))
-            scores = wgmma.multiply(self._widened_keys(keys, self.widening), q.T, scores).wait()
+            scores = wgmma.multiply(self.widened_keys(keys), q.T, scores).wait()
         return wgmma.split_rows(scores)
 
     def zero_o(self) -> list[Fragment]:
@@ -82,19 +80,21 @@ class HopperMmas:
         return [[x * factor for x, factor in zip(part, by_entry, strict=True)] for part in o]
 
     def pv(self, o: list[Fragment], v: SharedTile, p: ThreadMatrix) -> list[Fragment]:
-        shared_p = self.storage.p
-        for panel in range(shared_p.panels):
-            packed = ptx.pack(wgmma.join_rows(p[2 * panel :]), shared_p.dtype)
-            packed += [0] * (shared_p.rows // 4 - len(packed))
-            wgmma.store_transposed(shared_p.panel_slice(panel, 1), packed, self.warp)
+        self.store_p(self.storage.p, p)
         if not self.widening:
             return self._add_pv(o, [v.panel_slice(part, 1).T for part in range(len(o))])
         results, at_once = [], _MOST_WIDENED // wgmma.ROWS
         for first in range(0, len(o), at_once):
             group, columns = o[first : first + at_once], _columns_from(v, first * wgmma.ROWS)
-            lefts = [self._widened_values(columns, part) for part in range(len(group))]
+            lefts = list(map(self.widened_values, self.value_codes(columns)))
             results += self._add_pv(group, lefts)
         return results
+
+    def store_p(self, target: SharedTile, p: ThreadMatrix) -> None:
+        for panel in range(target.panels):
+            packed = ptx.pack(wgmma.join_rows(p[2 * panel :]), target.dtype)
+            packed += [0] * (target.rows // 4 - len(packed))
+            wgmma.store_transposed(target.panel_slice(panel, 1), packed, self.warp)
 
     def _add_pv(self, o: list[Fragment], lefts: Sequence[SharedTile | Fragment]) -> list[Fragment]:
         ptx.fence_shared_for_async()
@@ -106,8 +106,8 @@ class HopperMmas:
     def read_o(self, o: list[Fragment]) -> ThreadMatrix:
         return [row for part in o for row in wgmma.split_rows(part)]
 
-    def _widened_keys(self, k: SharedTile, widening: Widening) -> Fragment:
-        lane = ptx.lane()
+    def widened_keys(self, k: SharedTile) -> Fragment:
+        widening, lane = Widening(k.dtype, self.storage.q.dtype, blackwell=False), ptx.lane()
         fragment: Fragment = []
         for chunk in range(0, k.columns // _CHUNK_BYTES, 2):
             address = k.chunk_address(16 * self.warp + (lane & 15), chunk + (lane >> 4))
@@ -116,13 +116,18 @@ class HopperMmas:
                 fragment += [upper[0], lower[0], upper[1], lower[1]]
         return fragment
 
-    def _widened_values(self, v: SharedTile, part: int) -> Fragment:
-        """A transposing load gives each lane two dims of two keys, so a warp takes 16 dims."""
-        widening = Widening(v.dtype, self.storage.p.dtype, blackwell=False)
-        chunk = part * wgmma.WARPS + self.warp
-        addresses = [v.chunk_address(first + ptx.lane(), chunk) for first in range(0, v.rows, 32)]
-        words = [word for address in addresses for word in ptx.load_matrices(address, ".trans")]
-        return [pair for word in words for pair in widening.alternate(word)]
+    def value_codes(self, v: SharedTile) -> list[Fragment]:
+        """For each 64 dims. A transposing load gives a lane two dims of two keys, and a warp 16."""
+        parts = []
+        for chunk in range(0, v.columns // _CHUNK_BYTES, wgmma.WARPS):
+            rows = (first + ptx.lane() for first in range(0, v.rows, 32))
+            addresses = [v.chunk_address(row, chunk + self.warp) for row in rows]
+            parts.append([word for x in addresses for word in ptx.load_matrices(x, ".trans")])
+        return parts
+
+    def widened_values(self, codes: Fragment) -> Fragment:
+        widening = Widening(self.storage.v.dtype, self.storage.p.dtype, blackwell=False)
+        return [pair for word in codes for pair in widening.alternate(word)]
 
 
 def _columns_from(tile: SharedTile, first: int) -> SharedTile:

@@ -57,6 +57,13 @@ def test_it_spills_no_more_bytes_than_this_and_two_ctas_fit_an_sm(backend, queri
         assert usage["REG"] <= 128
 
 
+def test_hopper_widens_for_many_columns_while_its_mmas_run():
+    (kernel,) = compiled_kernels(*step("sm90", queries=16))
+    lines = re.findall(r"HGMMA|LDSM|DEPBAR\.LE gsb0", sass(kernel))
+    loop = "".join(line[0] for line in lines).lstrip("L")
+    assert re.fullmatch("H{8}L{4}DH{8}L{4}D+", loop), loop
+
+
 @BACKENDS
 @pytest.mark.parametrize(("queries", "decodes"), [(16, True), (17, False)])
 def test_attention_picks_the_decode_kernel_up_to_16_queries(backend, queries, decodes):

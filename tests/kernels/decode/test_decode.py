@@ -58,6 +58,10 @@ RARE = {
         (1100, 200, 300, 5, 2, 40), "packed-paged", (1, 150, 4, 0, 3, 5), **MIXED, sinks=True
     ),
     "steps-among-prompts-fp8": step((1100, 200, 70), "packed-paged", (2, 90, 1), **MIXED | FP8),
+    "drafts-in-32-columns": step(UNEVEN, "paged", 4, heads=(8, 1), window_size=(900, 0), **FP8),
+    "drafts-d48-f16-e5m2": step(
+        UNEVEN, "paged", 7, heads=(9, 1), dims=(48, 48), dtype=F16, fp8=E5M2, page_size=1
+    ),
     "group-of-71": step((300, 70), heads=(71, 1)),
     "pages-of-64": step(UNEVEN, "paged", 3, page_size=64, causal=True, **FP8),
     "pages-of-256": step(UNEVEN, "paged", page_size=256, dims=(128, 128)),
@@ -154,6 +158,31 @@ def test_scores_of_drafted_tokens_that_keep_growing_on_an_fp8_cache(place):
     check(place, call.with_arrays(q=q, k=k))
 
 
+@pytest.mark.parametrize("size", [-1.0, 0.0, 2.0**30], ids=["negative", "zero", "huge"])
+@KERNELS
+def test_drafted_tokens_under_any_scale_of_an_fp8_k(place, size):
+    """All keys are alike, so each gets the same weight, however large the scores are."""
+    call = QUICK["sixteen-queries"].call()
+    k = np.broadcast_to(call.arrays["k"][:1, :1], call.arrays["k"].shape)
+    arrays = call.arrays | {"k": k, "k_scale": call.arrays["k_scale"] * np.float32(size)}
+    attend = program(call, **keywords(place))
+    uniform = attend(arrays | {"q": np.zeros_like(arrays["q"])})["out"].astype(np.float32)
+    assert np.any(uniform)
+    np.testing.assert_allclose(attend(arrays)["out"].astype(np.float32), uniform, 2**-7, 2e-3)
+
+
+@KERNELS
+def test_a_nan_in_one_drafted_token_hides_no_rising_score_of_the_others(place):
+    call = QUICK["sixteen-queries"].call()
+    q, k = call.arrays["q"].copy(), call.arrays["k"].copy()
+    q[..., 0], k[0, :, 0, 0] = 40 / call.arrays["k_scale"].max(), np.arange(k.shape[1]) / 10
+    attend = program(call, **keywords(place))
+    clean = np.array(attend(call.arrays | {"q": q, "k": k})["out"], np.float32)
+    q[0, :2] = clean[0, :2] = np.nan
+    out = attend(call.arrays | {"q": q, "k": k})["out"].astype(np.float32)
+    np.testing.assert_allclose(out, clean, 2**-7, 2e-3)
+
+
 @pytest.mark.parametrize(("size", "stored_size"), [(1e-5, 100), (1e4, 0.05)])
 @KERNELS
 def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size):
@@ -167,10 +196,11 @@ def test_value_scales_that_would_take_p_out_of_float16(place, size, stored_size)
     check(place, call.with_arrays(v=v.astype(E4M3), v_scale=scale))
 
 
+@pytest.mark.parametrize("queries", [1, 16])
 @KERNELS
-def test_bfloat16_queries_beyond_float16s_range_on_an_fp8_cache(place):
+def test_bfloat16_queries_beyond_float16s_range_on_an_fp8_cache(place, queries):
     """Each head has its own size. The scale of K makes the last one's scores ordinary."""
-    call = step((300, 70), **FP8).call()
+    call = step((300, 70), queries=queries, **FP8).call()
     sizes = 2.0 ** np.array([-60, -8, 37, 40])[:, None]
     q = (call.arrays["q"].astype(np.float32) * sizes).astype(jnp.bfloat16)
     tiny = (call.arrays["q"].astype(np.float32) * sizes * 2.0**-65).astype(jnp.bfloat16)

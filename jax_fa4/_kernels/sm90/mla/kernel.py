@@ -2,8 +2,7 @@
 
 It shares its splits, its loader and the combine kernel with `decode.kernel`. But a CTA's 64 queries
 times heads are the rows of its matrices, so Q can stay in registers. That leaves shared memory the
-room for a third stage, and the bandwidth to keep the tensor cores busy. Partials of so
-many heads are large, so a CTA that has all of a tile's keys writes the final results instead.
+room for a third stage, and the bandwidth to keep the tensor cores busy.
 
     warps   role
     0-3     S = Q K' and the softmax
@@ -23,7 +22,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, cute
 
 from jax_fa4._kernels.common.kv_source import KeyRows
-from jax_fa4._kernels.decode.combine import Results
 from jax_fa4._kernels.decode.kernel import Step, finish
 from jax_fa4._kernels.decode.loaders import load_blocks
 from jax_fa4._kernels.decode.splits import Split
@@ -40,7 +38,7 @@ def launch(stream: CUstream, sm_count: Int32, **given: Value) -> None:
     config, step = given["config"], Step.take_from(given, sm_count)
     memory = SharedMemory()
     Storage.allocate(memory, config, step.arguments.q.element_type)
-    attention_mla(step, Results.take_from(given), config).launch(
+    attention_mla(step, config).launch(
         grid=step.grid,
         block=((2 + VALUE_WARPGROUPS) * wgmma.THREADS, 1, 1),
         smem=memory.size,
@@ -51,7 +49,7 @@ def launch(stream: CUstream, sm_count: Int32, **given: Value) -> None:
 
 
 @cute.kernel
-def attention_mla(step: Step, results: Results, config: Constexpr) -> None:
+def attention_mla(step: Step, config: Constexpr) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cta, split_index, _ = cute.arch.block_idx()
     warp, heads = ptx.warp(), step.groups.of_consumer(cta, 0)
@@ -63,10 +61,10 @@ def attention_mla(step: Step, results: Results, config: Constexpr) -> None:
     first_loader = (1 + VALUE_WARPGROUPS) * wgmma.WARPS
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_increase(_SCORE_REGISTERS)
-        ScoreRole(storage, step.arguments, results, warp).run(storage.k_pipeline.consumer())
+        ScoreRole(storage, step.arguments, warp).run(storage.k_pipeline.consumer())
     elif warp < first_loader:
         cute.arch.setmaxregister_increase(_VALUE_REGISTERS)
-        ValueRole(storage, step.arguments, results, warp & 3, (warp >> 2) - 1).run(
+        ValueRole(storage, step.arguments, warp & 3, (warp >> 2) - 1).run(
             storage.p_pipeline.consumer()
         )
     else:

@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, cute
 
 from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import finish_row, read_sink
-from jax_fa4._kernels.decode.combine import Results
+from jax_fa4._kernels.decode.column_writer import store_floats
 from jax_fa4._kernels.decode.consumer import ConsumerArguments, Heads, load_or_zeros
 from jax_fa4._kernels.decode.splits import PartialRange, Split
 from jax_fa4._kernels.hardware import ptx, wgmma
@@ -33,7 +33,7 @@ def publish_work(storage: Storage, split: Split, heads: Heads, q: cute.Tensor) -
     while partial.exists:
         stage, tile = producer.wait(), partial.tile
         keys = Keys(partial.start, partial.end, tile.full_start, tile.full_end)
-        storage.work(stage).write_keys(keys, partial.is_first & (partial.end >= tile.end))
+        storage.work(stage).write_keys(keys, split.has_all_of(partial))
         for row in cutlass.range(ptx.lane(), wgmma.ROWS, 32, unroll=1):
             record = _describe(row, split, partial, heads, q)
             ptx.store("shared", storage.work(stage).place(row), list(record))
@@ -57,7 +57,6 @@ def _describe(row: Value, split: Split, partial: PartialRange, heads: Heads, q: 
 class _Role:
     storage: Storage
     arguments: ConsumerArguments
-    results: Results
     warp: Value  # in its warpgroup
 
     def read_by_row(self, vector: Value) -> Fragment:
@@ -160,16 +159,14 @@ class ScoreRole(_Role):
         return where_set(entries_within(intervals, first_key), scores, -math.inf)
 
     def finish_rows(self, work: Work, softmax: RowSoftmax) -> None:
-        lse, sinks, normalisers = self.results.lse, self.results.sinks, []
+        (_, lse, sinks), normalisers = self.arguments.results, []
         for row, maximum, total in zip(work.rows_of(self.warp), *softmax, strict=True):
             is_real = row.target >= 0
             index = ptx.where(is_real, row.target, 0)
             sink = read_sink(sinks, index // lse.shape[1], index % lse.shape[1])
             result = finish_row(maximum, total, sink, is_real)
             writes = is_real & (ptx.lane() % ROW_LANES == 0)
-            ptx.asm(
-                "@$2 st.global.f32 [$0], $1;", ptx.address_of(lse, 0, index), result.lse, writes
-            )
+            store_floats(ptx.address_of(lse, 0, index), writes, [result.lse])
             normalisers.append(ptx.where(result.has_keys, result.normaliser, 0.0))
         self.write_by_row(work.normalisers, normalisers)
 
@@ -177,8 +174,7 @@ class ScoreRole(_Role):
         for row, maximum, total in zip(work.rows_of(self.warp), *softmax, strict=True):
             address = ptx.address_of(self.arguments.partials.softmax, 0, row.target)
             writes = (row.target >= 0) & (ptx.lane() % ROW_LANES == 0)
-            text = "@$3 st.global.v2.f32 [$0], {$1, $2};"
-            ptx.asm(text, address, maximum, total, writes)
+            store_floats(address, writes, [maximum, total])
 
 
 @dataclass(frozen=True)
@@ -217,7 +213,7 @@ class ValueRole(_Role):
         return out
 
     def write_out(self, work: Work, out: Fragment) -> None:
-        array, by_row = self.results.out, self.read_by_row(work.normalisers)
+        array, by_row = self.arguments.results.out, self.read_by_row(work.normalisers)
         factors = (by_row[wgmma.row_of(i)] for i in range(len(out)))
         out = [ptx.where(by == 0.0, 0.0, x * by) for x, by in zip(out, factors, strict=True)]
         targets = [row.target for row in work.rows_of(self.warp)]
