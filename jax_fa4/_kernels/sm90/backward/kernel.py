@@ -88,6 +88,10 @@ def attention_backward(
     if const_expr(config.adds_statistics):
         first, _ = storage.statistic_addends(0)
         clear(first.address, 2 * config.query_stages * first.size)
+    if const_expr(config.is_sliced):  # the MMAs also read the panels that are never loaded
+        clear(storage.k.address, config.key_stages * storage.k.size)
+        clear(storage.q.address, config.query_stages * storage.q.size)
+        clear(storage.dout.address, config.query_stages * storage.dout.size)
     memory.initialise_barriers()
     blocks = arguments.blocks(config.keys)
 

@@ -69,9 +69,13 @@ class Loader:
         stages: SharedTile,
         work: WorkTile,
     ) -> None:
-        full, head = pipeline.full(stage), self.blocks.kv_head(work)
-        full.arrive_expecting(stages.size)
-        self.copy(array, stages[stage], work.tile, head, full)
+        full, target = pipeline.full(stage), self.narrowed(stages[stage])
+        full.arrive_expecting(target.size)
+        self.copy(array, target, work.tile, self.blocks.kv_head(work), full)
+
+    def narrowed(self, tile: SharedTile) -> SharedTile:
+        """Without the panels past the head dim, whose zeros TMA would be slow to fill in."""
+        return tile.first_columns(self.storage.config.narrow_width)
 
     def copy(
         self, array: cute.CopyAtom, target: SharedTile, tile: Any, head: Value, full: Barrier
@@ -103,9 +107,10 @@ class Loader:
         """Starts the copies of Q and dO, and returns their stage."""
         storage, arguments, stage = self.storage, self.arguments, self.q_producer.wait()
         full = storage.q_pipeline.full(stage)
-        full.arrive_expecting(storage.q.size + storage.dout.size)
-        for array, stages in (arguments.q, storage.q), (arguments.dout, storage.dout):
-            self.copy(array, stages[stage], block.queries, block.head, full)
+        q, dout = (self.narrowed(stages[stage]) for stages in (storage.q, storage.dout))
+        full.arrive_expecting(q.size + dout.size)
+        for array, target in (arguments.q, q), (arguments.dout, dout):
+            self.copy(array, target, block.queries, block.head, full)
         return stage
 
     def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
