@@ -20,7 +20,7 @@ _LAUNCH_SECONDS, _FLOPS, _BYTES_PER_SECOND = 0.5e-3, 1e15, 4e12
 # A model runs all its layers' decode steps in one program. Between two programs JAX leaves the
 # device idle for about 20 us, which would count as 4% of a shorter launch.
 _DECODE_LAUNCH_SECONDS = 4e-3
-_MOST_REPEATS = 16
+_MOST_REPEATS, _MOST_DECODE_REPEATS = 16, 32
 _SMALL_CACHE_BYTES = 128 << 20  # of k or v: a good part of it might stay in L2
 
 
@@ -50,9 +50,9 @@ def repeats(workload: Workload, timed_pass: str) -> int:
     q_bytes = 2 * rows * workload.heads * workload.dim
     moved = (2 * q_bytes + workload.cache_bytes()) * (3 if timed_pass == "step" else 1)
     seconds = max(workload.flops(timed_pass) / _FLOPS, moved / _BYTES_PER_SECOND)
-    decodes = workload.lineage[0].group in ("decode", "serving")
-    launch = _DECODE_LAUNCH_SECONDS if decodes else _LAUNCH_SECONDS
-    return min(_MOST_REPEATS, math.ceil(launch / seconds))
+    if workload.lineage[0].group in ("decode", "serving"):
+        return min(_MOST_DECODE_REPEATS, math.ceil(_DECODE_LAUNCH_SECONDS / seconds))
+    return min(_MOST_REPEATS, math.ceil(_LAUNCH_SECONDS / seconds))
 
 
 def inputs_of_each_call(inputs: Inputs, repeats: int) -> list[Inputs]:
