@@ -40,7 +40,12 @@ class Sm90(KernelBackend):
         enough_work_tiles=1536,
     )
     decode_limits = decode.MmaLimits(
-        rows=64, least_columns=8, most_columns=64, most_consumers=2, widens_to_float16=True
+        rows=64,
+        least_columns=8,
+        most_columns=64,
+        most_consumers=2,
+        widens_to_float16=True,
+        overlaps=True,
     )
 
     def forward_configs(self, batch: Batch, target: Target) -> list[ForwardConfig]:
@@ -53,11 +58,17 @@ class Sm90(KernelBackend):
             return config.for_heavy_softmax(batch.queries.size)
         if _is_plain(batch):
             config = config.holding_queries(config.value_width + 2 * config.keys)
-        if batch.mods is not None or batch.page_size is not None or config.stores_directly:
+        if batch.mods is not None or batch.page_size is not None:
             return [config]  # block lists and pages come in powers of two
         is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
+        rates = config.alternatives(is_aligned)
+        if batch.queries.size is None or batch.key_start is not None:
+            # A pair's tile is half empty in short documents, which only the device knows of.
+            rates = {tiles: rate / tiles.ctas for tiles, rate in rates.items()}
+        if config.stores_directly:
+            return _by_speed(batch, config, rates)
         configs, mean_keys = [], tile_costs.mean_keys(batch)
-        for tiles in _by_speed(batch, config, config.alternatives(is_aligned)):
+        for tiles in _by_speed(batch, config, rates):
             is_short = mean_keys * tiles.warpgroups <= _SHORT_TILE
             configs += [replace(tiles, stores_directly=x) for x in (is_short, not is_short)]
         return configs

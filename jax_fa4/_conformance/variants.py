@@ -120,6 +120,11 @@ RARE = {
         _recipe("packed-paged", _MIXED, _dims(512), fp8=E4M3, scales=("head", "head"), causal=True),
     "paged-d72-fp8": _recipe("paged", _SMALL, _dims(72), fp8=E4M3, scales=("token", "block")),
     "dense-d200-72": _recipe("dense", _SMALL, _dims(200, 72), causal=True),
+    # On Hopper, pairs of CTAs share these tiles. Some have no queries for the second.
+    "dense-d152-window-sinks":
+        _recipe("dense", _dims(152), queries=(500, 100, 0), keys=(900, 333, 5), sinks=True,
+                window_size=(700, 40), heads=(4, 2)),
+    "dense-d440": _recipe("dense", _dims(440), queries=(250, 129), keys=(100, 70)),
     "dense-d72-causal": _recipe("dense", _CROSS, _dims(72), causal=True, heads=(4, 2)),
     "packed-d88-96-f16": _recipe("packed", _CROSS, _dims(88, 96), dtype=F16),
     "dense-d64-128": _recipe("dense", _SMALL, _dims(64, 128), causal=True),
@@ -135,6 +140,9 @@ RARE = {
     "decode-d128-gqa7-sinks": _recipe("dense", _STEP, _dims(128), heads=(14, 2), sinks=True),
     "decode-d40-f16-softcap-paged":
         _recipe("packed-paged", _DRAFT, _dims(40), dtype=F16, softcap=3.0, heads=(6, 2)),
+    "decode-d128-fp8-drafts-sinks":
+        _recipe("paged", _DRAFT, _dims(128), fp8=E4M3, scales=("head", "head"), sinks=True,
+                heads=(32, 2)),
     "decode-d512-gqa8": _recipe("cache", _DRAFT, _dims(512), heads=(8, 1), gradients=False),
     "decode-d192-128-fp8-unscaled":
         _recipe("dense", _STEP, _dims(192, 128), fp8=E5M2, heads=(16, 1)),

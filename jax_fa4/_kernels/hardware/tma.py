@@ -59,6 +59,7 @@ class Rows:
     descriptor: Int64
     first_column: Value = 0
     policy: Value = None  # of the L2 cache, for loads
+    is_multicast: bool = False
 
     @classmethod
     def of(cls, atom: cute.CopyAtom) -> Rows:
@@ -68,6 +69,10 @@ class Rows:
         """The same array, whose lines then leave L2 before any others."""
         text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
         return replace(self, policy=ptx.asm(text, results=[Int64], pure=True)[0])
+
+    def for_both(self) -> Rows:
+        """The same array, whose loads go to both CTAs of a pair, and signal the barrier of each."""
+        return replace(self, is_multicast=True)
 
     def from_column(self, column: Value | None) -> Rows:
         """The same array, less its columns before that one."""
@@ -99,6 +104,8 @@ class Rows:
 
     def _load(self, box: tuple[Value, ...], full: Barrier) -> tuple[Value, ...]:
         """The instruction and its operands."""
+        if self.is_multicast:
+            return f"{_LOAD}.multicast::cluster {_LOAD_OPERANDS}, 3;", *box, full.address
         if self.policy is None:
             return f"{_LOAD} {_LOAD_OPERANDS};", *box, full.address
         return f"{_LOAD}.L2::cache_hint {_LOAD_OPERANDS}, $8;", *box, full.address, self.policy

@@ -12,6 +12,7 @@ from jax_fa4._conformance import Case, Tier, run_case
 from jax_fa4._conformance.recipe import Recipe
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch, Slots
+from jax_fa4._simulator import session
 
 FULL, CAUSAL = (None, None), (None, 0)
 
@@ -61,10 +62,36 @@ def test_the_choice(shape, forward, stores_directly, backward_queries):
     assert backend.backward_tilings(batch, Target("sm_90a"))[0].queries == backward_queries
 
 
+@pytest.mark.parametrize(
+    ("shape", "ctas"),
+    [
+        ((4096, 4096, 152, CAUSAL), [2, 1]),
+        ((4096, 4096, 440, CAUSAL), [2, 1]),
+        ((4096, 4096, 160, CAUSAL), [1]),
+        ((512, 512, 152, CAUSAL), [1, 2]),
+        ((4096, 4096, 152, CAUSAL, True), [1, 2]),
+    ],
+)
+def test_pairs_of_ctas_take_long_rows_of_wide_unaligned_heads(shape, ctas):
+    """The other choice must follow, so that a kernel cache of one shape serves the rest."""
+    configs = sm90.Sm90().forward_configs(batch_of(*shape), Target("sm_90a"))
+    assert list(dict.fromkeys(config.ctas for config in configs)) == ctas
+
+
+@pytest.mark.parametrize("sm_count", [1, 5])
+@pytest.mark.verify
+def test_a_pair_of_ctas_is_right_on_an_odd_number_of_sms(sm_count):
+    recipe = Recipe("dense", (500, 100), (330, 200), dims=(152, 152), gradients=False)
+    case = Case("", Tier.QUICK, lambda: [recipe.call()])
+    with session(sm_count=sm_count, seed=sm_count):
+        verdict = run_case(case, "sm90", interpret=True)
+    assert not verdict.faults and not verdict.skipped, verdict
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("short_tile", [0, 2**30], ids=["staged", "direct"])
 @pytest.mark.parametrize("choice", range(4))
-@pytest.mark.parametrize("dim", [24, 40, 64, 72, 96, 104])
+@pytest.mark.parametrize("dim", [24, 40, 64, 72, 96, 104, 152, 216])
 def test_every_choice_is_right(dim, choice, short_tile, monkeypatch):
     def forced(batch, usual, rates, key_alignment=1):
         return [[usual, *rates][choice % (1 + len(rates))]]

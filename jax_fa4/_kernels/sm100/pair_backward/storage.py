@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from cutlass import Int32, Numeric, cute
 
-from jax_fa4._core.tiles import PANEL_COLUMNS
+from jax_fa4._core.tiles import PANEL_COLUMNS, KeyTile
+from jax_fa4._kernels.common.pair_scheduler import PairScheduler
 from jax_fa4._kernels.hardware import ptx, tmem
 from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.cta_pair import EvenBarrier, MmaPipeline
@@ -25,7 +26,6 @@ from jax_fa4._kernels.sm100.backward.storage import (
     MetadataStages,
 )
 from jax_fa4._kernels.sm100.pair_backward.config import CTAS, ROWS, SLAB_PANELS, PairConfig
-from jax_fa4._kernels.sm100.pair_backward.scheduler import PairScheduler
 
 K_AND_V, K_COLUMNS = range(2)  # the stages of `kv_pipeline`
 _UNUSED = Barrier(0)
@@ -135,7 +135,7 @@ class PairStorage(CommonStorage):
             dq_pipeline=pipeline(1, 1, drain),
             dkv_pipeline=pipeline(2, 1, drain),
             staging_pipeline=memory.pipeline(config.staging_stages, WARPS, 1),
-            scheduler=PairScheduler.for_key_tiles(memory, ALL_WARPS - 1),
+            scheduler=PairScheduler.for_pair(memory, KeyTile, ALL_WARPS - 1),
             # Two CTAs that drew tickets apart could get opposite orders, and wait in a circle.
             tickets=None,
         )

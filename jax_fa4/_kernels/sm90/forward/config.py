@@ -42,10 +42,15 @@ class ForwardConfig:
     narrow_width: int | None = None  # if the MMAs take only this much of a tile
     # Whether O goes from registers to global memory, so that the next Q can load meanwhile.
     stores_directly: bool = False
+    ctas: int = 1  # that share a work tile (`pairs`)
+
+    @property
+    def cta_queries(self) -> int:
+        return 64 * self.warpgroups
 
     @property
     def queries(self) -> int:
-        return 64 * self.warpgroups
+        return self.ctas * self.cta_queries
 
     @property
     def is_wide(self) -> bool:
@@ -110,6 +115,8 @@ class ForwardConfig:
         if self.narrow_width in _THIRD_WARPGROUP:
             taller = replace(self, warpgroups=3, keys=96, value_stages=2, early_probabilities=0)
             return {taller: _THIRD_WARPGROUP[self.narrow_width if is_aligned else 80]}
+        if not is_aligned and self.key_width > 128:  # narrow MMAs wait longest for their loads
+            return {replace(self, ctas=2): 1.12 if self.narrow_width else 1.05}
         return {}
 
     @classmethod

@@ -2,6 +2,7 @@
 
 It is persistent. A work tile is a tile of queries and one head, and takes its keys in blocks from
 the tile's `start`. If V is wider than 256, a launch computes a slice of the output's columns.
+Two CTAs may share each work tile (`pairs`).
 
     warps          role
     0              claims work tiles
@@ -37,7 +38,7 @@ from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
-from jax_fa4._kernels.sm90.forward import segments
+from jax_fa4._kernels.sm90.forward import pairs, segments
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._kernels.sm90.forward.consumer import Consumer
 from jax_fa4._kernels.sm90.forward.storage import KvStages, Storage
@@ -56,7 +57,7 @@ def launch(
     **given: Value,
 ) -> None:
     """If it `starts_early`, it runs beside the kernel before, and only ends after that."""
-    arguments = forward_arguments.describe(given, config.queries, box_rows)
+    arguments = forward_arguments.describe(given, config.cta_queries, box_rows // config.ctas)
     if config.stores_directly:
         arguments = arguments._replace(out=given["out"])
     if arguments.carried is not None:
@@ -67,7 +68,7 @@ def launch(
     memory = SharedMemory()
     Storage.allocate(memory, config, widening.wide, arguments.block_order)
     attention_forward(arguments, config, box_rows, widening, starts_early).launch(
-        grid=(sm_count, 1, 1),
+        **pairs.grid(sm_count, config.ctas),
         block=((1 + config.warpgroups + config.widens) * wgmma.THREADS, 1, 1),
         smem=memory.size,
         stream=stream,
@@ -87,6 +88,7 @@ def attention_forward(
     memory = SharedMemory.of_kernel()
     storage = Storage.allocate(memory, config, widening.wide, arguments.block_order)
     memory.initialise_barriers()
+    pairs.sync(config.ctas)
     key_rows = KeyRows(box_rows, arguments.page_table, arguments.page_size, config.is_wide)
 
     warp, first_widener = ptx.warp(), (1 + config.warpgroups) * wgmma.WARPS
@@ -119,6 +121,7 @@ def attention_forward(
         row = cute.arch.thread_idx()[0] % wgmma.THREADS
         landed = storage.k.landed.consumer(), storage.v.landed.consumer()
         Widener(storage, arguments, key_rows, widening, row, *landed).run()
+    pairs.sync(config.ctas)
 
 
 @cute.jit
@@ -188,7 +191,10 @@ def load_blocks(
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)
-            if const_expr(key_rows.has_small_boxes):
+            if const_expr(storage.config.ctas > 1):
+                left = key_blocks.keys_to_load(first_key)
+                pairs.load_half(array, target, rows[0], left, head, landed)
+            elif const_expr(key_rows.has_small_boxes):
                 key_rows.copy_by_lanes(array, target, key_blocks, first_key, head, landed)
             else:
                 key_rows.copy(array, target, rows, key_blocks.keys_to_load(first_key), head, landed)

@@ -18,6 +18,7 @@ from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.sm90.forward import pairs
 from jax_fa4._kernels.sm90.forward.softmax import entries_within
 from jax_fa4._kernels.sm90.forward.storage import Storage
 from jax_fa4._kernels.sm90.row_bits import where_set
@@ -103,7 +104,8 @@ class QueryRows:
 
     def read_intervals(self, work: WorkTile) -> list[list[Value]]:
         """The [start, end) of the keys that this thread's two rows see."""
-        rows = wgmma.thread_rows(self.warp)
+        first = pairs.first_row(self.storage.config.cta_queries, self.storage.config.ctas)
+        rows = [first + row for row in wgmma.thread_rows(self.warp)]
         addresses = [ptx.address_of(self.arguments.intervals, work.index, row) for row in rows]
         # Not "global.nc": the assembler would move those loads down to their first use.
         return [ptx.load("global", address, Int32, 2) for address in addresses]

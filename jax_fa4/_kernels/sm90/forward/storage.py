@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from cutlass import Float16, Int32, Numeric
 
-from jax_fa4._core.tiles import KeyBlock, KeyBlocks, QueryTile
+from jax_fa4._core.tiles import KeyBlock, KeyBlocks
 from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import Scheduler, WorkTile
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.sm90.forward import pairs
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 
 
@@ -32,7 +33,7 @@ class KvStages:
     ) -> KvStages:
         readers = config.warpgroups * wgmma.WARPS
         if not config.widens:
-            pipeline = memory.pipeline(stages, 1, readers)
+            pipeline = pairs.pipeline(memory, stages, readers, config.ctas)
             return cls(tiles, pipeline, pipeline)
         return cls(
             tiles, memory.pipeline(stages, wgmma.WARPS, readers), memory.pipeline(stages, 1, 1)
@@ -57,13 +58,14 @@ class Storage:
     ) -> Storage:
         warps = config.warpgroups * wgmma.WARPS
         width = max(config.key_width, 0 if config.stores_directly else config.value_width)
-        q = memory.tile(config.queries, width, dtype, config.query_stages)
+        q = memory.tile(config.cta_queries, width, dtype, config.query_stages)
         # fp8 widens fastest to float16. But P has V's type, and if each key's scale for V is
         # multiplied into P, it needs the range of the queries' type.
         key_dtype = Float16 if config.widens else dtype
         value_dtype = dtype if config.scales_by_key else key_dtype
         k = memory.tile(config.keys, config.key_width, key_dtype, config.key_stages)
         v = memory.tile(config.keys, config.value_width, value_dtype, config.value_stages)
+        roles = 3 + warps + config.widens * wgmma.WARPS
         return cls(
             q=q,
             q_pipeline=memory.pipeline(config.query_stages, 1, warps),
@@ -71,9 +73,7 @@ class Storage:
             v=KvStages.of(memory, config, v, config.value_stages),
             key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
             listed_blocks=memory.reserve((order.words is not None) * config.key_stages * 4),
-            scheduler=Scheduler.allocate(
-                memory, QueryTile, 3 + warps + config.widens * wgmma.WARPS
-            ),
+            scheduler=pairs.scheduler(memory, roles, config.cta_queries, config.ctas),
             config=config,
             order=order,
         )

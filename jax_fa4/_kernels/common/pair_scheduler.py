@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from jax_fa4._core.tiles import KeyTile
+from jax_fa4._core.tiles import KeyTile, QueryTile
 from jax_fa4._kernels.common.scheduler import Scheduler
 from jax_fa4._kernels.hardware import cta_pair, ptx
 from jax_fa4._kernels.hardware.barriers import Barrier
@@ -23,11 +23,13 @@ class PairScheduler(Scheduler):
     number_received: Barrier
 
     @classmethod
-    def for_key_tiles(cls, memory: SharedMemory, receiving_warps: int) -> PairScheduler:
-        own = Scheduler.allocate(memory, KeyTile, receiving_warps, requests=cta_pair.CTAS)
+    def for_pair(
+        cls, memory: SharedMemory, kind: type[QueryTile | KeyTile], receiving_warps: int
+    ) -> PairScheduler:
+        own = Scheduler.allocate(memory, kind, receiving_warps, requests=cta_pair.CTAS)
         requested = cta_pair.EvenBarrier(own.requested.address)
         return cls(
-            KeyTile, own.records, own.pipeline, requested, memory.reserve(4, 4), memory.barrier(1)
+            kind, own.records, own.pipeline, requested, memory.reserve(4, 4), memory.barrier(1)
         )
 
     @cute.jit
