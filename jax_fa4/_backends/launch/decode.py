@@ -167,9 +167,8 @@ def _joined(arrays: list[jax.Array | None], costs: jax.Array) -> Operands:
     """
     parts = [x.ravel() for x in arrays if x is not None]
     if len(costs) <= _MOST_FUSED_TILES:
-        return dict.fromkeys(
-            ["tables", "cost_ends"], jnp.concatenate([*parts, running_total(costs)])
-        )
+        tables = jnp.concatenate([*parts, running_total(costs)])
+        return {"tables": tables, "cost_ends": tables}
     tables = jax.lax.optimization_barrier(jnp.concatenate([*parts, costs]))
     return {"tables": tables, "cost_ends": running_total(tables[-len(costs) :])}
 

@@ -138,7 +138,7 @@ def _take_apart(given: dict[str, Value]) -> Iterator[cute.Tensor | None]:
 
 
 def launch(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, **given: Value) -> None:
-    finish(stream, sm_count, start(open_mmas, stream, sm_count, given), given)
+    finish(stream, sm_count, start(open_mmas, stream, sm_count, given))
 
 
 def start(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, given: dict[str, Value]) -> Step:
@@ -158,7 +158,7 @@ def start(open_mmas: OpenMmas, stream: CUstream, sm_count: Int32, given: dict[st
     return step
 
 
-def finish(stream: CUstream, sm_count: Int32, step: Step, given: dict[str, Value]) -> None:
+def finish(stream: CUstream, sm_count: Int32, step: Step) -> None:
     """Launches the kernel that combines its partials."""
     combine.launch(stream, sm_count, step.plan, step.arguments.partials, step.arguments.results)
 

@@ -112,6 +112,7 @@ class Storage:
         # TMA has one arrival. With `cp.async`, each lane of the loader arrives for its own copies.
         producers = 32 if config.gathers else 1
         key_stages, consumers = footprint.stages - value_stages, config.consumers
+        p_stages = 2 if config.overlaps else consumers
         q_type = Float16 if config.widens_to_float16 else types.query
         # Where V is part of K each code is widened twice, which sets the pace. float16 is cheaper.
         p_type = Float16 if config.shares_value and types.is_fp8 else q_type
@@ -120,9 +121,7 @@ class Storage:
             v=memory.tile(config.keys, config.value_width, types.cache, value_stages),
             q=memory.tile(config.columns, config.key_width, q_type, consumers),
             # Transposed stores write 16 columns at a time.
-            p=memory.tile(
-                max(config.columns, 16), config.keys, p_type, consumers + config.overlaps
-            ),
+            p=memory.tile(max(config.columns, 16), config.keys, p_type, p_stages),
             scales=memory.reserve(config.token_scales * key_stages * config.keys * 2 * WORD_BYTES),
             columns=memory.reserve(consumers * config.columns * 4 * WORD_BYTES),
             scratch=memory.reserve(consumers * config.columns * WARPS * WORD_BYTES),

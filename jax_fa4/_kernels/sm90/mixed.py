@@ -21,4 +21,4 @@ def launch(stream: CUstream, sm_count: Int32, *, step_percent: Int32, **given: V
     steps = {name.removeprefix(STEP_PREFIX): given.pop(name) for name in names}
     step = decode.start(open_mmas, stream, sm_count * step_percent // 100, steps)
     forward.launch(stream, sm_count, starts_early=True, **given)
-    decode.finish(stream, sm_count, step, steps)
+    decode.finish(stream, sm_count, step)

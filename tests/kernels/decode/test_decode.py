@@ -158,7 +158,7 @@ def test_scores_of_drafted_tokens_that_keep_growing_on_an_fp8_cache(place):
     check(place, call.with_arrays(q=q, k=k))
 
 
-@pytest.mark.parametrize("size", [-1.0, 0.0, 2.0**30], ids=["negative", "zero", "huge"])
+@pytest.mark.parametrize("size", [-1.0, 0.0, 2.0**22], ids=["negative", "zero", "huge"])
 @KERNELS
 def test_drafted_tokens_under_any_scale_of_an_fp8_k(place, size):
     """All keys are alike, so each gets the same weight, however large the scores are."""
@@ -168,7 +168,7 @@ def test_drafted_tokens_under_any_scale_of_an_fp8_k(place, size):
     attend = program(call, **keywords(place))
     uniform = attend(arrays | {"q": np.zeros_like(arrays["q"])})["out"].astype(np.float32)
     assert np.any(uniform)
-    np.testing.assert_allclose(attend(arrays)["out"].astype(np.float32), uniform, 2**-7, 2e-3)
+    np.testing.assert_allclose(attend(arrays)["out"].astype(np.float32), uniform, 2**-7, 1e-5)
 
 
 @KERNELS

@@ -45,7 +45,7 @@ def launch(stream: CUstream, sm_count: Int32, **given: Value) -> None:
         stream=stream,
         min_blocks_per_mp=1,
     )
-    finish(stream, sm_count, step, given)
+    finish(stream, sm_count, step)
 
 
 @cute.kernel
