@@ -61,6 +61,9 @@ class Sm90(KernelBackend):
         if batch.mods is not None or batch.page_size is not None:
             return [config]  # block lists and pages come in powers of two
         is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
+        # A staged slice of the output could not pass its first columns to the slice before.
+        if config.stores_directly or batch.v.shape[2] <= config.value_width:
+            config = replace(config, shifts=_shifts_heads(batch))
         rates = config.alternatives(is_aligned)
         if batch.queries.size is None or batch.key_start is not None:
             # A pair's tile is half empty in short documents, which only the device knows of.
@@ -139,6 +142,8 @@ def _two_kernel_tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
     dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
     if _is_plain(batch):
         dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
+    if _shifts_heads(batch):
+        config, dq_config = replace(config, shifts=True), replace(dq_config, shifts=True)
     larger_gradient = config.keys * max(config.gradient_widths)
     return backward.Tiling(
         config,
@@ -168,6 +173,10 @@ def _by_speed(
 def _is_plain(batch: Batch) -> bool:
     """Whether the consumers have registers to spare."""
     return batch.mods is None and batch.softcap is None and not batch.is_fp8
+
+
+def _shifts_heads(batch: Batch) -> bool:
+    return _is_plain(batch) and all(x.shape[2] % 16 == 8 for x in (batch.k, batch.v))
 
 
 def _step_percent(batch: Batch) -> int:

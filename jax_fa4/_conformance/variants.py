@@ -124,7 +124,10 @@ RARE = {
     "dense-d152-window-sinks":
         _recipe("dense", _dims(152), queries=(500, 100, 0), keys=(900, 333, 5), sinks=True,
                 window_size=(700, 40), heads=(4, 2)),
-    "dense-d440": _recipe("dense", _dims(440), queries=(250, 129), keys=(100, 70)),
+    "dense-d440": _recipe("dense", _dims(440), queries=(250, 129), keys=(100, 70), heads=(2, 2)),
+    "packed-d184-gqa3": _recipe("packed", _CROSS, _dims(184), causal=True, heads=(6, 2)),
+    "dense-d120-long-rows":
+        _recipe("dense", _dims(120), queries=(140, 70), keys=(700, 450), heads=(3, 3)),
     "dense-d72-causal": _recipe("dense", _CROSS, _dims(72), causal=True, heads=(4, 2)),
     "packed-d88-96-f16": _recipe("packed", _CROSS, _dims(88, 96), dtype=F16),
     "dense-d64-128": _recipe("dense", _SMALL, _dims(64, 128), causal=True),

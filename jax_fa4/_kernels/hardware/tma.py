@@ -76,7 +76,7 @@ class Rows:
 
     def from_column(self, column: Value | None) -> Rows:
         """The same array, less its columns before that one."""
-        return self if column is None else replace(self, first_column=column)
+        return self if column is None else replace(self, first_column=self.first_column + column)
 
     def load(self, tile: SharedTile, row: Value, count: Value, head: Value, full: Barrier) -> None:
         """Copies up to `count` rows and zeroes the rest: `tile.size` bytes for `full` to expect."""

@@ -23,14 +23,20 @@ def store_rows(
     are_written: list[Value],
     head: Value,
     first_column: Value = 0,
+    shifts: bool = False,
 ) -> None:
-    """`array` is `[rows, heads, dim]`. Columns of the packed fragment past its edge are dropped."""
+    """`array` is `[rows, heads, dim]`. Columns of the packed fragment past its edge are dropped.
+
+    If it `shifts`, so are those before column 0.
+    """
     text = f"@$5 st.global.v4.b32 [$0], {ptx.operands(1, 4)};"
     column = first_column + VECTOR_COLUMNS * (ptx.lane() % ROW_LANES)
     addresses = [ptx.address_of(array, row, head, column) for row in rows]
     for first in range(0, len(packed), 2 * ROW_LANES):
         offset = first // 2 * VECTOR_COLUMNS
         is_inside = column + offset < array.shape[2]
+        if shifts and first == 0:
+            is_inside &= column >= 0
         for i, address in enumerate(addresses):
             vector = transposed([*packed[first + i :: 2], *_NOTHING][:ROW_LANES])
             ptx.asm(text, address + 2 * offset, *vector, are_written[i] & is_inside)

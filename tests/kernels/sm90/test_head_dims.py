@@ -5,9 +5,10 @@ import itertools
 import types
 
 import cutlass
+import numpy as np
 import pytest
 
-from jax_fa4._conformance import Case, Tier, run_case
+from jax_fa4._conformance import Case, Tier, program, run_case
 from jax_fa4._conformance.recipe import Recipe
 from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._kernels.common.block_list import BlockOrder
@@ -58,6 +59,27 @@ def test_every_pair_of_widths_is_right(dims):
     recipe = Recipe("dense", (70,), (150,), dims=(dims[0] - 3, dims[1] - 21), causal=True)
     verdict = run_case(Case("", Tier.QUICK, lambda: [recipe.call()]), "sm90", interpret=True)
     assert not verdict.faults and not verdict.skipped, verdict
+
+
+SHIFTED = [(8, 8), (56, 24), (88, 88), (40, 328), (184, 120), (216, 216), (248, 376), (504, 504)]
+
+
+@pytest.mark.parametrize(
+    "dims",
+    [pytest.param(x, marks=() if x == (40, 328) else pytest.mark.sweep) for x in SHIFTED],
+    ids=str,
+)
+def test_heads_that_start_within_a_sector_take_no_nan_from_their_neighbours(dims):
+    shape = {"dims": dims, "heads": (4, 4), "gradients": dims != (40, 328)}
+    call = Recipe("dense", (140,), (450,), **shape).call()
+    arrays = {name: call.arrays[name].copy() for name in "qkv"}
+    for x in arrays.values():
+        x[:, :, 2] = np.nan
+    attend = program(call, "sm90", interpret=True)
+    clean, results = attend(call.arrays), attend(call.arrays | arrays)
+    for name in clean.keys() - {"lse"}:
+        np.testing.assert_array_equal(results[name][:, :, [0, 1, 3]], clean[name][:, :, [0, 1, 3]])
+    assert not run_case(Case("", Tier.QUICK, lambda: [call]), "sm90", interpret=True).faults
 
 
 @pytest.mark.sweep

@@ -36,6 +36,7 @@ class BackwardConfig:
     query_stages: int = 2
     # Panels of K and of V that stay in registers, which spares shared memory's bandwidth.
     held_panels: int = 0
+    shifts: bool = False  # as `sm90.head_shift`, which only `sm90.dkv` can
 
     @property
     def subtracts_delta_late(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import const_expr
 
+from jax_fa4._core.tiles import QueryTile
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
@@ -16,6 +17,7 @@ from jax_fa4._kernels.hardware.barriers import Barrier
 from jax_fa4._kernels.hardware.pipeline import Pipeline, PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedTile
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.backward import column_vectors, masks
 from jax_fa4._kernels.sm90.backward.operands import (
     FIRST_AT_DQ,
@@ -81,7 +83,9 @@ class Loader:
         self, array: cute.CopyAtom, target: SharedTile, tile: Any, head: Value, full: Barrier
     ) -> None:
         """Loads the rows of a `KeyTile` or `QueryTile`."""
-        source = tma.Rows.of(array)
+        group = self.blocks.group if isinstance(tile, QueryTile) else 1
+        column = head_shift.first_column(self.storage.config.shifts, head, group)
+        source = tma.Rows.of(array).from_column(column)
         load = source.load if target.panels <= _MOST_UNROLLED_PANELS else source.load_in_a_loop
         load(target, tile.row, tile.rows, head, full)
 

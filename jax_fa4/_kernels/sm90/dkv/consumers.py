@@ -22,6 +22,7 @@ from jax_fa4._kernels.hardware.pipeline import Pipeline
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
 from jax_fa4._kernels.hardware.wgmma import Pending
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 from jax_fa4._kernels.sm90.backward.key_rows import BlockState, KeyRowsConsumer, TileState
 from jax_fa4._kernels.sm90.backward.operands import Operands, Readers
@@ -116,7 +117,8 @@ class GradientConsumer(KeyRowsConsumer):
         rows, tile = self.key_rows(), work.tile
         place = [tile.row + row for row in rows], [row < tile.slot_rows for row in rows]
         packed = self.packed_result(work, gradient, scale)
-        store_rows(array, packed, *place, self.blocks.kv_head(work))
+        shifts, head = self.storage.config.shifts, self.blocks.kv_head(work)
+        store_rows(array, packed, *place, head, head_shift.first_column(shifts, head), shifts)
 
 
 class DkConsumer(GradientConsumer):

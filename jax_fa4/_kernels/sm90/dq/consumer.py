@@ -21,6 +21,7 @@ from jax_fa4._kernels.common.score_hook import ScalarMath, ScoreHook
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.direct_store import store_rows
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._kernels.sm90.forward.query_rows import Block, Mask, QueryRows
@@ -179,4 +180,6 @@ class Consumer(QueryRows):
         has_keys = [x != math.inf for x in state.lse_log2]
         packed = wgmma.keep_rows(ptx.pack(dq, self.storage.q.dtype), has_keys)
         place = [tile.row + row for row in rows], [row < tile.rows for row in rows]
-        store_rows(self.arguments.dq, packed, *place, state.work.head)
+        shifts, head = self.storage.config.shifts, state.work.head
+        column = head_shift.first_column(shifts, head, self.arguments.group)
+        store_rows(self.arguments.dq, packed, *place, head, column, shifts)

@@ -63,7 +63,7 @@ def attention_dq(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> N
             storage.scheduler.serve(arguments.table, arguments.counter, arguments.dq.shape[1])
         elif warp == 1:
             q, dout = tma.Rows.of(arguments.q), tma.Rows.of(arguments.dout)
-            load_queries(storage, [(q, storage.q), (dout, storage.dout)])
+            load_queries(storage, [(q, storage.q), (dout, storage.dout)], arguments.group)
         elif warp == 2:
             load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
         else:

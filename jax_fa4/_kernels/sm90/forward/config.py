@@ -43,6 +43,7 @@ class ForwardConfig:
     # Whether O goes from registers to global memory, so that the next Q can load meanwhile.
     stores_directly: bool = False
     ctas: int = 1  # that share a work tile (`pairs`)
+    shifts: bool = False  # as `sm90.head_shift`
 
     @property
     def cta_queries(self) -> int:

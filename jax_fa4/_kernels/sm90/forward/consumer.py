@@ -20,6 +20,7 @@ from jax_fa4._kernels.common.score_hook import ScalarMath
 from jax_fa4._kernels.common.softmax import read_sink
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.direct_store import store_rows
 from jax_fa4._kernels.sm90.forward import float16_q
 from jax_fa4._kernels.sm90.forward.query_rows import Block, PendingMma, QueryRows
@@ -248,11 +249,14 @@ class Consumer(QueryRows):
         out = wgmma.scale_rows(out, [result.normaliser * value_scale for result in results])
         packed = ptx.pack(out, self.storage.q.dtype)
         packed = wgmma.keep_rows(packed, [result.has_keys for result in results])
+        shifts = self.storage.config.shifts
+        column = head_shift.first_column(shifts, head, self.arguments.group)
         if self.storage.config.stores_directly:
             place = [tile.row + row for row in rows], [row < tile.slot_rows for row in rows], head
-            column = 0 if self.arguments.first_column is None else self.arguments.first_column
-            store_rows(self.arguments.out, packed, *place, column)
+            column += 0 if self.arguments.first_column is None else self.arguments.first_column
+            store_rows(self.arguments.out, packed, *place, column, shifts)
         else:
+            packed = head_shift.undone(packed, column)
             wgmma.store(self.storage.output(current.query_stage), packed, self.warp)
             ptx.fence_shared_for_async()
             self.storage.q_pipeline.empty(current.query_stage).arrive()

@@ -38,6 +38,7 @@ from jax_fa4._kernels.hardware.fp8 import Widening
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.forward import pairs, segments
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._kernels.sm90.forward.consumer import Consumer
@@ -103,10 +104,10 @@ def attention_forward(
                 cute.arch.griddepcontrol_wait()
         elif warp == 1:
             if const_expr(config.stores_directly):
-                load_queries(storage, [(tma.Rows.of(arguments.q), storage.q)])
+                load_queries(storage, [(tma.Rows.of(arguments.q), storage.q)], arguments.group)
             else:
                 out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
-                load_q_and_store_output(storage, tma.Rows.of(arguments.q), out)
+                load_q_and_store_output(storage, tma.Rows.of(arguments.q), out, arguments.group)
         elif warp == 2:
             load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
         else:
@@ -124,8 +125,12 @@ def attention_forward(
     pairs.sync(config.ctas)
 
 
+def _for_head(storage: Storage, array: tma.Rows, work: WorkTile, group: Int32) -> tma.Rows:
+    return array.from_column(head_shift.first_column(storage.config.shifts, work.head, group))
+
+
 @cute.jit
-def load_queries(storage: Storage, copies: Constexpr) -> None:
+def load_queries(storage: Storage, copies: Constexpr, group: Int32) -> None:
     """Loads each work tile's rows. `copies` pairs each array with its stages."""
     work_tiles, producer = storage.scheduler.work_tiles(), storage.q_pipeline.producer()
     work = work_tiles.next()
@@ -135,21 +140,21 @@ def load_queries(storage: Storage, copies: Constexpr) -> None:
         full = storage.q_pipeline.full(stage)
         full.arrive_expecting(sum(tile.size for _, tile in copies))
         for array, tile in copies:
-            array.load_in_a_loop(tile[stage], *rows, full)
+            _for_head(storage, array, work, group).load_in_a_loop(tile[stage], *rows, full)
         work = work_tiles.next()
 
 
 @cute.jit
-def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows) -> None:
+def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows, group: Int32) -> None:
     """Loads each work tile's Q, and stores the output that the consumers leave in its place."""
     assert storage.q_pipeline.stages == 2
     work_tiles, outputs = storage.scheduler.work_tiles(), storage.q_pipeline.collector()
     work = work_tiles.next()
-    load_q(storage, q, work, 0)
+    load_q(storage, _for_head(storage, q, work, group), work, 0)
     stage = Int32(0)
     while work.exists:
         following = work_tiles.next()
-        load_q(storage, q, following, stage ^ 1)
+        load_q(storage, _for_head(storage, q, following, group), following, stage ^ 1)
         outputs.wait()
         out.store(storage.output(stage), work.tile.row, work.tile.slot_rows, work.head)
         tma.finish_reads()
@@ -175,7 +180,7 @@ def load_blocks(
     work = work_tiles.next()
     while work.exists:
         key_blocks, head = storage.key_blocks(work), work.head // group
-        count = key_blocks.count
+        count, source = key_blocks.count, _for_head(storage, array, work, group)
         for number in range(count):
             if const_expr(stages is storage.k):
                 if number == max(count - _CLAIM_AHEAD, 0):
@@ -191,13 +196,13 @@ def load_blocks(
             if const_expr(storage.config.widens):
                 target = stored_block(target)
             landed.arrive_expecting(target.size)
+            left = key_blocks.keys_to_load(first_key)
             if const_expr(storage.config.ctas > 1):
-                left = key_blocks.keys_to_load(first_key)
-                pairs.load_half(array, target, rows[0], left, head, landed)
+                pairs.load_half(source, target, rows[0], left, head, landed)
             elif const_expr(key_rows.has_small_boxes):
-                key_rows.copy_by_lanes(array, target, key_blocks, first_key, head, landed)
+                key_rows.copy_by_lanes(source, target, key_blocks, first_key, head, landed)
             else:
-                key_rows.copy(array, target, rows, key_blocks.keys_to_load(first_key), head, landed)
+                key_rows.copy(source, target, rows, left, head, landed)
         work = work_tiles.next()
 
 
