@@ -186,10 +186,18 @@ def test_layouts_masks_and_sizes_share_their_kernels():
         lower(step(backend="sm90"), x),
         lower(step(backend="sm90", causal=True, segment_ids=ids, scale=0.3), x),
         lower(
-            step(backend="sm90", window_size=(999, 999), **packed), X.update(shape=(3000, 3, 56))
+            step(backend="sm90", window_size=(999, 999), **packed), X.update(shape=(3000, 3, 60))
         ),
     ]
     assert len({frozenset(kernels(text)) for text in programs}) == 1
+
+
+def test_a_head_that_is_no_multiple_of_16_has_its_own_forward_kernel_only():
+    whole, short = (
+        set(kernels(lower(step(backend="sm90"), X.update(shape=(2, 3072, 2, dim)))))
+        for dim in (64, 56)
+    )
+    assert [name.split("_sm_90a")[0] for name in short - whole] == ["sm90_forward"]
 
 
 def test_without_the_compiler_the_kernels_of_one_length_serve_all(monkeypatch, tmp_path, caplog):
