@@ -132,10 +132,22 @@ def heads_within(row_budget: int, reaches: jax.Array, lengths: jax.Array | None)
     return xp.maximum(xp.round(row_budget / xp.maximum(typical, 1)).astype(jnp.int32), 1)
 
 
-def for_an_even_finish(heads: jax.Array, tiles: int, sms: int) -> jax.Array:
-    """Up to twice `heads`, if their tiles are too few to make up for the longest ones' time."""
-    xp = namespace_of(heads)
-    return xp.clip(round(_WAVES * sms / tiles), heads, 2 * heads)
+def with_an_even_finish(
+    schedule: Schedule, section_heads: jax.Array, heads: int, sms: int
+) -> Schedule:
+    """As `with_sections`, for a dense batch whose sections may be too small to end evenly.
+
+    Their tiles are then too few to make up for the longest ones' time. So the last sequences get a
+    schedule of their own, with sections up to twice as wide. The others keep their operands in L2.
+    """
+    xp = namespace_of(section_heads)
+    sequences, tiles = schedule.sequences, schedule.tiles
+    wide = xp.clip(round(_WAVES * sms / tiles), section_heads, 2 * section_heads)
+    early = xp.where(wide > section_heads, xp.maximum(sequences + wide // -heads, 0), 0)
+    is_early = xp.arange(sequences * tiles, dtype=jnp.int32) < early * tiles
+    first_tile = xp.where(is_early, 0, early * tiles)
+    split = Schedule(first_tile, tiles, xp.where(is_early, early, sequences - early), 0)
+    return with_sections(split, xp.where(is_early, section_heads, wide), heads)
 
 
 def common_leads(visits: jax.Array, candidates: jax.Array, before_end: jax.Array) -> jax.Array:

@@ -75,10 +75,11 @@ def plan_forward(
     key_bytes = (batch.k.shape[2] + batch.v.shape[2]) * batch.k.dtype.itemsize
     row_budget = tuning.forward_l2_bytes // key_bytes
     kv_heads = order.heads_within(row_budget, reaches, cut.lengths(batch.keys))
-    heads = kv_heads * batch.group
-    if batch.queries.size is not None:
-        heads = order.for_an_even_finish(heads, cut.schedule.tiles, tuning.sms)
-    schedule = order.with_sections(cut.schedule, heads, batch.q.shape[1])
+    sections = cut.schedule, kv_heads * batch.group, batch.q.shape[1]
+    if batch.queries.size is None:
+        schedule = order.with_sections(*sections)
+    else:
+        schedule = order.with_an_even_finish(*sections, tuning.sms)
     return QueryPlan(_table(schedule, tiles), intervals, words)
 
 

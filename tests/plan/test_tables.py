@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jax_fa4._backends.sm90 import Sm90
-from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule, dq_contributor
-from jax_fa4._plan import tables
+from jax_fa4._core.tiles import KeyTile, QueryTile, Schedule, dq_contributor, locate
+from jax_fa4._plan import order, tables
 from jax_fa4._plan.batch import Batch, Slots
 
 pytestmark = pytest.mark.broadcasts
@@ -122,3 +122,24 @@ def test_a_long_document_at_the_end_of_a_row_does_not_start_last():
     tiles = read(tables.plan_backward(batch, Sm90.tuning, QUERY_ROWS, KEY_ROWS, 1).keys, KeyTile)
     assert sorted(tile.query_tiles for tile in tiles) == [2] * 24 + [16] * 8
     assert [tile.query_tiles for tile in tiles[-8:]] == [2] * 8
+
+
+@pytest.mark.parametrize(
+    ("sequences", "heads", "tiles", "widths"),
+    [
+        (8, 8, 32, [5] * 6 + [10] * 2),
+        (3, 16, 32, [5, 5, 10]),
+        (2, 4, 32, [8, 8]),  # all are needed for the finish
+        (4, 8, 128, [5] * 4),  # the tiles of five heads are enough
+    ],
+)
+def test_only_the_last_sequences_have_wider_sections(sequences, heads, tiles, widths):
+    whole = Schedule(0, tiles, sequences, 0)
+    fields = order.with_an_even_finish(whole, np.int32(5), heads, sms=132)
+    rows = np.stack(np.broadcast_arrays(*fields), axis=1).tolist()
+    assert [row[-1] for row in rows[::tiles]] == widths
+    claims = [
+        locate(number, Schedule(*rows[number // heads]), heads, descending=True)
+        for number in range(len(rows) * heads)
+    ]
+    assert sorted(claims) == list(np.ndindex(len(rows), heads))
