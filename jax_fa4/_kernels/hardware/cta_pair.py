@@ -26,6 +26,11 @@ def in_cta(address: Value, cta: Value) -> Int32:
     return ptx.asm(text, address, cta, results=[Int32], pure=True)[0]
 
 
+def arrive_in(cta: Value, barrier: Barrier) -> None:
+    """A converged warp arrives at that CTA's barrier."""
+    ptx.elected("mbarrier.arrive.shared::cluster.b64 _, [$0];", in_cta(barrier.address, cta))
+
+
 def sync() -> None:
     """A barrier of every thread of both CTAs."""
     ptx.asm("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
@@ -41,7 +46,7 @@ class EvenBarrier(Barrier):
 
     def arrive(self) -> None:
         cute.arch.sync_warp()
-        ptx.elected("mbarrier.arrive.shared::cluster.b64 _, [$0];", in_cta(self.address, EVEN))
+        arrive_in(EVEN, self)
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,7 @@ from jax_fa4._kernels.hardware.shared_memory import SharedMemory, SharedTile
 class _BarrierOfBoth(Barrier):
     def arrive(self) -> None:
         super().arrive()
-        other = cta_pair.in_cta(self.address, cta_pair.rank() ^ 1)
-        ptx.elected("mbarrier.arrive.shared::cluster.b64 _, [$0];", other)
+        cta_pair.arrive_in(cta_pair.rank() ^ 1, self)
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class _HalfTileScheduler(PairScheduler):
 
     def look_up(self, table: cute.Tensor, number: Int32, heads: Int32) -> tuple[Int32, ...]:
         index, head, word = super().look_up(table, number, heads)
-        place, skipped = ptx.lane() % RECORD_WORDS, cta_pair.rank() * self.rows
+        place, skipped = ptx.lane() % RECORD_WORDS, first_row(self.rows, cta_pair.CTAS)
         own = {
             "row": word + skipped,
             "position": word + skipped,
@@ -92,6 +91,6 @@ def load_half(
 ) -> None:
     """As `tma.Rows.load`, once both CTAs have called it. The array's box is half a block."""
     rows = block.rows // cta_pair.CTAS
-    first = cta_pair.rank() * rows
+    first = first_row(rows, cta_pair.CTAS)
     half = block.row_slice(first, rows)
     array.for_both().load_in_a_loop(half, row + first, count - first, head, full)
