@@ -9,6 +9,7 @@ from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode, forward, mixed, tile_costs
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.operands import Operands
+from jax_fa4._core.tiles import PANEL_COLUMNS
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS, BackwardConfig
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
@@ -57,7 +58,7 @@ class Sm90(KernelBackend):
         if _is_heavy(batch):
             return config.for_heavy_softmax(batch.queries.size)
         if _is_plain(batch):
-            config = config.holding_queries(config.value_width + 2 * config.keys)
+            config = config.for_plain_softmax()
         if batch.mods is not None or batch.page_size is not None:
             return [config]  # block lists and pages come in powers of two
         is_aligned = all(x.shape[2] % 16 == 0 for x in (batch.k, batch.v))
@@ -68,7 +69,7 @@ class Sm90(KernelBackend):
         if batch.queries.size is None or batch.key_start is not None:
             # A pair's tile is half empty in short documents, which only the device knows of.
             rates = {tiles: rate / tiles.ctas for tiles, rate in rates.items()}
-        if config.stores_directly:
+        if config.stores_directly or config.common_panels:
             return _by_speed(batch, config, rates)
         configs, mean_keys = [], tile_costs.mean_keys(batch)
         for tiles in _by_speed(batch, config, rates):
@@ -107,6 +108,8 @@ class Sm90(KernelBackend):
     def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         config = replace(config, drops=(batch.mods or Mods()).kept is not None)
+        if config.key_width > PANEL_COLUMNS:  # on one panel the shift costs more than it saves
+            config = replace(config, shifts=_shifts_heads(batch))
         if not config.computes_dq:
             return [_two_kernel_tiling(batch, config)]
         rates = config.alternatives() if batch.mods is None else {}
@@ -140,10 +143,9 @@ def _tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
 
 def _two_kernel_tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
     dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
+    dq_config = replace(dq_config, shifts=config.shifts)
     if _is_plain(batch):
         dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
-    if _shifts_heads(batch):
-        config, dq_config = replace(config, shifts=True), replace(dq_config, shifts=True)
     larger_gradient = config.keys * max(config.gradient_widths)
     return backward.Tiling(
         config,
@@ -176,7 +178,8 @@ def _is_plain(batch: Batch) -> bool:
 
 
 def _shifts_heads(batch: Batch) -> bool:
-    return _is_plain(batch) and all(x.shape[2] % 16 == 8 for x in (batch.k, batch.v))
+    is_unaligned = all(x.shape[2] % 16 == 8 for x in (batch.k, batch.v))
+    return _is_plain(batch) and is_unaligned and batch.k.shape[1] % 2 == 0
 
 
 def _step_percent(batch: Batch) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -23,9 +23,10 @@ class Arguments(NamedTuple):
     k: cute.CopyAtom
     v: cute.CopyAtom
     dout: cute.CopyAtom
-    dq: cute.CopyAtom | None  # None, if another kernel computes it
-    dk: cute.CopyAtom | cute.Tensor  # a tensor, for a kernel that stores from its registers
-    dv: cute.CopyAtom | cute.Tensor
+    # The results are in the form that their kernel stores to: descriptors, or tensors.
+    dq: Any  # None, if another kernel computes it
+    dk: Any
+    dv: Any
     query_table: cute.Tensor
     key_table: cute.Tensor
     intervals: cute.Tensor

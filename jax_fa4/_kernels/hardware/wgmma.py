@@ -212,10 +212,16 @@ def _squares(tile: SharedTile, warp: Value, count: int) -> list[Value]:
     return [(first ^ (i % 4 * 32)) + i // 4 * tile.panel_bytes for i in range(count)]
 
 
-def store_transposed(tile: SharedTile, packed: Fragment, warp: Value) -> None:
-    """Writes a warp's 16 rows of a packed fragment, as columns `16 * warp` on."""
+def store_transposed(tile: SharedTile, packed: Fragment, warp: Value, rotation: Value = 0) -> None:
+    """Writes a warp's 16 rows of a packed fragment, as columns `16 * warp` on.
+
+    The panel's rows are rotated to the left by `rotation` chunks of 16 bytes.
+    """
     lane = ptx.lane()
-    first = tile.chunk_address((lane >> 4 << 3) + (lane & 7), warp * 2 + (lane >> 3 & 1))
+    chunk = warp * 2 + (lane >> 3 & 1)
+    if not isinstance(rotation, int) or rotation:
+        chunk = (chunk - rotation) & 7
+    first = tile.chunk_address((lane >> 4 << 3) + (lane & 7), chunk)
     for i in range(len(packed) // 4):
         _store_matrices(".trans", first + i * 16 * PANEL_ROW_BYTES, packed[4 * i : 4 * i + 4])
 

@@ -29,7 +29,7 @@ BLOCK_LIST = object()  # which takes a little more shared memory
 def test_every_pair_of_widths_fits_shared_memory_in_the_forward():
     for dims in PAIRS:
         plain = ForwardConfig.choose(*dims)
-        for config in plain, plain.for_fp8(scales_by_key=True):
+        for config in plain, plain.for_plain_softmax(), plain.for_fp8(scales_by_key=True):
             memory, order = SharedMemory(), BlockOrder(BLOCK_LIST, is_reversed=False)
             forward_storage.Storage.allocate(memory, config, cutlass.BFloat16, order)
             assert memory.size <= SHARED_MEMORY_BYTES
@@ -61,25 +61,40 @@ def test_every_pair_of_widths_is_right(dims):
     assert not verdict.faults and not verdict.skipped, verdict
 
 
-SHIFTED = [(8, 8), (56, 24), (88, 88), (40, 328), (184, 120), (216, 216), (248, 376), (504, 504)]
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
+def test_two_stages_of_a_wide_q_have_their_held_panels_in_common(schedule):
+    """A CTA gets all the work tiles, several, or at most one. Some have one block, or no keys."""
+    assert ForwardConfig.choose(256, 256).for_plain_softmax().common_panels
+    shape = {"dims": (256, 256), "causal": True, "gradients": False}
+    simulate(Recipe("dense", (330, 20), (150, 70), **shape).call(), "sm90", **schedule)
 
 
+SHIFTED = [(8, 8), (56, 24), (72, 24), (88, 88), (120, 120), (40, 328), (184, 120), (216, 216)]
+SHIFTED += [(248, 376), (264, 40), (504, 504)]
+
+
+@pytest.mark.parametrize("group", [1, pytest.param(3, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize(
     "dims",
-    [pytest.param(x, marks=() if x == (40, 328) else pytest.mark.sweep) for x in SHIFTED],
+    [
+        pytest.param(x, marks=() if x in [(88, 88), (40, 328)] else pytest.mark.sweep)
+        for x in SHIFTED
+    ],
     ids=str,
 )
-def test_heads_that_start_within_a_sector_take_no_nan_from_their_neighbours(dims):
-    shape = {"dims": dims, "heads": (4, 4), "gradients": dims != (40, 328)}
-    call = Recipe("dense", (140,), (450,), **shape).call()
+@pytest.mark.parametrize("interpret", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_heads_that_start_within_a_sector_take_no_nan_from_their_neighbours(interpret, dims, group):
+    shape = {"dims": dims, "heads": (4 * group, 4), "gradients": dims != (40, 328)}
+    call = Recipe("dense", (140,), (450,), **shape, deterministic=True).call()
     arrays = {name: call.arrays[name].copy() for name in "qkv"}
     for x in arrays.values():
-        x[:, :, 2] = np.nan
-    attend = program(call, "sm90", interpret=True)
+        x[:, :, np.arange(x.shape[2]) * 4 // x.shape[2] == 2] = np.nan
+    attend = program(call, "sm90", interpret=interpret)
     clean, results = attend(call.arrays), attend(call.arrays | arrays)
     for name in clean.keys() - {"lse"}:
-        np.testing.assert_array_equal(results[name][:, :, [0, 1, 3]], clean[name][:, :, [0, 1, 3]])
-    assert not run_case(Case("", Tier.QUICK, lambda: [call]), "sm90", interpret=True).faults
+        others = np.arange(heads := clean[name].shape[2]) * 4 // heads != 2
+        np.testing.assert_array_equal(results[name][:, :, others], clean[name][:, :, others])
+    assert not run_case(Case("", Tier.QUICK, lambda: [call]), "sm90", interpret=interpret).faults
 
 
 @pytest.mark.sweep

@@ -17,8 +17,8 @@ from jax_fa4._simulator import session
 FULL, CAUSAL = (None, None), (None, 0)
 
 
-def batch_of(queries, keys, dim, window=FULL, is_packed=False):
-    q, k = (jax.ShapeDtypeStruct((4 * n, 2, dim), jnp.bfloat16) for n in (queries, keys))
+def batch_of(queries, keys, dim, window=FULL, is_packed=False, heads=2):
+    q, k = (jax.ShapeDtypeStruct((4 * n, heads, dim), jnp.bfloat16) for n in (queries, keys))
     slots = [Slots(None, jnp.zeros(4), None if is_packed else n) for n in (queries, keys)]
     return Batch({"q": q, "k": k, "v": k}, *slots, 1.0, window)
 
@@ -48,7 +48,9 @@ def test_the_blocks_that_tiles_would_compute(shape, tiles, blocks):
         ((50, 1024, 64), (128, 128), False, 64),
         ((1024, 1024, 32), (256, 64), False, 128),
         ((2048, 2048, 80, CAUSAL), (192, 96), False, 64),
-        ((4096, 4096, 104, CAUSAL), (192, 96), False, 64),
+        ((4096, 4096, 104, CAUSAL), (128, 128), False, 64),
+        ((4096, 4096, 104, CAUSAL, False, 1), (192, 96), False, 64),
+        ((256, 256, 256, CAUSAL), (128, 64), False, 64),
         ((4096, 4096, 112, CAUSAL), (128, 128), False, 64),
         ((256, 256, 128, CAUSAL), (128, 128), True, 64),
         ((400, 400, 128, CAUSAL, True), (128, 128), True, 64),
@@ -65,14 +67,15 @@ def test_the_choice(shape, forward, stores_directly, backward_queries):
 @pytest.mark.parametrize(
     ("shape", "ctas"),
     [
-        ((4096, 4096, 152, CAUSAL), [2, 1]),
-        ((4096, 4096, 440, CAUSAL), [2, 1]),
-        ((4096, 4096, 160, CAUSAL), [1]),
-        ((512, 512, 152, CAUSAL), [1, 2]),
-        ((4096, 4096, 152, CAUSAL, True), [1, 2]),
+        ((4096, 4096, 152, CAUSAL, False, 1), [2, 1]),
+        ((4096, 4096, 440, CAUSAL, False, 3), [2, 1]),
+        ((4096, 4096, 152, CAUSAL, False, 2), [1]),
+        ((4096, 4096, 160, CAUSAL, False, 1), [1]),
+        ((512, 512, 152, CAUSAL, False, 1), [1, 2]),
+        ((4096, 4096, 152, CAUSAL, True, 1), [1, 2]),
     ],
 )
-def test_pairs_of_ctas_take_long_rows_of_wide_unaligned_heads(shape, ctas):
+def test_pairs_of_ctas_take_long_rows_of_wide_heads_that_no_shift_aligns(shape, ctas):
     """The other choice must follow, so that a kernel cache of one shape serves the rest."""
     configs = sm90.Sm90().forward_configs(batch_of(*shape), Target("sm_90a"))
     assert list(dict.fromkeys(config.ctas for config in configs)) == ctas
@@ -81,7 +84,8 @@ def test_pairs_of_ctas_take_long_rows_of_wide_unaligned_heads(shape, ctas):
 @pytest.mark.parametrize("sm_count", [1, 5])
 @pytest.mark.verify
 def test_a_pair_of_ctas_is_right_on_an_odd_number_of_sms(sm_count):
-    recipe = Recipe("dense", (500, 100), (330, 200), dims=(152, 152), gradients=False)
+    shape = {"dims": (152, 152), "heads": (2, 1), "gradients": False}
+    recipe = Recipe("dense", (500, 100), (330, 200), **shape)
     case = Case("", Tier.QUICK, lambda: [recipe.call()])
     with session(sm_count=sm_count, seed=sm_count):
         verdict = run_case(case, "sm90", interpret=True)

@@ -36,7 +36,7 @@ class BackwardConfig:
     query_stages: int = 2
     # Panels of K and of V that stay in registers, which spares shared memory's bandwidth.
     held_panels: int = 0
-    shifts: bool = False  # as `sm90.head_shift`, which only `sm90.dkv` can
+    shifts: bool = False  # as `sm90.head_shift`
 
     @property
     def subtracts_delta_late(self) -> bool:
@@ -54,6 +54,14 @@ class BackwardConfig:
         Both warpgroups' dQ waits for that dS. As measured, this order pays at head dim 64.
         """
         return self.key_width == 64
+
+    @property
+    def frees_dout_early(self) -> bool:
+        """Whether the next dO loads once dV is done. Only Q then has to wait for dK.
+
+        That gains 1 to 3% where the loads are late, but loses 2% at widths of 80 and 96.
+        """
+        return not self.is_sliced and self.narrow_width not in (80, 96)
 
     @property
     def shares_keys(self) -> bool:

@@ -25,6 +25,7 @@ from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.hardware.wgmma import Pending
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.backward.key_rows import (
     BlockState,
     KeyRowsConsumer,
@@ -130,6 +131,12 @@ class Consumer(KeyRowsConsumer):
         dout = self.storage.warpgroup_columns(self.storage.dout[block.stage], self.warpgroup)
         return wgmma.multiply(p, dout, dv)
 
+    def wait_for_dv(self, dv_mma: Pending, block: BlockState, later: int) -> Fragment:
+        dv = dv_mma.wait(later)
+        if self.storage.config.frees_dout_early:
+            self.storage.dout_pipeline.empty(block.stage).arrive()
+        return dv
+
     def issue_dk(self, ds: Fragment, block: BlockState, dk: Fragment) -> Pending:
         q = self.storage.warpgroup_columns(self.storage.q[block.stage], self.warpgroup)
         return wgmma.multiply(ds, q, dk)
@@ -168,13 +175,22 @@ class Consumer(KeyRowsConsumer):
                 dq = semaphore.add_stored("shared", mine, 16 * threads, dq)
                 # The 16-bit result overwrites floats that other warps may still be reading.
                 ptx.sync_threads(DQ_ACCUM_READ + self.warpgroup, threads)
-            self.stage_final_dq(dq, tile.rescaling.dq_and_dk(self.arguments.scale))
+            self.stage_final_dq(dq, tile)
 
-    def stage_final_dq(self, dq: Fragment, scale: Value) -> None:
+    def stage_final_dq(self, dq: Fragment, tile: TileState) -> None:
         staged = self.storage.staged_dq(self.warpgroup)
+        scale = tile.rescaling.dq_and_dk(self.arguments.scale)
+        shift = self.shift(tile, self.storage.dq_origin(self.warpgroup)[1])
         for i, panel in enumerate(_by_panels(dq, staged.panels)):
             packed = ptx.pack(times(panel, scale), staged.dtype)
-            wgmma.store_transposed(staged.panel_slice(i, 1), packed, self.warp)
+            rotation = 0 if i else head_shift.chunks_skipped(shift)
+            wgmma.store_transposed(staged.panel_slice(i, 1), packed, self.warp, rotation)
+
+    def shift(self, tile: TileState, column: int) -> Value:
+        """Negative if a result that starts at this column of the tiles starts before the head."""
+        if column or not self.storage.config.shifts:
+            return 0
+        return self.storage.result_column(0, tile.kv_head)
 
     @cute.jit
     def hand_over_dq(self) -> None:
@@ -197,6 +213,8 @@ class Consumer(KeyRowsConsumer):
         dk, dv = both[: len(dk)], both[len(dk) :]
         dk = self.packed_result(work, dk, tile.rescaling.dq_and_dk(arguments.scale))
         dv = self.packed_result(work, dv, arguments.dv_scale)
+        shift = self.shift(tile, storage.dkv_origin(self.warpgroup)[1])
+        dk, dv = (head_shift.undone_in_first_panel(x, shift) for x in (dk, dv))
 
         self.ds_producer.peek()  # waits until the other warpgroup's last dQ MMA has read K
         wgmma.store(storage.staged_dk(tile.stage, self.warpgroup), dk, self.warp)

@@ -83,14 +83,15 @@ class GradientWriter:
         work_tiles, key_stage = self.storage.scheduler.work_tiles(), Int32(0)
         work = work_tiles.next()
         while work.exists:
+            kv_head = self.blocks.kv_head(work)
             for _ in range(self.blocks.count(work)):
-                self.write_dq()
+                self.write_dq(kv_head)
             self.write_dk_and_dv(work, key_stage)
             work, key_stage = work_tiles.next(), (key_stage + 1) % self.storage.k_pipeline.stages
         tma.finish_writes()
 
     @cute.jit
-    def write_dq(self) -> None:
+    def write_dq(self, kv_head: Value) -> None:
         stage = self.target_consumer.wait()
         target = self.storage.read_dq_target(stage)
         if target.contributor.is_last & ~target.contributor.is_first:
@@ -107,7 +108,7 @@ class GradientWriter:
 
         self.staging_collector.wait()
         for warpgroup in range_constexpr(WARPGROUPS):
-            self.copy_dq(target, warpgroup)
+            self.copy_dq(target, kv_head, warpgroup)
         self.in_flight.set(stage + 1)
 
     def offer_buffers(self) -> None:
@@ -131,14 +132,15 @@ class GradientWriter:
                 tma.load_bytes(self.storage.staging_buffer(warpgroup), address, size, offered)
 
     @cute.jit
-    def copy_dq(self, target: DqTarget, warpgroup: Constexpr) -> None:
+    def copy_dq(self, target: DqTarget, kv_head: Value, warpgroup: Constexpr) -> None:
         """The last contributor stores dQ itself. The first stores to `dq_accum`, and others add."""
         address, size = self.accum_range(target, warpgroup)
         if target.contributor.is_last:
             first, column = self.storage.dq_origin(warpgroup)
             row, rows = target.row + first, target.rows - first
-            dq, column = self.storage.staged_dq(warpgroup), self.storage.first_column + column
-            tma.Rows.of(self.arguments.dq).store(dq, row, rows, target.head, column)
+            column = self.storage.result_column(column, kv_head)
+            dq = self.storage.staged_dq(warpgroup)
+            self.arguments.dq.store(dq, row, rows, target.head, column)
         elif target.contributor.is_first & (size > 0):
             tma.store_bytes(address, self.storage.staging_buffer(warpgroup), size)
         elif size > 0:
@@ -176,26 +178,20 @@ class GradientWriter:
             self.in_flight.set(0)
 
     def write_dk_and_dv(self, work: WorkTile, key_stage: Value) -> None:
-        storage, shares_keys = self.storage, self.storage.config.shares_keys
+        storage, head = self.storage, self.blocks.kv_head(work)
         self.offer_buffers()
         self.staging_collector.wait()
         # Any contributor but the last has put its dK and dV in `dkv_accum`, and stores no rows.
         slot_rows = ptx.where(self.blocks.dkv_contributor(work).is_last, work.tile.slot_rows, 0)
         for warpgroup in range(WARPGROUPS):
-            first = 0 if shares_keys else warpgroup * wgmma.ROWS
+            first, column = storage.dkv_origin(warpgroup)
+            place = work.tile.row + first, slot_rows - first, head
             dk, dv = (
                 storage.staged_dk(key_stage, warpgroup),
                 storage.staged_dv(key_stage, warpgroup),
             )
             for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
-                column = warpgroup * tile.columns if shares_keys else 0
-                tma.Rows.of(array).store(
-                    tile,
-                    work.tile.row + first,
-                    slot_rows - first,
-                    self.blocks.kv_head(work),
-                    storage.first_column + column,
-                )
+                array.store(tile, *place, storage.result_column(column, head))
         tma.finish_reads()
         storage.k_pipeline.empty(key_stage).arrive()
         if storage.tickets is not None:

@@ -21,6 +21,7 @@ Above head dim 256 a launch computes a slice of the gradients' columns. Its cons
     v_pipeline           the loader                  the consumers, after the last block's dP
     q_pipeline           the loader: Q, dO and the   the consumers, after dV and dK
                          block's metadata
+    dout_pipeline        as q_pipeline               the consumers, after dV, in some configs
     ds_pipeline          the consumers               the consumers, after dQ
     dq_target_pipeline   the waiter                  the releaser
     semaphore_pipeline   the waiter, on acquiring    the writer, once its copy is complete
@@ -39,6 +40,7 @@ from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
 from jax_fa4._kernels.sm90.backward.consumer import Consumer
 from jax_fa4._kernels.sm90.backward.epilogue import (
@@ -61,10 +63,12 @@ def launch(
     box_rows = {
         **dict.fromkeys(["q", "dout"], config.queries),
         **dict.fromkeys(["k", "v"], config.keys),
-        **dict.fromkeys(["dk", "dv"], wgmma.ROWS),
-        "dq": config.dq_block(0)[0],
     }
-    arguments = backward_arguments.describe(given, box_rows)
+    results = {
+        name: head_shift.Result.describe(given[name], rows, config.shifts)
+        for name, rows in {"dq": config.dq_block(0)[0], "dk": wgmma.ROWS, "dv": wgmma.ROWS}.items()
+    }
+    arguments = backward_arguments.describe(given | results, box_rows)
     dtype, memory = given["q"].element_type, SharedMemory()
     Storage.allocate(memory, config, dtype, arguments)
     attention_backward(arguments, spare_rows, config, dtype).launch(

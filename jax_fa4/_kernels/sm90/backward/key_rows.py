@@ -40,6 +40,7 @@ class TileState(NamedTuple):
     """What a consumer thread keeps in registers about a work tile."""
 
     stage: Value  # of K
+    kv_head: Value
     rescaling: Rescaling
     # With an fp8 cache: the factors that K and V still lack, in the thread's two rows.
     key_factors: list[Value] | None
@@ -76,15 +77,15 @@ class KeyRowsConsumer:
 
     def open(self, work: WorkTile, stage: Value) -> TileState:
         rows, factors = self.key_rows(), self.arguments.kv_factors
-        rescaling = self.arguments.rescaling(work)
+        rescaling, head = self.arguments.rescaling(work), self.blocks.kv_head(work)
         if factors is None:
-            return TileState(stage, rescaling, None, None)
+            return TileState(stage, head, rescaling, None, None)
         pairs = []
         for row in rows:
-            address = ptx.address_of(factors, work.tile.row + row, self.blocks.kv_head(work))
+            address = ptx.address_of(factors, work.tile.row + row, head)
             text = "@$3 ld.global.v2.f32 {$0, $1}, [$2];"
             pairs.append(ptx.asm(text, address, row < work.tile.rows, updated=[1.0, 1.0]))
-        return TileState(stage, rescaling, *map(list, zip(*pairs, strict=True)))
+        return TileState(stage, head, rescaling, *map(list, zip(*pairs, strict=True)))
 
     def next_block(self) -> BlockState:
         stage = self.q_consumer.wait()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import const_expr
 
-from jax_fa4._core.tiles import QueryTile
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock, QueryBlocks
 from jax_fa4._kernels.common.scheduler import WorkTile
@@ -37,6 +36,8 @@ class Loader:
     blocks: QueryBlocks
     q_producer: PipelineState
     tickets: Any  # a `Drawer` under a block list, or None
+    # Of the current work tile's operands. Dividing for it in each block would take 3% more time.
+    first_column: Value = 0
 
     @cute.jit
     def run(self) -> None:
@@ -49,9 +50,11 @@ class Loader:
             if const_expr(self.tickets is not None):
                 if self.blocks.count(work) == 0:
                     self.tickets.catch_up()
-            self.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
-            self.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
-            self.blocks.walk(work, self, None)
+            column = head_shift.first_column(storage.config.shifts, self.blocks.kv_head(work))
+            own = replace(self, first_column=column)
+            own.load_tile(self.arguments.k, storage.k_pipeline, k_producer.wait(), storage.k, work)
+            own.load_tile(self.arguments.v, storage.v_pipeline, v_producer.wait(), storage.v, work)
+            self.blocks.walk(work, own, None)
             if const_expr(self.tickets is not None):
                 self.tickets.finish_work_tile(self.blocks.shares_dkv)
             self.claim(work_producer)
@@ -83,9 +86,7 @@ class Loader:
         self, array: cute.CopyAtom, target: SharedTile, tile: Any, head: Value, full: Barrier
     ) -> None:
         """Loads the rows of a `KeyTile` or `QueryTile`."""
-        group = self.blocks.group if isinstance(tile, QueryTile) else 1
-        column = head_shift.first_column(self.storage.config.shifts, head, group)
-        source = tma.Rows.of(array).from_column(column)
+        source = tma.Rows.of(array).from_column(self.first_column)
         load = source.load if target.panels <= _MOST_UNROLLED_PANELS else source.load_in_a_loop
         load(target, tile.row, tile.rows, head, full)
 
@@ -109,13 +110,20 @@ class Loader:
 
     def load_queries(self, block: QueryBlock) -> Value:
         """Starts the copies of Q and dO, and returns their stage."""
-        storage, arguments, stage = self.storage, self.arguments, self.q_producer.wait()
+        storage, is_dout_first = self.storage, self.storage.config.frees_dout_early
+        stage = self.wait_for_dout_stage() if is_dout_first else self.q_producer.wait()
         full = storage.q_pipeline.full(stage)
         q, dout = (self.narrowed(stages[stage]) for stages in (storage.q, storage.dout))
         full.arrive_expecting(q.size + dout.size)
-        for array, target in (arguments.q, q), (arguments.dout, dout):
-            self.copy(array, target, block.queries, block.head, full)
+        self.copy(self.arguments.dout, dout, block.queries, block.head, full)
+        if is_dout_first:
+            self.q_producer.wait()
+        self.copy(self.arguments.q, q, block.queries, block.head, full)
         return stage
+
+    def wait_for_dout_stage(self) -> Value:
+        """It is the next stage of Q, whose wait must follow, but is empty earlier."""
+        return replace(self.q_producer, first=self.storage.dout_pipeline.empty(0)).peek()
 
     def write_statistics(self, stage: Value, lse_log2: Fragment, deltas: Fragment) -> None:
         config, metadata = self.storage.config, self.storage.metadata(stage)

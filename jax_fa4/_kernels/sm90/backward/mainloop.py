@@ -41,7 +41,8 @@ class FirstConsumer(Consumer):
 
         self.add_to_learned(centred, factors, block)  # dQ has to wait for the other's dS anyway
         dq_mmas = self.issue_dq(tile)
-        dv, dk = dv_mma.wait(later=len(dq_mmas)), dk_mma.wait(later=len(dq_mmas))
+        dv = self.wait_for_dv(dv_mma, block, later=len(dq_mmas) + 1)
+        dk = dk_mma.wait(later=len(dq_mmas))
         self.storage.q_pipeline.empty(block.stage).arrive()
         self.staging_consumer.wait()
         self.stage_dq([mma.wait() for mma in dq_mmas], tile, block.flags)
@@ -77,8 +78,8 @@ class SecondConsumer(Consumer):
         dq_mmas = self.issue_dq(tile)
         dk_mma = self.issue_dk(ds, block, dk)  # runs while both warpgroups stage their dQ
         self.add_to_learned(centred, factors, block)
+        dv = self.wait_for_dv(dv_mma, block, later=len(dq_mmas) + 1)
         self.staging_consumer.wait()
-        dv = dv_mma.wait(later=len(dq_mmas) + 1)
         self.stage_dq([mma.wait(later=1) for mma in dq_mmas], tile, block.flags)
         dk = dk_mma.wait()
         self.storage.q_pipeline.empty(block.stage).arrive()

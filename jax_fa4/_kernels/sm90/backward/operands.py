@@ -53,6 +53,7 @@ class Operands:
     k_pipeline: Pipeline
     v_pipeline: Pipeline
     q_pipeline: Pipeline
+    dout_pipeline: Pipeline  # in step with Q's. Only `sm90.dkv` uses its full barriers
     scheduler: Scheduler
     config: BackwardConfig
 
@@ -75,6 +76,7 @@ class Operands:
             v_pipeline=memory.pipeline(1, 1, readers.v),
             # Two arrivals fill a stage: one for TMA, one for the metadata.
             q_pipeline=memory.pipeline(stages, 2, readers.q),
+            dout_pipeline=memory.pipeline(stages, 1, readers.q),
             scheduler=Scheduler.allocate(memory, KeyTile, readers.work_tiles),
             config=config,
         )

@@ -19,6 +19,7 @@ from jax_fa4._kernels.hardware.shared_memory import (
     SharedMemory,
     SharedTile,
 )
+from jax_fa4._kernels.sm90 import head_shift
 from jax_fa4._kernels.sm90.backward.config import SLICE_COLUMNS, BackwardConfig
 from jax_fa4._kernels.sm90.backward.operands import Operands, Readers
 
@@ -139,6 +140,16 @@ class Storage(Operands):
     def _in_staging_buffer(self, warpgroup: int, rows: int, columns: int) -> SharedTile:
         address = self.staging_buffer(warpgroup)
         return SharedTile(address, rows, columns, self.q.dtype, rows * PANEL_ROW_BYTES)
+
+    def result_column(self, column: int, kv_head: Value) -> Value:
+        """Where a column of this launch's tiles lies in the results. It may be negative."""
+        return self.first_column + column + head_shift.first_column(self.config.shifts, kv_head)
+
+    def dkv_origin(self, warpgroup: int) -> tuple[int, int]:
+        """The first key and column of a warpgroup's part of dK and dV."""
+        if self.config.shares_keys:
+            return 0, warpgroup * SLICE_COLUMNS // WARPGROUPS
+        return warpgroup * wgmma.ROWS, 0
 
     def dq_origin(self, warpgroup: int) -> tuple[int, int]:
         """The first query and column of a warpgroup's part of dQ."""

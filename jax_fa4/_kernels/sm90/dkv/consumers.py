@@ -37,7 +37,6 @@ _VECTOR_STRIDE = 16 * wgmma.THREADS
 
 @dataclass(frozen=True)
 class Storage(Operands):
-    dout_pipeline: Pipeline
     p_buffer: Value
     dp_buffer: Value
 
@@ -49,7 +48,6 @@ class Storage(Operands):
         readers = Readers(k=warps, v=warps, q=warps, work_tiles=2 * warps + 1)
         return cls(
             **vars(Operands.reserve(memory, config, dtype, readers)),
-            dout_pipeline=memory.pipeline(config.query_stages, 1, warps),
             p_buffer=memory.reserve(2 * scores, 128),
             dp_buffer=memory.reserve(4 * scores, 128),
         )

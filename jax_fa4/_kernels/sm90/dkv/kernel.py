@@ -19,8 +19,6 @@ Work tiles, blocks and their loads are those of `sm90.backward`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32
@@ -29,7 +27,6 @@ from jax_fa4._kernels.common import backward_arguments
 from jax_fa4._kernels.common.backward_arguments import Arguments
 from jax_fa4._kernels.common.query_blocks import QueryBlock
 from jax_fa4._kernels.hardware import ptx, wgmma
-from jax_fa4._kernels.hardware.pipeline import PipelineState
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.hardware.shared_memory import SharedMemory
 from jax_fa4._kernels.sm90.backward.config import BackwardConfig
@@ -62,8 +59,7 @@ def attention_dkv(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> 
     if warp < wgmma.WARPS:
         cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
         if warp == 0:
-            producers = storage.q_pipeline.producer(), None, storage.dout_pipeline.producer()
-            SeparateLoader(*role, *producers).run()
+            SeparateLoader(*role, storage.q_pipeline.producer(), None).run()
     elif warp < 2 * wgmma.WARPS:
         cute.arch.setmaxregister_increase(_DK_REGISTERS)
         DkConsumer(*role, warp & 3, storage.q_pipeline.consumer()).run()
@@ -72,20 +68,16 @@ def attention_dkv(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> 
         DvConsumer(*role, warp & 3, storage.dout_pipeline.consumer()).run()
 
 
-@dataclass(frozen=True)
 class SeparateLoader(Loader):
-    """dO has a pipeline of its own. It is free earlier than Q, so some copy is always in flight."""
-
-    storage: Storage
-    dout_producer: PipelineState
+    """dO has full barriers of its own, as it has a consumer of its own."""
 
     def load_queries(self, block: QueryBlock) -> Value:
         storage, arguments = self.storage, self.arguments
-        for array, stages, pipeline, producer in (
-            (arguments.dout, storage.dout, storage.dout_pipeline, self.dout_producer),
-            (arguments.q, storage.q, storage.q_pipeline, self.q_producer),
+        for array, stages, pipeline, wait in (
+            (arguments.dout, storage.dout, storage.dout_pipeline, self.wait_for_dout_stage),
+            (arguments.q, storage.q, storage.q_pipeline, self.q_producer.wait),
         ):
-            stage = producer.wait()
+            stage = wait()
             pipeline.full(stage).arrive_expecting(stages.size)
             self.copy(array, stages[stage], block.queries, block.head, pipeline.full(stage))
         return stage

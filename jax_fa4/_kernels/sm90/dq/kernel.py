@@ -65,9 +65,9 @@ def attention_dq(arguments: Arguments, config: Constexpr, dtype: Constexpr) -> N
             q, dout = tma.Rows.of(arguments.q), tma.Rows.of(arguments.dout)
             load_queries(storage, [(q, storage.q), (dout, storage.dout)], arguments.group)
         elif warp == 2:
-            load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
+            load_blocks(storage, storage.k, key_rows, arguments.k, arguments.group)
         else:
-            load_blocks(storage, storage.v, key_rows, tma.Rows.of(arguments.v), arguments.group)
+            load_blocks(storage, storage.v, key_rows, arguments.v, arguments.group)
     else:
         cute.arch.setmaxregister_increase(config.registers.consumer)
         Consumer.start(storage, arguments, warp - wgmma.WARPS).run()

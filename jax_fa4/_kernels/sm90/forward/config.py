@@ -39,6 +39,9 @@ class ForwardConfig:
     scales_by_key: bool = False  # its scales differ between the keys of one sequence
     # Panels of Q that stay in registers, which spares shared memory's bandwidth.
     held_panels: int = 0
+    # Of those, how many have one place in shared memory for both stages of Q. The next tile's are
+    # in registers by the time that this tile's output is staged there.
+    common_panels: int = 0
     narrow_width: int | None = None  # if the MMAs take only this much of a tile
     # Whether O goes from registers to global memory, so that the next Q can load meanwhile.
     stores_directly: bool = False
@@ -102,12 +105,20 @@ class ForwardConfig:
         panels = min(spare // _PANEL_REGISTERS, _MOST_HELD_PANELS)
         return replace(self, held_panels=panels) if self.key_width >= 256 else self
 
+    def for_plain_softmax(self) -> ForwardConfig:
+        """The config without a softcap or mods, whose registers can hold some of a wide Q."""
+        if not self.key_width == self.value_width == 256:
+            return self.holding_queries(self.value_width + 2 * self.keys)
+        # With half of it held, a second stage fits, and one work tile can overlap the next.
+        return replace(self, query_stages=2, held_panels=2, common_panels=2, stores_directly=False)
+
     def alternatives(self, is_aligned: bool) -> dict[ForwardConfig, float]:
         """Tiles that may suit some lengths better, with their scores a second over these tiles'.
 
         The figures are from an H200. TMA is slow on a head that is no multiple of 32 bytes, which
-        `is_aligned` denies, and so favours tiles with more queries for each key that they load.
+        `is_aligned` denies, unless it `shifts`. That favours tiles with more queries for each key.
         """
+        loads_fast = is_aligned or self.shifts
         if self.warpgroups == 3:
             rates = {replace(self, keys=96): 0.97, replace(self, warpgroups=2): 0.85}
             if self.narrow_width == NARROWEST:
@@ -115,8 +126,8 @@ class ForwardConfig:
             return rates
         if self.narrow_width in _THIRD_WARPGROUP:
             taller = replace(self, warpgroups=3, keys=96, value_stages=2, early_probabilities=0)
-            return {taller: _THIRD_WARPGROUP[self.narrow_width if is_aligned else 80]}
-        if not is_aligned and self.key_width > 128:  # narrow MMAs wait longest for their loads
+            return {taller: _THIRD_WARPGROUP[self.narrow_width if loads_fast else 80]}
+        if not loads_fast and self.key_width > 128:  # narrow MMAs wait longest for their loads
             return {replace(self, ctas=2): 1.12 if self.narrow_width else 1.05}
         return {}
 

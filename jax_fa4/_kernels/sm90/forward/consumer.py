@@ -63,6 +63,9 @@ class Consumer(QueryRows):
             self.ping_pong_wait()
             qk = self.issue_qk(current.query_stage, current.held_q)
             self.ping_pong_signal()
+            if const_expr(config.common_panels):
+                ptx.fence_shared_for_async()
+                self.storage.first_q_held.arrive()
             first = self.block_of(qk, work, ahead)
             kept = self.kept_by_dropout(first)
             scores = self.wait_for_scores(qk, current, first, later=0)
@@ -82,6 +85,8 @@ class Consumer(QueryRows):
             pv = self.issue_last_pv(current, p, out)
             self.ping_pong_signal()
             out = self.wait_for_pv(pv)
+            if const_expr(config.common_panels):
+                self.q_consumer.wait()  # until the output before has left those panels
             self.epilogue(current, softmax, out)
         self.end_ping_pong()
 
@@ -257,7 +262,8 @@ class Consumer(QueryRows):
             store_rows(self.arguments.out, packed, *place, column, shifts)
         else:
             packed = head_shift.undone(packed, column)
-            wgmma.store(self.storage.output(current.query_stage), packed, self.warp)
+            for first, part in self.storage.output_parts(current.query_stage).items():
+                wgmma.store(part, packed[first // 4 :][: part.columns // 4], self.warp)
             ptx.fence_shared_for_async()
             self.storage.q_pipeline.empty(current.query_stage).arrive()
 

@@ -14,6 +14,8 @@ Two CTAs may share each work tile (`pairs`).
     pipeline             filled by                      emptied by
     q_pipeline           warp 1 (TMA)                   the consumers, once the output is there, or
                                                         after the last Q K' if they store it
+    first_q_held         the consumers, if Q's stages   nobody: warp 1 waits for it once, before it
+                         have panels in common          loads the second Q over those
     k.ready              warp 2 (TMA), or the widener   the consumers, after Q K' (or after P, with
                                                         a scale for each key)
     v.ready              warp 3 (TMA), or the widener   the consumers, after P V
@@ -23,6 +25,7 @@ Two CTAs may share each work tile (`pairs`).
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -61,6 +64,9 @@ def launch(
     arguments = forward_arguments.describe(given, config.cta_queries, box_rows // config.ctas)
     if config.stores_directly:
         arguments = arguments._replace(out=given["out"])
+    if config.shifts:
+        v = head_shift.WholeSectors.describe(given["v"], box_rows // config.ctas)
+        arguments = arguments._replace(v=v)
     if arguments.carried is not None:
         sm_count = ptx.where(
             sm_count < arguments.carried.shape[0], sm_count, arguments.carried.shape[0]
@@ -109,10 +115,10 @@ def attention_forward(
                 out = tma.Rows.of(arguments.out).from_column(arguments.first_column)
                 load_q_and_store_output(storage, tma.Rows.of(arguments.q), out, arguments.group)
         elif warp == 2:
-            load_blocks(storage, storage.k, key_rows, tma.Rows.of(arguments.k), arguments.group)
+            load_blocks(storage, storage.k, key_rows, arguments.k, arguments.group)
         else:
-            v = tma.Rows.of(arguments.v).from_column(arguments.first_column)
-            load_blocks(storage, storage.v, key_rows, v, arguments.group)
+            v, column = arguments.v, arguments.first_column
+            load_blocks(storage, storage.v, key_rows, v, arguments.group, column)
     elif warp < first_widener:
         cute.arch.setmaxregister_increase(config.registers.consumer)
         role = Consumer if const_expr(arguments.carried is None) else segments.SegmentConsumer
@@ -127,6 +133,14 @@ def attention_forward(
 
 def _for_head(storage: Storage, array: tma.Rows, work: WorkTile, group: Int32) -> tma.Rows:
     return array.from_column(head_shift.first_column(storage.config.shifts, work.head, group))
+
+
+def _kv_source(storage: Storage, array: Any, kv_head: Value) -> tuple[tma.Rows, Value]:
+    """The rows of K or V, and the head to copy of those."""
+    if isinstance(array, head_shift.WholeSectors):
+        return tma.Rows.of(array.array), array.head(kv_head)
+    column = head_shift.first_column(storage.config.shifts, kv_head)
+    return tma.Rows.of(array).from_column(column), kv_head
 
 
 @cute.jit
@@ -152,11 +166,15 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows, group:
     work = work_tiles.next()
     load_q(storage, _for_head(storage, q, work, group), work, 0)
     stage = Int32(0)
+    if const_expr(storage.config.common_panels):
+        if work.exists:
+            storage.first_q_held.wait(0)
     while work.exists:
         following = work_tiles.next()
         load_q(storage, _for_head(storage, q, following, group), following, stage ^ 1)
         outputs.wait()
-        out.store(storage.output(stage), work.tile.row, work.tile.slot_rows, work.head)
+        for column, part in storage.output_parts(stage).items():
+            out.store(part, work.tile.row, work.tile.slot_rows, work.head, column)
         tma.finish_reads()
         work, stage = following, stage ^ 1
     tma.finish_writes()
@@ -164,23 +182,32 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows, group:
 
 @cute.jit
 def load_q(storage: Storage, q: tma.Rows, work: WorkTile, stage: Value) -> None:
+    full = storage.q_pipeline.full(stage)
     if work.exists:
-        tile, full = storage.query(stage), storage.q_pipeline.full(stage)
-        full.arrive_expecting(tile.size)
-        q.load(tile, work.tile.row, work.tile.rows, work.head, full)
+        full.arrive_expecting(storage.query(stage).size)
+        for column, part in storage.query_parts(stage).items():
+            q.from_column(column).load(part, work.tile.row, work.tile.rows, work.head, full)
+    elif const_expr(storage.config.common_panels):  # they are free for the last output
+        full.arrive()
 
 
 @cute.jit
 def load_blocks(
-    storage: Storage, stages: KvStages, key_rows: KeyRows, array: tma.Rows, group: Int32
+    storage: Storage,
+    stages: KvStages,
+    key_rows: KeyRows,
+    array: Any,
+    group: Int32,
+    first_column: Value | None = None,
 ) -> None:
-    """Loads every block of K, or of V."""
+    """Loads every block of K, or of V. `array` is a descriptor, or `head_shift.WholeSectors`."""
     work_tiles, producer = storage.scheduler.work_tiles(), stages.ready.producer()
     keys = storage.config.keys
     work = work_tiles.next()
     while work.exists:
-        key_blocks, head = storage.key_blocks(work), work.head // group
-        count, source = key_blocks.count, _for_head(storage, array, work, group)
+        key_blocks = storage.key_blocks(work)
+        source, head = _kv_source(storage, array, work.head // group)
+        count, source = key_blocks.count, source.from_column(first_column)
         for number in range(count):
             if const_expr(stages is storage.k):
                 if number == max(count - _CLAIM_AHEAD, 0):

@@ -112,7 +112,7 @@ class QueryRows:
 
     def hold_queries(self, stage: Value) -> Fragment:
         """The first panels of Q, if any stay in registers."""
-        panels = self.storage.query(stage).panel_slice(0, self.storage.config.held_panels)
+        panels = self.storage.query_parts(stage)[0].panel_slice(0, self.storage.config.held_panels)
         held = wgmma.load(panels, self.warp)
         if held and self.storage.config.stores_directly:  # the next to write there is TMA
             ptx.fence_shared_for_async()

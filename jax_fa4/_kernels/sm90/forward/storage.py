@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Float16, Int32, Numeric
 
@@ -44,6 +45,7 @@ class KvStages:
 class Storage:
     q: SharedTile
     q_pipeline: Pipeline
+    first_q_held: Any  # a `Barrier`, if the stages of Q have panels in common
     k: KvStages
     v: KvStages
     key_scales: Value  # with each stage of K: its keys' scales for K, then those for V
@@ -58,7 +60,8 @@ class Storage:
     ) -> Storage:
         warps = config.warpgroups * wgmma.WARPS
         width = max(config.key_width, 0 if config.stores_directly else config.value_width)
-        q = memory.tile(config.cta_queries, width, dtype, config.query_stages)
+        q = memory.tile(config.cta_queries, width, dtype)
+        memory.reserve((config.query_stages - 1) * q.from_panel(config.common_panels).size)
         # fp8 widens fastest to float16. But P has V's type, and if each key's scale for V is
         # multiplied into P, it needs the range of the queries' type.
         key_dtype = Float16 if config.widens else dtype
@@ -69,6 +72,7 @@ class Storage:
         return cls(
             q=q,
             q_pipeline=memory.pipeline(config.query_stages, 1, warps),
+            first_q_held=memory.barrier(warps) if config.common_panels else None,
             k=KvStages.of(memory, config, k, config.key_stages),
             v=KvStages.of(memory, config, v, config.value_stages),
             key_scales=memory.reserve(config.scales_by_key * config.key_stages * 8 * config.keys),
@@ -94,10 +98,22 @@ class Storage:
         return KeyBlock(word & -2, word & 1 != 0)
 
     def query(self, stage: Value) -> SharedTile:
-        return self.q[stage].panel_slice(0, self.k.tiles.panels)
+        """The panels that the stages have in common are valid only in stage 0."""
+        own_panels = self.q.panels - self.config.common_panels
+        return self.q.panel_slice(stage * own_panels, self.k.tiles.panels)
 
-    def output(self, stage: Value) -> SharedTile:
-        return self.q[stage].panel_slice(0, self.v.tiles.panels)
+    def query_parts(self, stage: Value) -> dict[int, SharedTile]:
+        """The whole of a stage's Q, by first column."""
+        return self._parts(self.query(stage))
+
+    def output_parts(self, stage: Value) -> dict[int, SharedTile]:
+        return self._parts(self.query(stage).panel_slice(0, self.v.tiles.panels))
+
+    def _parts(self, tile: SharedTile) -> dict[int, SharedTile]:
+        common = self.q.panel_slice(0, self.config.common_panels)
+        if not common.panels:
+            return {0: tile}
+        return {0: common, common.columns: tile.from_panel(common.panels)}
 
     def scale_vectors(self, stage: Value) -> tuple[Value, Value]:
         """The addresses of the float32 scales of a block's K and V."""
