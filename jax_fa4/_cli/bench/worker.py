@@ -10,6 +10,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import faulthandler
 import logging
 import math
 import multiprocessing
@@ -56,6 +57,7 @@ def serve(cells: Sequence[Cell], settings: Settings, parent: Connection) -> None
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch and other workers share the GPU
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a pool of its own
     os.dup2(2, 1)  # whatever the peers print stays out of the table
+    faulthandler.enable()  # the parent learns only the status of a crash, and not its place
     logging.getLogger("jax_fa4").setLevel(logging.ERROR)
     family = _Family(cells, parent)
     parent.send(("ready", describe_machine()))
