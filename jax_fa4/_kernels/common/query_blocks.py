@@ -61,11 +61,6 @@ class QueryBlocks:
     def shares_dkv(self) -> Value:
         return self.work_tiles_per_kv_head > 1
 
-    @property
-    def group(self) -> Value:
-        """Query heads for each KV head."""
-        return self.heads_per_work_tile * self.work_tiles_per_kv_head
-
     def count(self, work: WorkTile) -> Value:
         """How many blocks `walk` visits, for a role that needs no more than that."""
         return work.tile.query_tiles * self.heads_per_work_tile
