@@ -10,6 +10,7 @@ from typing import ClassVar, TypeVar
 
 from jax_fa4._backends.backend import Backend
 from jax_fa4._backends.launch import backward, decode, forward, head_padding, mixed, pool
+from jax_fa4._backends.launch.backward_tiling import Tiling
 from jax_fa4._core.operands import Operands, Shapes, has_symbolic_shapes
 from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._core.variant import Target
@@ -35,7 +36,7 @@ class KernelBackend(Backend):
         """The fastest first, and then those that other lengths would make the fastest."""
 
     @abc.abstractmethod
-    def backward_tilings(self, batch: Batch, target: Target) -> Sequence[backward.Tiling]:
+    def backward_tilings(self, batch: Batch, target: Target) -> Sequence[Tiling]:
         """In the same order."""
 
     def decode_step(self, target: Target, batch: Batch) -> Operands:

@@ -7,7 +7,8 @@ import logging
 
 from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.kernel_backend import KernelBackend
-from jax_fa4._backends.launch import backward, decode
+from jax_fa4._backends.launch import decode
+from jax_fa4._backends.launch.backward_tiling import Tiling
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm100.backward.config import TILE, WIDEST, BackwardConfig
@@ -53,7 +54,7 @@ class Sm100(KernelBackend):
         )
         return [config]
 
-    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
+    def backward_tilings(self, batch: Batch, target: Target) -> list[Tiling]:
         chosen, other = _pair_tiling, _lone_tiling
         if not _takes_pairs(batch):
             chosen, other = other, chosen
@@ -63,11 +64,11 @@ class Sm100(KernelBackend):
         return [chosen(batch)]
 
 
-def _lone_tiling(batch: Batch) -> backward.Tiling:
+def _lone_tiling(batch: Batch) -> Tiling:
     config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2])
     (rows, heads, _), floats = batch.q.shape, TILE * config.width
     dq_accum = (most_tiles(batch.queries, rows, TILE), heads, 1, floats)
-    return backward.Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
+    return Tiling(config, TILE, TILE, dq_accum, dkv_blocks=(2, floats), scalars={})
 
 
 def _takes_pairs(batch: Batch) -> bool:
@@ -88,10 +89,10 @@ def _takes_pairs(batch: Batch) -> bool:
     return sees_from_start and batch.k.shape[0] >= _LEAST_KEYS_FOR_PAIRS * batch.keys.count
 
 
-def _pair_tiling(batch: Batch) -> backward.Tiling:
+def _pair_tiling(batch: Batch) -> Tiling:
     """Each CTA of a pair sums its own half of a block's rows."""
     config, (rows, heads, _) = PairConfig.choose(batch.q.shape[2], batch.v.shape[2]), batch.q.shape
-    return backward.Tiling(
+    return Tiling(
         config,
         TILE,
         CTAS * config.keys,

@@ -7,7 +7,8 @@ import functools
 import jax.numpy as jnp
 
 from jax_fa4._backends.kernel_backend import KernelBackend
-from jax_fa4._backends.launch import backward, decode, sm80_decode, value_slices
+from jax_fa4._backends.launch import decode, sm80_decode, value_slices
+from jax_fa4._backends.launch.backward_tiling import Tiling
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.variant import Target
 from jax_fa4._kernels.sm80 import config
@@ -31,6 +32,7 @@ class Sm80(KernelBackend):
         backward_l2_bytes=18 << 20,
         deterministic_l2_bytes=21 << 20,
         enough_work_tiles=1280,
+        knows_sms=False,
     )
     decode_limits = decode.MmaLimits(rows=64, least_columns=16, most_columns=64)
 
@@ -42,12 +44,12 @@ class Sm80(KernelBackend):
         config_for = functools.partial(choose, _describe(batch), DEVICES[target.arch])
         return sm80_decode.run(config_for, target, batch)
 
-    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
+    def backward_tilings(self, batch: Batch, target: Target) -> list[Tiling]:
         tiles = BackwardConfig.choose(_describe(batch), DEVICES[target.arch])
         (rows, heads, _), widths = batch.q.shape, (tiles.key_width, tiles.value_width)
         query_tiles = most_tiles(batch.queries, rows, tiles.queries)
         parts = [config.WarpGrid.of(tiles.keys, width) for width in widths]
-        tiling = backward.Tiling(
+        tiling = Tiling(
             tiles,
             tiles.queries,
             tiles.keys,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from dataclasses import replace
 from typing import TypeVar
 
 from jax_fa4._backends.kernel_backend import KernelBackend
 from jax_fa4._backends.launch import backward, decode, forward, mixed, tile_costs
+from jax_fa4._backends.launch.backward_tiling import Tiling
 from jax_fa4._core.mods import Mods
 from jax_fa4._core.operands import Operands
 from jax_fa4._core.tiles import PANEL_COLUMNS
@@ -79,7 +82,9 @@ class Sm90(KernelBackend):
 
     def decode_step(self, target: Target, batch: Batch) -> Operands:
         if decode.has_many_mla_heads(batch, self.decode_limits):
-            return decode.run_mla("sm90.mla", self.decode_limits, target, batch)
+            if not batch.is_fp8:
+                return decode.run_mla("sm90.mla", self.decode_limits, target, batch)
+            _log_slow_mla(batch.group)
         return decode.run("sm90.decode", self._limits_for(target, batch), target, batch)
 
     def prompts_and_steps(
@@ -105,7 +110,7 @@ class Sm90(KernelBackend):
         is_narrow = max(batch.k.shape[2], batch.v.shape[2]) <= _WIDEST_MATCHED
         return is_narrow and batch.mods is None and not batch.is_fp8
 
-    def backward_tilings(self, batch: Batch, target: Target) -> list[backward.Tiling]:
+    def backward_tilings(self, batch: Batch, target: Target) -> list[Tiling]:
         config = BackwardConfig.choose(batch.q.shape[2], batch.v.shape[2], _is_heavy(batch))
         config = replace(config, drops=(batch.mods or Mods()).kept is not None)
         if config.key_width > PANEL_COLUMNS:  # on one panel the shift costs more than it saves
@@ -116,7 +121,7 @@ class Sm90(KernelBackend):
         return [_tiling(batch, x) for x in _by_speed(batch, config, rates, config.keys)]
 
 
-def _tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
+def _tiling(batch: Batch, config: BackwardConfig) -> Tiling:
     if config.is_sliced and _is_plain(batch):
         config = replace(config, held_panels=_SLICED_HELD_PANELS)
     # An MMA can subtract lse only if a positive factor and a sum are all that follows it.
@@ -129,7 +134,7 @@ def _tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
     row_groups = (rows + spare_rows * batch.queries.count) // DQ_ROW_GROUP
     warps = config.dq_columns // DQ_WARP_COLUMNS
     dkv_floats = config.keys * sum(config.gradient_widths)
-    return backward.Tiling(
+    return Tiling(
         config,
         config.queries,
         config.keys,
@@ -141,13 +146,13 @@ def _tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
     )
 
 
-def _two_kernel_tiling(batch: Batch, config: BackwardConfig) -> backward.Tiling:
+def _two_kernel_tiling(batch: Batch, config: BackwardConfig) -> Tiling:
     dq_config = ForwardConfig.for_dq(batch.q.shape[2], batch.v.shape[2])
     dq_config = replace(dq_config, shifts=config.shifts)
     if _is_plain(batch):
         dq_config = dq_config.holding_queries(dq_config.key_width + 2 * dq_config.keys)
     larger_gradient = config.keys * max(config.gradient_widths)
-    return backward.Tiling(
+    return Tiling(
         config,
         config.queries,
         config.keys,
@@ -186,6 +191,15 @@ def _step_percent(batch: Batch) -> int:
     """The steps' share of a mixed batch's time, if all its sequences are equally long."""
     steps = batch.queries.count * _ROWS_PER_STEP
     return max(_LEAST_STEP_PERCENT, 100 * steps // (steps + len(batch.q) * batch.group))
+
+
+@functools.cache
+def _log_slow_mla(heads: int) -> None:
+    logging.getLogger("jax_fa4").warning(
+        "This MLA step with %d heads would be faster from a 16-bit cache: jax_fa4 widens an fp8 "
+        "one again for every 16 queries times heads.",
+        heads,
+    )
 
 
 def _is_heavy(batch: Batch) -> bool:

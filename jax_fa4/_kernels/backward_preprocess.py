@@ -1,4 +1,4 @@
-"""The small kernel before either backward: row statistics, zeroed counters, and dQ's zeros.
+"""The small kernel before either backward: row statistics, and all that must start at zero.
 
 A CTA takes one query tile and head. `statistics[tile, head]` is two vectors as long as the tile:
 lse in base 2, then delta, which is `rowsum(out * dout) - dlse`. A row without keys gets +inf and 0,
@@ -37,6 +37,9 @@ class Arrays(NamedTuple):
     dout_squares: Any  # with float16, `rowsum(dout * dout)` as [query tiles, heads, tile rows]
     dq: cute.Tensor
     counters: tuple[cute.Tensor, ...]  # to be zeroed
+    dkv_semaphores: cute.Tensor
+    dkv_accum: cute.Tensor
+    dkv_is_zeroed: Int32  # 1 if this kernel is the first contributor to `dkv_accum`, or 0
 
 
 def launch(
@@ -48,10 +51,9 @@ def launch(
     has_mods: bool,
     counter: cute.Tensor,
     dq_semaphores: cute.Tensor,
-    dkv_semaphores: cute.Tensor,
-    **others: cute.Tensor,
+    **others: Any,
 ) -> None:
-    arrays = Arrays(counters=(counter, dq_semaphores, dkv_semaphores), **others)
+    arrays = Arrays(counters=(counter, dq_semaphores), **others)
     tiles, heads = arrays.statistics.shape[:2]
     backward_preprocess(arrays, tile_rows, value_width, has_mods).launch(
         grid=(tiles * heads, 1, 1), block=(_threads(tile_rows, value_width), 1, 1), stream=stream
@@ -73,32 +75,31 @@ def backward_preprocess(
     rows_at_once = threads // _ROW_LANES
     rows = _rows_of(thread, tile_rows, rows_at_once)
     loaded = _load_rows(arrays, tile, head, rows, value_width)
-    dtype = arrays.out.element_type
-    deltas = [_row_dot(out, dout, dtype) for out, dout in loaded]
-    if const_expr(dtype is Float16):
-        squares = [_row_dot(dout, dout, dtype) for _, dout in loaded]
     # Eight lanes work on the same rows, and each has all their sums. The nth writes the nth row.
     row_lane = thread % _ROW_LANES
-    if row_lane < len(rows):
-        row, delta = thread // _ROW_LANES + row_lane * rows_at_once, _pick(deltas, row_lane)
-        lse_log2 = Float32(math.inf)
-        has_keys = arrays.intervals[index, row, 1] > 0  # the end of the row's keys
-        if const_expr(has_mods):  # they may have masked all of those
-            if has_keys:
-                lse = arrays.lse[tile.row + row, head]
-                has_keys = ~((lse < -LARGEST_LSE) | (lse > LARGEST_LSE))
-        if has_keys:
-            lse_log2 = arrays.lse[tile.row + row, head] * LOG2_E
-            if const_expr(dtype is Float16):
-                lse_log2 -= P_EXPONENT
-            if const_expr(arrays.dlse is not None):
-                delta -= arrays.dlse[tile.row + row, head]
-        else:
-            delta = Float32(0.0)
-        arrays.statistics[index, head, 0, row] = lse_log2
-        arrays.statistics[index, head, 1, row] = delta
+    row = thread // _ROW_LANES + row_lane * rows_at_once
+    # All loads start before the first is used, since a CTA spends its time waiting for them.
+    is_real = row < tile.rows
+    keys_end = _load_or_zero(arrays.intervals, (index, row, 1), is_real)
+    lse = _load_or_zero(arrays.lse, (tile.row + row, head), is_real)
+    if const_expr(arrays.dlse is not None):
+        dlse = _load_or_zero(arrays.dlse, (tile.row + row, head), is_real)
+
+    dtype = arrays.out.element_type
+    delta = _pick([_row_dot(out, dout, dtype) for out, dout in loaded], row_lane)
+    if const_expr(arrays.dlse is not None):
+        delta -= dlse
+    has_keys, lse_log2 = keys_end > 0, lse * LOG2_E
+    if const_expr(has_mods):  # they may have masked all of the row's keys
+        has_keys &= ~((lse < -LARGEST_LSE) | (lse > LARGEST_LSE))
+    if const_expr(dtype is Float16):
+        lse_log2 -= P_EXPONENT
+        squares = _pick([_row_dot(dout, dout, dtype) for _, dout in loaded], row_lane)
+    if row < tile_rows:
+        arrays.statistics[index, head, 0, row] = ptx.where(has_keys, lse_log2, math.inf)
+        arrays.statistics[index, head, 1, row] = ptx.where(has_keys, delta, 0.0)
         if const_expr(dtype is Float16):
-            arrays.dout_squares[index, head, row] = _pick(squares, row_lane)
+            arrays.dout_squares[index, head, row] = squares
 
     vector = 128 // dtype.width
     first_zero = ptx.where(tile.end > 0, tile.rows, 0)
@@ -109,10 +110,18 @@ def backward_preprocess(
             )
 
     for counters in arrays.counters:
-        size = cute.size(counters)
-        per_cta = (size + ctas - 1) // ctas
-        for word in range(cta * per_cta + thread, min(cta * per_cta + per_cta, size), threads):
-            ptx.store("global", ptx.address_of(counters) + 4 * Int64(word), [0])
+        _fill(counters, [Int32(0)], threads)
+    _fill(arrays.dkv_semaphores, [arrays.dkv_is_zeroed], threads)
+    if arrays.dkv_is_zeroed != 0:
+        _fill(arrays.dkv_accum, [Float32(0.0)] * 4, threads)
+
+
+@cute.jit
+def _fill(array: cute.Tensor, vector: Fragment, threads: Constexpr) -> None:
+    """The whole grid repeats `vector` through an array of 32-bit elements."""
+    first = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
+    for i in range(first, cute.size(array) // len(vector), cute.arch.grid_dim()[0] * threads):
+        ptx.store("global", ptx.address_of(array) + 4 * len(vector) * Int64(i), vector)
 
 
 def _threads(tile_rows: int, value_width: int) -> int:
@@ -141,6 +150,11 @@ def _load_rows(
         return words
 
     return [(read(arrays.out, row), read(arrays.dout, row)) for row in rows]
+
+
+def _load_or_zero(array: cute.Tensor, index: tuple[Value, ...], wanted: Value) -> Value:
+    address, zero = ptx.address_of(array, *index), array.element_type(0)
+    return ptx.asm("@$2 ld.global.nc.b32 $0, [$1];", address, wanted, updated=[zero])[0]
 
 
 def _row_dot(left: Fragment, right: Fragment, dtype: type[Numeric]) -> Value:

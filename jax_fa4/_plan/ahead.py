@@ -39,14 +39,8 @@ def planner(
 
 
 def _follows_from_shapes(batch: Batch) -> bool:
-    return (
-        batch.queries.is_full
-        and batch.keys.is_full
-        and max(len(batch.q), len(batch.k)) <= _MOST_ROWS
-        and batch.key_start is None
-        and batch.key_end is None
-        and not batch.lists_blocks
-    )
+    is_small = max(len(batch.q), len(batch.k)) <= _MOST_ROWS
+    return batch.is_full and batch.masks_only_by_window and is_small
 
 
 def _known(slots: Slots) -> Slots:

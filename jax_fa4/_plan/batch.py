@@ -124,6 +124,16 @@ class Batch:
         return self.mods is not None and self.mods.visible is not None
 
     @property
+    def is_full(self) -> bool:
+        """Whether the shapes give every sequence's lengths."""
+        return self.queries.is_full and self.keys.is_full
+
+    @property
+    def masks_only_by_window(self) -> bool:
+        """Whether the lengths and the window say which keys each query sees."""
+        return self.key_start is None and self.key_end is None and not self.lists_blocks
+
+    @property
     def is_fp8(self) -> bool:
         return self.k.dtype in FP8_DTYPES
 

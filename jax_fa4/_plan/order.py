@@ -33,9 +33,11 @@ class Tuning(NamedTuple):
     forward_l2_bytes: int
     backward_l2_bytes: int
     deterministic_l2_bytes: int
-    # With this many in the backward, a KV head's query heads are not divided further. An even
-    # finish takes several for each SM, but a division sends dK and dV through global memory.
+    # With this many the backward ends evenly, whatever their lengths and their sections.
     enough_work_tiles: int
+    # Whether most of the architecture's GPUs have about `sms`. Only then are fewer work tiles
+    # fitted to that number.
+    knows_sms: bool = True
 
 
 def longest_first(
@@ -148,6 +150,18 @@ def with_an_even_finish(
     first_tile = xp.where(is_early, 0, early * tiles)
     split = Schedule(first_tile, tiles, xp.where(is_early, early, sequences - early), 0)
     return with_sections(split, xp.where(is_early, section_heads, wide), heads)
+
+
+def for_few_causal_tiles(schedule: Schedule, heads: int, sms: int, deterministic: bool) -> Schedule:
+    """With sections that last as long as their longest tiles, even if L2 cannot hold them."""
+    xp = namespace_of(schedule.section_heads)
+    covering = xp.round(2 * sms / xp.maximum(schedule.tiles, 1)).astype(jnp.int32)
+    sections, pairs = xp.maximum(schedule.section_heads, covering), schedule.sequences * heads
+    if not deterministic and isinstance(schedule.tiles, int) and pairs * schedule.tiles <= 2 * sms:
+        # Half the heads start at once, and the others' longest tiles follow their shortest. That
+        # ends as evenly, and fewer work tiles wait for each other.
+        sections = xp.minimum(sections, (pairs + 1) // 2)
+    return with_sections(schedule, sections, heads)
 
 
 def common_leads(visits: jax.Array, candidates: jax.Array, before_end: jax.Array) -> jax.Array:

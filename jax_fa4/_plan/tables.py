@@ -133,6 +133,7 @@ def plan_backward(
     )
     heads = batch.q.shape[1] // heads_per_work_tile
     schedule = order.with_sections(cut.schedule, sections, heads)
+    has_few_tiles = tuning.knows_sms and len(batch.k) // key_rows * heads < tuning.enough_work_tiles
     if batch.lists_blocks:
         is_in_order = batch.deterministic or order.suits_fixed_ranks(keys, heads_per_work_tile)
         if batch.keys.size is not None and not batch.deterministic:
@@ -144,6 +145,8 @@ def plan_backward(
         keys = keys._replace(lead=jnp.where(is_in_order, -1, keys.lead))
     elif batch.key_start is not None and batch.keys.size is not None:
         keys = order.ending_on_light_tiles(keys, schedule, tuning.sms)
+    elif has_few_tiles and batch.masks_only_by_window and batch.window[1] is not None:
+        schedule = order.for_few_causal_tiles(schedule, heads, tuning.sms, batch.deterministic)
     query_plan = QueryPlan(_table(query_cut.schedule, queries), intervals, words)
     return BackwardPlan(query_plan, _table(schedule, keys), query_cut.first_tiles)
 

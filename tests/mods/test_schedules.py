@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fa4._backends.launch import backward
+from jax_fa4._backends.launch import head_groups
 from jax_fa4._conformance import CASES, mods, program
 from jax_fa4._simulator import session
 from tests.mods.helpers import assert_right
@@ -50,7 +50,7 @@ def test_lists_with_holes_do_not_hang_when_contributors_come_in_any_order(backen
 @pytest.mark.parametrize("sinks", [pytest.param(0, marks=pytest.mark.sweep), 4])
 def test_a_band_with_heads_that_share_a_work_tile(backend, sinks, monkeypatch):
     """The key tiles start at rotated queries, and a sink's tile comes before all others."""
-    monkeypatch.setattr(backward, "_heads_per_work_tile", lambda *_: 2)
+    monkeypatch.setattr(head_groups, "heads_per_work_tile", lambda *_: 2)
     recipe = mods.QUICK["dense-d64-bias-mask"]
     call = dataclasses.replace(recipe, queries=(1400,), keys=(1400,), deterministic=False).call()
     q, k = np.indices(call.arrays["mask"].shape)[2:]

@@ -143,3 +143,19 @@ def test_only_the_last_sequences_have_wider_sections(sequences, heads, tiles, wi
         for number in range(len(rows) * heads)
     ]
     assert sorted(claims) == list(np.ndindex(len(rows), heads))
+
+
+@pytest.mark.parametrize(
+    ("heads", "tiles", "within_l2", "deterministic", "width"),
+    [
+        (16, 64, 1, False, 4),  # two waves of work tiles
+        (16, 64, 9, False, 9),
+        (8, 32, 9, False, 4),  # there are only two waves, and half the heads fill the first
+        (8, 32, 9, True, 8),
+    ],
+)
+def test_few_causal_tiles_have_sections_that_end_evenly(
+    heads, tiles, within_l2, deterministic, width
+):
+    schedule = Schedule(0, tiles, 1, np.int32(within_l2))
+    assert order.for_few_causal_tiles(schedule, heads, 132, deterministic).section_heads == width

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
-from jax_fa4._backends.launch import column_slices, float16_range, forward, mod_arrays
+from jax_fa4._backends.launch import column_slices, float16_range, forward, head_groups, mod_arrays
 from jax_fa4._backends.launch.attention import key_alignment, run_attention_kernel
+from jax_fa4._backends.launch.backward_tiling import Tiling
 from jax_fa4._backends.launch.learned import Accumulator
 from jax_fa4._core.mods import KEY, POSITION
 from jax_fa4._core.operands import Operands
@@ -26,24 +27,10 @@ UNUSED = (1, 1, 1, 1)
 _USED_UP = ("out", "lse", "dlse", "k_scale", "v_scale")  # before the main kernel
 
 
-class Tiling(NamedTuple):
-    """A backward kernel's tiles, and the float32 accumulators of their gradients."""
-
-    config: Hashable
-    queries: int
-    keys: int
-    dq_accum: tuple[int, int, int, int]  # its whole shape
-    dkv_blocks: tuple[int, int]  # of one tile and head: blocks with a semaphore each, their floats
-    scalars: dict[str, int]  # that only this architecture's kernel takes
-    has_fragments: bool = False  # whether the scores are wgmma fragments
-    kernel: str = "backward"
-    ctas: int = 1  # that share a work tile. Each has its own dQ semaphores
-    first_columns: tuple[int, ...] = (0,)  # as `column_slices.run`
-    dq_config: forward.Config | None = None  # if dQ has a kernel of its own, named "dq"
-
-
 def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Batch) -> Operands:
-    heads_per_work_tile = _heads_per_work_tile(batch, tiling.keys, tuning)
+    tuning = tuning._replace(sms=tuning.sms // tiling.ctas)  # a pair works as one
+    heads_per_work_tile = head_groups.heads_per_work_tile(batch, tiling, tuning)
+    contributors = batch.group // heads_per_work_tile
     # Without tickets, block lists need the fixed order of a deterministic run.
     draws_tickets = tiling.ctas == 1 and tiling.dq_config is None
     is_in_order = batch.deterministic or (batch.lists_blocks and not draws_tickets)
@@ -53,11 +40,15 @@ def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Bat
     dq_accum = dkv_accum = UNUSED
     if (batch.keys.size or batch.k.shape[0]) > tiling.keys:
         dq_accum = tiling.dq_accum
-    if heads_per_work_tile < batch.group:
+    if contributors > 1:
         dkv_accum = (len(plan.keys), batch.k.shape[1], *tiling.dkv_blocks)
+    # A second launch would find the first one's sums.
+    dkv_is_zeroed = len(tiling.first_columns) == 1 and head_groups.starts_from_zeros(
+        batch, contributors, 4 * math.prod(dkv_accum), tuning
+    )
 
     k, v, kv_factors = _widened(batch)
-    prepared = _preprocess(batch, plan.queries, dkv_accum[:3], tiling, target)
+    prepared = _preprocess(batch, plan.queries, dkv_accum, dkv_is_zeroed, tiling, target)
     statistics, ds_scales = prepared.pop("statistics"), None
     if "dout_squares" in prepared:
         sizes = prepared.pop("dout_squares"), statistics[:, :, 1]
@@ -75,7 +66,9 @@ def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Bat
         ds_scales = float16_range.by_key_tile(ds_scales, batch, plan)
     scalars = {
         "heads_per_work_tile": heads_per_work_tile,
-        "work_tiles_per_kv_head": batch.group // heads_per_work_tile,
+        "heads_per_sweep": 1 if head_groups.sweeps_each_head(batch) else heads_per_work_tile,
+        "work_tiles_per_kv_head": contributors,
+        "dkv_is_zeroed": int(dkv_is_zeroed),
         "deterministic": int(batch.deterministic),
         **tiling.scalars,
     }
@@ -109,7 +102,6 @@ def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Bat
             "dk": jax.ShapeDtypeStruct(k.shape, k.dtype),
             "dv": jax.ShapeDtypeStruct(v.shape, v.dtype),
             "dq_accum": jax.ShapeDtypeStruct(dq_accum, jnp.float32),
-            "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
         },
     )
     sums = {name: accumulator.zeros() for name, accumulator in learned.items()}
@@ -147,7 +139,12 @@ def _run_dq(
 
 
 def _preprocess(
-    batch: Batch, plan: QueryPlan, dkv_semaphores: tuple[int, ...], tiling: Tiling, target: Target
+    batch: Batch,
+    plan: QueryPlan,
+    dkv_accum: tuple[int, ...],
+    dkv_is_zeroed: bool,
+    tiling: Tiling,
+    target: Target,
 ) -> Operands:
     """A call of its own, so that XLA can free `out` and `lse` before the gradients exist."""
     (tiles, tile_rows, _), heads = plan.intervals.shape, batch.q.shape[1]
@@ -174,18 +171,11 @@ def _preprocess(
             "dq_semaphores": jax.ShapeDtypeStruct(
                 (counters * tiles, heads * tiling.ctas), jnp.int32
             ),
-            "dkv_semaphores": jax.ShapeDtypeStruct(dkv_semaphores, jnp.int32),
+            "dkv_semaphores": jax.ShapeDtypeStruct(dkv_accum[:3], jnp.int32),
+            "dkv_accum": jax.ShapeDtypeStruct(dkv_accum, jnp.float32),
         },
+        scalars={"dkv_is_zeroed": int(dkv_is_zeroed)},
     )
-
-
-def _heads_per_work_tile(batch: Batch, tile_keys: int, tuning: Tuning) -> int:
-    """The most query heads whose dK and dV one work tile can sum, leaving enough work tiles."""
-    if batch.mods is not None and batch.mods.mask_varies_by_head:
-        return 1  # each head has its own blocks
-    tile_heads = -(-batch.k.shape[0] // tile_keys) * batch.q.shape[1]
-    divisors = (n for n in range(1, batch.group + 1) if batch.group % n == 0)
-    return max(n for n in divisors if n == 1 or tile_heads // n >= tuning.enough_work_tiles)
 
 
 def _widened(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:

@@ -84,9 +84,9 @@ def keywords(
 
 
 def has_many_mla_heads(batch: Batch, limits: MmaLimits) -> bool:
-    """Whether `run_mla` takes it."""
+    """Whether `run_mla` takes it, if the cache has 16 bits."""
     config, _ = _choose_shape(batch, limits)
-    is_plain = not (batch.is_fp8 or batch.is_invariant or config.gathers) and batch.mods is None
+    is_plain = not (batch.is_invariant or config.gathers) and batch.mods is None
     is_widest = config.shares_value and config.key_width == WIDEST_SHARED[0]
     return is_plain and is_widest and _queries_per_sequence(batch) * batch.group > _WIDE_COLUMNS
 

@@ -4,6 +4,9 @@ A work tile is a tile of keys and some of the query heads of one KV head. Each i
 block: a query tile that sees those keys, for one of those heads. Query tiles go from last to first:
 the key tiles of a sequence then read the same rows at about the same time, and L2 serves all but
 the first. Under a block list they may start at the tile's `lead`, and wrap around.
+
+A sweep is one such pass through the query tiles, in which the heads take turns at each. Under a
+narrow window each head has its own sweep, so that neighbouring key tiles stay close in time.
 """
 
 from __future__ import annotations
@@ -54,7 +57,9 @@ class QueryBlocks:
     query_table: cute.Tensor
     keys: int  # in a tile
     heads_per_work_tile: Value
+    heads_per_sweep: Value  # all of those, or 1
     work_tiles_per_kv_head: Value
+    dkv_is_zeroed: Value  # 1 or 0
     listed: Listed | None
 
     @property
@@ -69,8 +74,12 @@ class QueryBlocks:
         return work.head // self.work_tiles_per_kv_head
 
     def dkv_contributor(self, work: WorkTile) -> Contributor:
-        """The work tiles of one KV head sum into the same dK and dV."""
-        return Contributor(work.head % self.work_tiles_per_kv_head, self.work_tiles_per_kv_head)
+        """The work tiles of one KV head sum into the same dK and dV.
+
+        If `backward_preprocess` has zeroed those, it counts as their first contributor.
+        """
+        count, earlier = self.work_tiles_per_kv_head, self.dkv_is_zeroed
+        return Contributor(earlier + work.head % count, earlier + count)
 
     def is_first(self, work: WorkTile, block: QueryBlock) -> Value:
         first_head = work.head * self.heads_per_work_tile
@@ -122,14 +131,21 @@ class QueryBlocks:
 
     @cute.jit
     def _walk_interval(self, work: WorkTile, visitor: Visitor) -> None:
+        head = work.head * self.heads_per_work_tile
+        while head < (work.head + 1) * self.heads_per_work_tile:
+            self._sweep(work, visitor, head)
+            head += self.heads_per_sweep
+
+    @cute.jit
+    def _sweep(self, work: WorkTile, visitor: Visitor, first_head: Value) -> None:
         first_key, index = work.tile.first_key, work.tile.last_query_tile
         while index >= work.tile.first_query_tile:
             queries = read_query_tile(self.query_table, index, work.head)
             overlaps = queries.overlaps(first_key, self.keys)
             needs_mask = queries.needs_mask(first_key, self.keys)
             contributor = dq_contributor(queries, work.tile, self.keys)
-            head = work.head * self.heads_per_work_tile
-            while overlaps & (head < (work.head + 1) * self.heads_per_work_tile):
+            head = first_head
+            while overlaps & (head < first_head + self.heads_per_sweep):
                 visitor.visit(QueryBlock(index, queries, head, first_key, contributor, needs_mask))
                 head += 1
             index -= 1

@@ -218,9 +218,7 @@ def store_transposed(tile: SharedTile, packed: Fragment, warp: Value, rotation: 
     The panel's rows are rotated to the left by `rotation` chunks of 16 bytes.
     """
     lane = ptx.lane()
-    chunk = warp * 2 + (lane >> 3 & 1)
-    if not isinstance(rotation, int) or rotation:
-        chunk = (chunk - rotation) & 7
+    chunk = (warp * 2 + (lane >> 3 & 1) - rotation) & 7
     first = tile.chunk_address((lane >> 4 << 3) + (lane & 7), chunk)
     for i in range(len(packed) // 4):
         _store_matrices(".trans", first + i * 16 * PANEL_ROW_BYTES, packed[4 * i : 4 * i + 4])

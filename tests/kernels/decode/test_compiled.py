@@ -116,3 +116,11 @@ def test_mla_from_fp8_multiplies_in_float16_and_does_not_spill():
 )
 def test_blackwell_spills_no_more_bytes_than_this_in_mla(heads, dtype, most):
     assert max(usage["STACK"] for usage in resources(mla(heads, dtype, "sm100")).values()) <= most
+
+
+@pytest.mark.verify
+def test_mla_with_many_heads_says_that_fp8_is_slower(caplog):
+    mla(16, jnp.float8_e4m3fn)
+    assert "16-bit cache" not in caplog.text
+    mla(48, jnp.float8_e4m3fn)
+    assert "with 48 heads would be faster from a 16-bit cache" in caplog.text

@@ -10,7 +10,6 @@ import pytest
 
 import jax_fa4
 from jax_fa4 import _simulator
-from jax_fa4._backends.launch import backward
 from jax_fa4._conformance import Verdict, program
 from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
@@ -38,20 +37,6 @@ def test_deterministic_gradients_have_the_same_bits_under_any_schedule(dim):
     first, *others = (simulate(call, **schedule)[0] for schedule in SCHEDULES)
     for results, name in itertools.product(others, ("dq", "dk", "dv")):
         assert results[name].tobytes() == first[name].tobytes(), name
-
-
-@pytest.mark.parametrize("backend", ["sm90", "sm100"])
-@pytest.mark.parametrize("heads_per_work_tile", [2, 4])
-def test_a_work_tile_sums_any_part_of_a_group_of_heads(backend, heads_per_work_tile, monkeypatch):
-    """Left alone, the plan gives a work tile several heads only in batches too big to simulate."""
-    asked = []
-    monkeypatch.setattr(
-        backward, "_heads_per_work_tile", lambda *_: asked.append(True) or heads_per_work_tile
-    )
-    slack = 10 + heads_per_work_tile  # shapes of its own
-    call = dataclasses.replace(MANY_CONTRIBUTORS, slack=slack).call()
-    simulate(call, backend, sm_count=5, seed=1)
-    assert asked
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -86,7 +86,7 @@ class GradientWriter:
             kv_head = self.blocks.kv_head(work)
             for _ in range(self.blocks.count(work)):
                 self.write_dq(kv_head)
-            self.write_dk_and_dv(work, key_stage)
+            self.write_dk_and_dv(work, kv_head, key_stage)
             work, key_stage = work_tiles.next(), (key_stage + 1) % self.storage.k_pipeline.stages
         tma.finish_writes()
 
@@ -177,21 +177,21 @@ class GradientWriter:
             self.storage.semaphore_pipeline.empty(self.in_flight.get() - 1).arrive()
             self.in_flight.set(0)
 
-    def write_dk_and_dv(self, work: WorkTile, key_stage: Value) -> None:
-        storage, head = self.storage, self.blocks.kv_head(work)
+    def write_dk_and_dv(self, work: WorkTile, kv_head: Value, key_stage: Value) -> None:
+        storage = self.storage
         self.offer_buffers()
         self.staging_collector.wait()
         # Any contributor but the last has put its dK and dV in `dkv_accum`, and stores no rows.
         slot_rows = ptx.where(self.blocks.dkv_contributor(work).is_last, work.tile.slot_rows, 0)
         for warpgroup in range(WARPGROUPS):
             first, column = storage.dkv_origin(warpgroup)
-            place = work.tile.row + first, slot_rows - first, head
+            place = work.tile.row + first, slot_rows - first, kv_head
             dk, dv = (
                 storage.staged_dk(key_stage, warpgroup),
                 storage.staged_dv(key_stage, warpgroup),
             )
             for array, tile in (self.arguments.dv, dv), (self.arguments.dk, dk):
-                array.store(tile, *place, storage.result_column(column, head))
+                array.store(tile, *place, storage.result_column(column, kv_head))
         tma.finish_reads()
         storage.k_pipeline.empty(key_stage).arrive()
         if storage.tickets is not None:

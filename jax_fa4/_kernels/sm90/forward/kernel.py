@@ -131,16 +131,15 @@ def attention_forward(
     pairs.sync(config.ctas)
 
 
-def _for_head(storage: Storage, array: tma.Rows, work: WorkTile, group: Int32) -> tma.Rows:
-    return array.from_column(head_shift.first_column(storage.config.shifts, work.head, group))
+def _for_head(storage: Storage, array: tma.Rows, head: Value, group: Value = 1) -> tma.Rows:
+    return array.from_column(head_shift.first_column(storage.config.shifts, head, group))
 
 
 def _kv_source(storage: Storage, array: Any, kv_head: Value) -> tuple[tma.Rows, Value]:
     """The rows of K or V, and the head to copy of those."""
     if isinstance(array, head_shift.WholeSectors):
         return tma.Rows.of(array.array), array.head(kv_head)
-    column = head_shift.first_column(storage.config.shifts, kv_head)
-    return tma.Rows.of(array).from_column(column), kv_head
+    return _for_head(storage, tma.Rows.of(array), kv_head), kv_head
 
 
 @cute.jit
@@ -154,7 +153,7 @@ def load_queries(storage: Storage, copies: Constexpr, group: Int32) -> None:
         full = storage.q_pipeline.full(stage)
         full.arrive_expecting(sum(tile.size for _, tile in copies))
         for array, tile in copies:
-            _for_head(storage, array, work, group).load_in_a_loop(tile[stage], *rows, full)
+            _for_head(storage, array, work.head, group).load_in_a_loop(tile[stage], *rows, full)
         work = work_tiles.next()
 
 
@@ -164,14 +163,14 @@ def load_q_and_store_output(storage: Storage, q: tma.Rows, out: tma.Rows, group:
     assert storage.q_pipeline.stages == 2
     work_tiles, outputs = storage.scheduler.work_tiles(), storage.q_pipeline.collector()
     work = work_tiles.next()
-    load_q(storage, _for_head(storage, q, work, group), work, 0)
+    load_q(storage, _for_head(storage, q, work.head, group), work, 0)
     stage = Int32(0)
     if const_expr(storage.config.common_panels):
         if work.exists:
             storage.first_q_held.wait(0)
     while work.exists:
         following = work_tiles.next()
-        load_q(storage, _for_head(storage, q, following, group), following, stage ^ 1)
+        load_q(storage, _for_head(storage, q, following.head, group), following, stage ^ 1)
         outputs.wait()
         for column, part in storage.output_parts(stage).items():
             out.store(part, work.tile.row, work.tile.slot_rows, work.head, column)
