@@ -18,6 +18,7 @@ from jax_fa4._cli.bench import (
     expressions,
     report,
     runners,
+    stopwatch,
     worker,
     workloads,
 )
@@ -247,9 +248,32 @@ def test_every_repeat_of_a_short_call_is_computed():
     runner = runners.JaxRunner(lambda inputs: (jnp.sin(inputs["x"]),), lambda _: {}, {"x": x}, 3)
     assert runner._compiled.as_text().count(" sine(") == 3
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        assert runners.repeats(LISTED["pair-bias"], "forward") == 16
-        assert runners.repeats(LISTED["alibi"], "forward") == 1
+        assert runners.repeats(LISTED["pair-bias"], "forward") == 32
+        assert runners.repeats(LISTED["alibi"], "step") == 1
         assert runners.repeats(LISTED["decode-b64-8k-invariant"], "forward") == 8
+
+
+def test_a_gpu_burst_starts_behind_a_launch_that_it_does_not_count():
+    calls = mock.Mock(repeats=4)
+    calls.driver = mock.Mock(**{"cuEventElapsedTime.side_effect": write_elapsed_time})
+    for name in "DevicePrimaryCtxRetain", "CtxSetCurrent", "StreamCreate", "EventCreate":
+        getattr(calls.driver, f"cu{name}").return_value = 0
+    calls.driver.cuEventRecord.return_value = calls.driver.cuEventSynchronize.return_value = 0
+    with mock.patch("ctypes.CDLL", return_value=calls.driver):
+        events = stopwatch._Events()
+    calls.reset_mock()
+    assert events.time_burst(calls, 2) == 24
+    mark = ["precede", "driver.cuEventRecord"]
+    order = [name for name, *_ in calls.mock_calls]
+    assert order[:8] == ["launch", *mark, "launch", "launch", *mark, "wait"]
+    calls.driver.cuEventRecord.return_value = 700
+    with pytest.raises(RuntimeError, match="cuEventRecord failed with CUDA error 700"):
+        events.time_burst(calls, 2)
+
+
+def write_elapsed_time(ms, start, end):
+    ms._obj.value = 24
+    return 0
 
 
 @pytest.mark.parametrize(("queries", "buffers"), [(1, 3), (64, 1)])

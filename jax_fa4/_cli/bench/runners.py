@@ -15,12 +15,11 @@ from jax_fa4._cli.bench.workloads import Workload
 Tensors = dict[str, Any]
 Prepare = Callable[[Inputs], dict[str, Any]]  # further inputs, made outside the timing
 
-# A launch costs the host up to 0.2 ms. These rates, about Hopper's, only choose `repeats`.
-_LAUNCH_SECONDS, _FLOPS, _BYTES_PER_SECOND = 0.5e-3, 1e15, 4e12
-# A model runs all its layers' decode steps in one program. Between two programs JAX leaves the
-# device idle for about 20 us, which would count as 4% of a shorter launch.
-_DECODE_LAUNCH_SECONDS = 4e-3
-_MOST_REPEATS, _MOST_DECODE_REPEATS = 16, 32
+# A model runs all its layers in one program. Between two programs JAX leaves the device idle for
+# about 20 us, which would count as 4% of a launch of 0.5 ms.
+_LAUNCH_SECONDS, _DECODE_LAUNCH_SECONDS = 1.5e-3, 4e-3
+_FLOPS, _BYTES_PER_SECOND = 1e15, 4e12  # about Hopper's. They only choose `repeats`
+_MOST_REPEATS = 32
 _SMALL_CACHE_BYTES = 128 << 20  # of k or v: a good part of it might stay in L2
 
 
@@ -32,6 +31,9 @@ class Runner(Protocol):
     def bind(self, inputs: Inputs) -> None: ...
 
     def launch(self) -> None: ...
+
+    def precede(self, stream: int) -> None:
+        """Makes that CUDA stream wait for the launches so far."""
 
     def wait(self) -> None: ...
 
@@ -50,9 +52,9 @@ def repeats(workload: Workload, timed_pass: str) -> int:
     q_bytes = 2 * rows * workload.heads * workload.dim
     moved = (2 * q_bytes + workload.cache_bytes()) * (3 if timed_pass == "step" else 1)
     seconds = max(workload.flops(timed_pass) / _FLOPS, moved / _BYTES_PER_SECOND)
-    if workload.lineage[0].group in ("decode", "serving"):
-        return min(_MOST_DECODE_REPEATS, math.ceil(_DECODE_LAUNCH_SECONDS / seconds))
-    return min(_MOST_REPEATS, math.ceil(_LAUNCH_SECONDS / seconds))
+    is_decode = workload.lineage[0].group in ("decode", "serving")
+    launch_seconds = _DECODE_LAUNCH_SECONDS if is_decode else _LAUNCH_SECONDS
+    return min(_MOST_REPEATS, math.ceil(launch_seconds / seconds))
 
 
 def inputs_of_each_call(inputs: Inputs, repeats: int) -> list[Inputs]:
@@ -87,6 +89,9 @@ class JaxRunner:
         # Its buffers then serve again, as in PyTorch's graph. With new ones, XLA updates its own.
         self._results: Any = None
         self._results = self._compiled(self._inputs)
+
+    def precede(self, stream: int) -> None:
+        self._results[-1][-1].__dlpack__(stream=stream)
 
     def wait(self) -> None:
         jax.block_until_ready(self._results[-1])
@@ -132,6 +137,10 @@ class TorchRunner:
 
     def launch(self) -> None:
         self._graph.replay()
+
+    def precede(self, stream: int) -> None:
+        cuda = self._torch.cuda
+        cuda.ExternalStream(stream).wait_stream(cuda.current_stream())
 
     def wait(self) -> None:
         self._torch.cuda.synchronize()

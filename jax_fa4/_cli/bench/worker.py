@@ -31,6 +31,7 @@ from jax_fa4._backends import cta_pairs
 from jax_fa4._cli.bench import arrays, contenders
 from jax_fa4._cli.bench.oracle import Oracle
 from jax_fa4._cli.bench.runners import Runner
+from jax_fa4._cli.bench.stopwatch import ms_per_call
 from jax_fa4._cli.bench.workloads import PASSES, Workload
 from jax_fa4._cli.info import describe_machine
 
@@ -128,7 +129,7 @@ class _Family:
         right = [name for name in verdicts if "wrong" not in verdicts[name]] or list(verdicts)
         times = dict.fromkeys(right, math.inf)
         for name in right * (_TRIALS if len(right) > 1 else 1):
-            times[name] = min(times[name], _ms_per_call(forms[name], 2))
+            times[name] = min(times[name], ms_per_call(forms[name], 2))
         best = min(times, key=times.__getitem__)
         runner = self._runners[cell] = forms[best]
         self._estimates[cell] = times[best]
@@ -163,7 +164,7 @@ class _Family:
                     with self._attempt(cell):
                         time.sleep(settings.rest_ms / 1e3)
                         launches = settings.burst_ms / self._estimates[cell] / runner.repeats
-                        samples[cell].append(_ms_per_call(runner, math.ceil(launches)))
+                        samples[cell].append(ms_per_call(runner, max(math.floor(launches), 1)))
         for cell in self._runners:
             self._report(cell, ms=statistics.median(samples[cell]), rounds_ms=samples[cell])
 
@@ -213,14 +214,6 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
-def _ms_per_call(runner: Runner, launches: int) -> float:
-    started = time.perf_counter()
-    for _ in range(launches):
-        runner.launch()
-    runner.wait()
-    return 1e3 * (time.perf_counter() - started) / launches / runner.repeats
-
-
 def _host_ms_per_call(runner: Runner) -> float:
     """The time to launch on an idle device. A burst in which a call takes longer keeps it busy."""
     least = math.inf
@@ -237,7 +230,9 @@ def _kernel_times(runner: Runner, launches: int = 5) -> dict[str, float]:
     times: dict[str, float] = collections.defaultdict(float)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            _ms_per_call(runner, launches)
+            for _ in range(launches):
+                runner.launch()
+            runner.wait()
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     gpus = (plane for plane in trace.planes if plane.name.startswith("/device:GPU"))
     streams = (line for gpu in gpus for line in gpu.lines if line.name.startswith("Stream"))
