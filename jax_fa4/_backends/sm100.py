@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 
 from jax_fa4._backends import cta_pairs
 from jax_fa4._backends.kernel_backend import KernelBackend
@@ -18,6 +17,7 @@ from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
 from jax_fa4._plan.tables import most_tiles
 from jax_fa4._runtime import toolkit
+from jax_fa4._runtime.cache import logger
 
 # In the mean sequence. The bounds meet near 400 without a mask, and near 700 under a causal one.
 _LEAST_KEYS_FOR_PAIRS = 512
@@ -107,7 +107,7 @@ def _pair_tiling(batch: Batch) -> Tiling:
 @functools.cache
 def _log_first_use() -> None:
     """Tells the owner of a Blackwell card, once, how far its kernels have been tested."""
-    logging.getLogger("jax_fa4").warning(
+    logger.warning(
         "jax_fa4's Blackwell kernels are tested in a simulator and have not yet run on a B200. "
         "`python -m jax_fa4 report` tests and times them on this card, and writes one file to "
         "send us."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from jax_fa4._kernels.sm90.backward.config import DQ_ROW_GROUP, DQ_WARP_COLUMNS,
 from jax_fa4._kernels.sm90.forward.config import ForwardConfig
 from jax_fa4._plan.batch import Batch
 from jax_fa4._plan.order import Tuning
+from jax_fa4._runtime.cache import logger
 
 _LEAST_DIVISOR = 2.0**-64  # lse over a smaller scale might leave float32's range
 _CONSUMER_WARPS = 8  # of the backward. Each sums its own part of dK and dV
@@ -195,7 +195,7 @@ def _step_percent(batch: Batch) -> int:
 
 @functools.cache
 def _log_slow_mla(heads: int) -> None:
-    logging.getLogger("jax_fa4").warning(
+    logger.warning(
         "This MLA step with %d heads would be faster from a 16-bit cache: jax_fa4 widens an fp8 "
         "one again for every 16 queries times heads.",
         heads,

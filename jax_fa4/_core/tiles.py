@@ -142,7 +142,7 @@ class Contributor(NamedTuple):
     """One work tile's place among those that sum into the same block of a gradient.
 
     The first stores, the middle ones add, and the last reads the sum and writes the result, so the
-    accumulator is never zeroed and never converted in a pass of its own. The block's semaphore
+    accumulator need not be zeroed, nor converted in a pass of its own. The block's semaphore
     counts those that have finished. A work tile only waits for ones that were claimed before it.
     """
 

@@ -7,15 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fa4 import _simulator
 from jax_fa4._backends.launch import head_groups, tile_costs
 from jax_fa4._backends.registry import BACKENDS
-from jax_fa4._conformance import Verdict, program
-from jax_fa4._conformance.judge import judge
 from jax_fa4._conformance.recipe import Recipe
 from jax_fa4._core.variant import Target
 from jax_fa4._plan.batch import Batch, Slots
-from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS
+from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, simulate
 from tests.places import keywords, places
 
 CAUSAL = (None, 0)
@@ -90,11 +87,7 @@ def check_with(monkeypatch, place, recipe, **choices):
     asked = set()
     for name, answer in choices.items():
         monkeypatch.setattr(head_groups, name, lambda *_, n=name, x=answer: asked.add(n) or x)
-    call, verdict, how = recipe.call(), Verdict(), keywords(place)
-    with _simulator.session(sm_count=5, seed=1):
-        results = program(call, how["backend"], interpret=how["interpret"])(call.arrays)
-        judge(call, jax.device_get(results), verdict)
-    assert not verdict.faults, "\n".join(verdict.faults)
+    simulate(recipe.call(), **keywords(place), sm_count=5, seed=1)
     assert asked == choices.keys()
 
 

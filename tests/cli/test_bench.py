@@ -249,6 +249,7 @@ def test_every_repeat_of_a_short_call_is_computed():
     assert runner._compiled.as_text().count(" sine(") == 3
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
         assert runners.repeats(LISTED["pair-bias"], "forward") == 32
+        assert runners.repeats(LISTED["alibi"], "forward") == 2
         assert runners.repeats(LISTED["alibi"], "step") == 1
         assert runners.repeats(LISTED["decode-b64-8k-invariant"], "forward") == 8
 

@@ -20,11 +20,11 @@ _NON_BLOCKING = 1  # a stream that does not wait for the default one
 
 def ms_per_call(runner: Runner, launches: int) -> float:
     """On a GPU, a further launch comes first, and keeps it busy until these have begun."""
-    time_burst = _by_host if jax.default_backend() == "cpu" else _events().time_burst
+    time_burst = burst_by_host if jax.default_backend() == "cpu" else _events().time_burst
     return time_burst(runner, launches) / launches / runner.repeats
 
 
-def _by_host(runner: Runner, launches: int) -> float:
+def burst_by_host(runner: Runner, launches: int) -> float:
     started = time.perf_counter()
     for _ in range(launches):
         runner.launch()

@@ -31,7 +31,7 @@ from jax_fa4._backends import cta_pairs
 from jax_fa4._cli.bench import arrays, contenders
 from jax_fa4._cli.bench.oracle import Oracle
 from jax_fa4._cli.bench.runners import Runner
-from jax_fa4._cli.bench.stopwatch import ms_per_call
+from jax_fa4._cli.bench.stopwatch import burst_by_host, ms_per_call
 from jax_fa4._cli.bench.workloads import PASSES, Workload
 from jax_fa4._cli.info import describe_machine
 
@@ -230,9 +230,7 @@ def _kernel_times(runner: Runner, launches: int = 5) -> dict[str, float]:
     times: dict[str, float] = collections.defaultdict(float)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            for _ in range(launches):
-                runner.launch()
-            runner.wait()
+            burst_by_host(runner, launches)
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     gpus = (plane for plane in trace.planes if plane.name.startswith("/device:GPU"))
     streams = (line for gpu in gpus for line in gpu.lines if line.name.startswith("Stream"))

@@ -22,9 +22,9 @@ MANY_CONTRIBUTORS = Recipe(
 SCHEDULES = [{"sm_count": 1}, {"sm_count": 2, "seed": 1}, {"sm_count": 16, "seed": 2}]
 
 
-def simulate(call, backend="sm100", **settings):
+def simulate(call, backend="sm100", interpret=True, **settings):
     with _simulator.session(**settings) as report:
-        results = jax.device_get(program(call, backend, interpret=True)(call.arrays))
+        results = jax.device_get(program(call, backend, interpret=interpret)(call.arrays))
     verdict = Verdict()
     judge(call, results, verdict)
     assert not verdict.faults, "\n".join(verdict.faults)
