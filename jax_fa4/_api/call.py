@@ -236,10 +236,9 @@ def attention(
         kv_layout=kv_layout,
         value_dim=value_dim,
         batch_invariant=batch_invariant,
+        return_lse=return_lse,
     )
-    return_lse = options.static_flag("return_lse", return_lse)
-    out, lse = _attend(problem, to_jax(arrays))
-    return (out, lse) if return_lse else out
+    return run_call(problem, arrays)
 
 
 @entry_point
@@ -252,15 +251,14 @@ def check_metadata(q: _Tensor, k: _Tensor, v: _Tensor | None = None, **arguments
     Concrete arrays raise a `ValueError`. Traced arrays need `jax.experimental.checkify.checkify`
     around the function, and the report is then in its error value.
     """
-    options.static_flag("return_lse", arguments.pop("return_lse", False))
     problem, arrays = describe_call(q, k, v, **arguments)
     metadata.check_all_values(problem, arrays)
 
 
-def attention_with_lse(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
-    """`attention` for the other entry points, with the keywords of `describe_call`."""
-    problem, arrays = describe_call(q, k, v, **keywords)
-    return _attend(problem, to_jax(arrays))
+def run_call(problem: Problem, arrays: Arrays) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """What `attention` returns, for a call from `describe_call`."""
+    out, lse = _attend(problem, to_jax(arrays))
+    return out if lse is None else (out, lse)
 
 
 def describe_call(
@@ -272,7 +270,8 @@ def describe_call(
     know a query by its place in its whole sequence. `kept`, which is like `mask`, says which
     probabilities dropout keeps, in place of `dropout_key`.
     """
-    if unknown := keywords.keys() - {*_Keywords.__annotations__, "queries_are_last", "kept"}:
+    known = {*_Keywords.__annotations__, "return_lse", "queries_are_last", "kept"}
+    if unknown := keywords.keys() - known:
         raise TypeError(f"attention has no argument {', '.join(sorted(unknown))}")
     optional = {name: keywords.pop(name) for name in list(keywords) if is_array_keyword(name)}
     for_mods = {name: keywords.pop(name) for name in mods.KEYWORDS if name in keywords}
@@ -290,11 +289,11 @@ def describe_call(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attend(problem: Problem, arrays: Operands) -> tuple[jax.Array, jax.Array]:
+def _attend(problem: Problem, arrays: Operands) -> autodiff.Results:
     return attend_operands(problem, to_operands(problem, arrays))
 
 
-def attend_operands(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def attend_operands(problem: Problem, operands: Operands) -> autodiff.Results:
     if (sign := np.sign(np.float32(problem.scale))) <= 0:
         # Backends take a row's largest score before scaling it, so q carries the sign, exactly.
         operands = operands | {"q": operands["q"] * int(sign)}

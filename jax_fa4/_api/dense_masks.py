@@ -19,8 +19,8 @@ from jax_fa4._api.options import static_flag
 from jax_fa4._core.expression import const, substitute
 from jax_fa4._core.mods import BATCH, HEAD
 from jax_fa4._core.problem import Problem
+from jax_fa4._transforms.autodiff import Results, as_asked
 
-Results = tuple[jax.Array, jax.Array]
 Shape = tuple[int, ...]
 
 
@@ -34,7 +34,7 @@ def dense_attention(
     mask_is_intervals: bool = False,
     **options: Any,
 ) -> Results:
-    """`attention(q, k, v, return_lse=True, **options)`, with the keywords of `describe_call`.
+    """`attention`'s `out`, and its `lse` or None, with the keywords of `describe_call`.
 
     Args:
       batch: the axes that q's first one stands for. If there are several, the bias and the mask
@@ -45,7 +45,8 @@ def dense_attention(
     static_flag("mask_is_intervals", mask_is_intervals)
     if q.dtype == jnp.float64:
         problem, arrays, bias = plain_xla.describe(q, k, v, with_one_batch_axis(options, batch))
-        return plain_xla.attend_in_float64(_with_dropout(problem, shares_dropout), arrays, bias)
+        problem = _with_dropout(problem, shares_dropout)
+        return as_asked(problem, *plain_xla.attend_in_float64(problem, arrays, bias))
 
     # One batch axis cannot say that an array is shared along only some of several.
     partly_shared = {
@@ -98,5 +99,5 @@ def _attend(problem: Problem, arrays: Arrays, partly_shared: Arrays, batch: Shap
 
     operands = {name: split(x) for name, x in operands.items()}
     operands |= {name: to_operand(name, x) for name, x in partly_shared.items()}
-    out, lse = (jax.lax.collapse(x, 0, len(batch)) for x in attend_operands(problem, operands))
-    return out, lse
+    results = attend_operands(problem, operands)
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(batch)), results)

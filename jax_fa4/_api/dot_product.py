@@ -95,13 +95,12 @@ def dot_product_attention(
         interpret=interpret,
         precision=precision,
         forward_mode=forward_mode,
+        return_lse=static_flag("return_residual", return_residual),
         **lengths,
         **top_left_window(q, is_causal, local_window_size, is_square=is_square),
     )
     out = out.reshape(*shape, out.shape[-1])
-    if static_flag("return_residual", return_residual):
-        return out, jax.lax.stop_gradient(lse).reshape(shape)
-    return out
+    return out if lse is None else (out, jax.lax.stop_gradient(lse).reshape(shape))
 
 
 def top_left_window(

@@ -34,6 +34,7 @@ def describe_problem(
     interpret: Any = False,
     queries_are_last: bool = False,
     batch_invariant: Any = False,
+    return_lse: Any = False,
 ) -> Problem:
     left, right = _window(window_size)
     interpret = static_flag("interpret", interpret)
@@ -41,6 +42,7 @@ def describe_problem(
         scale=head_dim**-0.5 if scale is None else static_float("scale", scale),
         window=(left, 0 if static_flag("causal", causal) else right),
         softcap=_softcap(softcap),
+        returns_lse=static_flag("return_lse", return_lse),
         deterministic=static_flag("deterministic", deterministic),
         allows_tf32=_allows_tf32(precision),
         forward_mode=static_flag("forward_mode", forward_mode),

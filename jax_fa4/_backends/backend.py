@@ -33,7 +33,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, batch: Batch, target: Target) -> Operands:
-        """`out` and `lse`, on flat rows."""
+        """`out` and `lse`, on flat rows. Unless the batch `returns_lse`, that may lack rows."""
 
     @abc.abstractmethod
     def backward(self, batch: Batch, target: Target) -> Operands:

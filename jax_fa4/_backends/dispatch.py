@@ -38,7 +38,7 @@ def _without_scores(direction: Pass, problem: Problem, operands: Operands) -> Op
         name: jnp.full(kind.shape, row_of(name).padding, kind.dtype)
         for name, kind in result_types(direction, problem, operands).items()
     }
-    if "sinks" in operands and results["lse"].size:
+    if "sinks" in operands and problem.returns_lse and results["lse"].size:
         shape = results["lse"].shape[:-1]
         rows = jnp.arange(math.prod(shape), dtype=jnp.int32)
         if problem.unsharded_rows is not None:

@@ -158,10 +158,9 @@ def result_types(
     mapped = mapped_shape(operands)
     if direction is Pass.FORWARD:
         rows = (*mapped, *operands["q"].shape[-3:-1])
-        return {
-            "out": jax.ShapeDtypeStruct((*rows, operands["v"].shape[-1]), operands["q"].dtype),
-            "lse": jax.ShapeDtypeStruct(rows, jnp.float32),
-        }
+        out = jax.ShapeDtypeStruct((*rows, operands["v"].shape[-1]), operands["q"].dtype)
+        lse = jax.ShapeDtypeStruct(rows, jnp.float32)
+        return {"out": out, "lse": lse} if problem.returns_lse else {"out": out}
     primals = {name: operands[name] for name in TABLE if name in operands}
     return {
         f"d{name}": jax.ShapeDtypeStruct((*mapped, *x.shape[len(mapped) :]), x.dtype)

@@ -46,6 +46,10 @@ class Problem:
     value_dim: int | None = None  # if set, the operand "v" is so many of the first columns of "k"
     batch_invariant: bool = False
     unseen_position: int = 0  # with `positions`, one for the keys of a freed page
+    returns_lse: bool = True  # if not, the forward pass has only `out`, and takes no memory for it
+
+    def with_lse(self) -> Problem:
+        return dataclasses.replace(self, returns_lse=True)
 
     @property
     def learned(self) -> tuple[str, ...]:

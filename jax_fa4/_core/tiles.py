@@ -131,6 +131,7 @@ class KeyTile(NamedTuple):
     # The sequence's key tiles are worked on from this one to the last, then from the first. Under a
     # block list, it is the query tile that this key tile visits first, or -1 in every tile.
     lead: Int
+    takes_turns: Int  # 1 if a work tile's heads do at each query tile, 0 if each has its own sweep
 
     @property
     def is_in_order(self) -> Int:

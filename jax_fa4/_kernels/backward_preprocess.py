@@ -86,6 +86,8 @@ def backward_preprocess(
         dlse = _load_or_zero(arrays.dlse, (tile.row + row, head), is_real)
 
     dtype = arrays.out.element_type
+    if const_expr(dtype is Float16):
+        squares = _pick([_row_dot(dout, dout, dtype) for _, dout in loaded], row_lane)
     delta = _pick([_row_dot(out, dout, dtype) for out, dout in loaded], row_lane)
     if const_expr(arrays.dlse is not None):
         delta -= dlse
@@ -94,7 +96,6 @@ def backward_preprocess(
         has_keys &= ~((lse < -LARGEST_LSE) | (lse > LARGEST_LSE))
     if const_expr(dtype is Float16):
         lse_log2 -= P_EXPONENT
-        squares = _pick([_row_dot(dout, dout, dtype) for _, dout in loaded], row_lane)
     if row < tile_rows:
         arrays.statistics[index, head, 0, row] = ptx.where(has_keys, lse_log2, math.inf)
         arrays.statistics[index, head, 1, row] = ptx.where(has_keys, delta, 0.0)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fa4._api.arguments import saturate_to_int32
-from jax_fa4._api.call import attention_with_lse
+from jax_fa4._api.call import describe_call, run_call
 from jax_fa4._api.options import static_flag
 from jax_fa4._core.jax_flags import default_promotion, entry_point
 from jax_fa4._core.kv_layout import DEFAULT as DEFAULT_LAYOUT
@@ -185,8 +185,7 @@ class PagedKVCache(NamedTuple):
         `options` are `attention`'s other keywords, such as `cu_seqlens_q` and `window_size`.
         Score and mask functions, and dropout, get a query's place in its whole sequence as `q`.
         """
-        return_lse = static_flag("return_lse", options.pop("return_lse", False))
-        out, lse = attention_with_lse(
+        problem, arrays = describe_call(
             q,
             self.k_pages,
             None if self.shared_value else self.v_pages,
@@ -200,7 +199,7 @@ class PagedKVCache(NamedTuple):
             queries_are_last=True,
             **options,
         )
-        return (out, lse) if return_lse else out
+        return run_call(problem, arrays)
 
     @default_promotion()
     def truncate(self, lengths: ArrayLike) -> PagedKVCache:

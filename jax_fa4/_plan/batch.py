@@ -100,6 +100,7 @@ class Batch:
     first_keys: jax.Array | None = None
     deterministic: bool = dataclasses.field(default=False, metadata=_STATIC)
     allows_tf32: bool = dataclasses.field(default=False, metadata=_STATIC)
+    returns_lse: bool = dataclasses.field(default=True, metadata=_STATIC)
 
     @property
     def q(self) -> jax.Array:
@@ -132,6 +133,11 @@ class Batch:
     def masks_only_by_window(self) -> bool:
         """Whether the lengths and the window say which keys each query sees."""
         return self.key_start is None and self.key_end is None and not self.lists_blocks
+
+    @property
+    def may_be_a_band(self) -> bool:
+        """Whether later queries can have intervals that start later."""
+        return not self.lists_blocks and (self.window[0] is not None or self.key_start is not None)
 
     @property
     def is_fp8(self) -> bool:

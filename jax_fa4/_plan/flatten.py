@@ -54,6 +54,7 @@ def flatten(problem: Problem, operands: Operands) -> Batch:
         first_queries=keys.used - queries.used if problem.queries_are_last else None,
         deterministic=problem.deterministic,
         allows_tf32=problem.allows_tf32,
+        returns_lse=problem.returns_lse,
     )
     if problem.unsharded_rows is not None:
         batch = narrow_queries(batch, row_shard(problem, operands))

@@ -21,6 +21,7 @@ _TICKS = 16  # from one tile's start to the next one's. Whole ticks add up alike
 _LONGEST_TICKS = 2**29
 _WAVES = 2.5  # work tiles for each SM, with which a causal section ends within 1% of evenly
 _HEAVY = 3  # times the mean work. The first key tile of a causal mask has twice that
+_NARROW_BAND = 3 / 4  # of the work moves along with the keys under a window of 3/8 of a sequence
 
 
 class Tuning(NamedTuple):
@@ -162,6 +163,18 @@ def for_few_causal_tiles(schedule: Schedule, heads: int, sms: int, deterministic
         # ends as evenly, and fewer work tiles wait for each other.
         sections = xp.minimum(sections, (pairs + 1) // 2)
     return with_sections(schedule, sections, heads)
+
+
+def heads_take_turns(last: jax.Array, work: jax.Array, stride: int) -> jax.Array:
+    """Whether a work tile's heads take turns at each query tile, as they do but in a narrow band.
+
+    Each key tile visits `work` query tiles from `last` down, and `stride` of them are as long as a
+    query tile. In a band, one comes to its queries later than its neighbour, and the more so the
+    more heads take turns. L2 has then lost those queries and their dQ.
+    """
+    xp, work = namespace_of(last, work), work.astype(jnp.float32)
+    moving = xp.where(last != xp.roll(last, -stride), work, 0)
+    return moving.sum() <= _NARROW_BAND * work.sum()
 
 
 def common_leads(visits: jax.Array, candidates: jax.Array, before_end: jax.Array) -> jax.Array:

@@ -121,7 +121,10 @@ def plan_backward(
         visitors = _visitors_by_pairs(queries, partners, is_own, cut, key_rows)
     else:
         visitors = _visitors_by_ranges(queries, cut, key_rows)
-    keys = KeyTile(cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead)
+    takes_turns = 0 * cut.row + 1
+    if heads_per_work_tile > 1 and batch.may_be_a_band:
+        takes_turns *= order.heads_take_turns(*visitors[1:], stride=-(-query_rows // key_rows))
+    keys = KeyTile(cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead, takes_turns)
 
     # Each query costs its row of q, of dO and of dQ's float32 accumulator, in whole cache lines.
     key_width, value_width = (tile_width(x.shape[2]) for x in (batch.q, batch.v))

@@ -30,7 +30,8 @@ def run_shard(
     division: Division, run: RunPass, direction: Pass, problem: Problem, operands: Operands
 ) -> Operands:
     """One device's part of a pass, on operands sharded as `division.spec` says."""
-    local = LocalPass.of(run, direction, problem, operands)
+    merges = division.axes["key"] or division.axes["page"]  # parts of `out`, weighted by their lse
+    local = LocalPass.of(run, direction, problem.with_lse() if merges else problem, operands)
     if division.axes["head"]:
         local = local.from_head(lax.axis_index(division.axes["head"]) * local.heads)
     sharers = division.axes["head"][len(division.axes["kv_head"]) :]
@@ -49,10 +50,12 @@ def run_manual_shard(
     group: Group, run: RunPass, direction: Pass, problem: Problem, operands: Operands
 ) -> Operands:
     """Where the caller's `shard_map` has split the tokens. That also sums shared gradients."""
-    local = LocalPass.of(run, direction, problem, operands)
+    local = LocalPass.of(run, direction, problem.with_lse(), operands)
     if all(x.size for x in operands.values()):
-        return _cast(context.run(group, local), direction, problem, operands)
-    return local.on_rows(group.shard(local.rows)).run()
+        results = context.run(group, local)
+    else:
+        results = local.on_rows(group.shard(local.rows)).run()
+    return _cast(results, direction, problem, operands)
 
 
 def _cast(results: Operands, direction: Pass, problem: Problem, operands: Operands) -> Operands:

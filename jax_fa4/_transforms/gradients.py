@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,10 @@ from jax_fa4._core.problem import Pass, Problem
 from jax_fa4._sharding.mesh_types import reshard
 
 Results = tuple[jax.Array, jax.Array]  # out and lse
+Lse = TypeVar("Lse", bound=jax.Array | None)
 
 
-def named(out: jax.Array, lse: jax.Array) -> Results:
+def named(out: jax.Array, lse: Lse) -> tuple[jax.Array, Lse]:
     """The backward pass reads both, so a policy has to save both to avoid a second forward pass."""
     return checkpoint_name(out, "jax_fa4_out"), checkpoint_name(lse, "jax_fa4_lse")
 

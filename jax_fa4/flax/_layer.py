@@ -123,6 +123,7 @@ def _attend(
         batch=batch,
         shares_dropout=layer.broadcast_dropout,
         mask_is_intervals=mask_is_intervals,
+        return_lse=return_lse,
         **options,
     )
     if static_flag("sow_weights", sow_weights):
@@ -134,8 +135,9 @@ def _attend(
         # A traced program cannot raise, and a sequence that lost tokens must not look right.
         out = jnp.where(fits[:, None, None, None], out, jnp.nan)
         cache = {name: x.reshape(*batch, *x.shape[1:]) for name, x in cache.items()}
-    out, lse = out.reshape(*query.shape[:-1], out.shape[-1]), lse.reshape(query.shape[:-1])
-    return Attended(out, lse if static_flag("return_lse", return_lse) else None, cache)
+    rows = query.shape[:-1]
+    lse = None if lse is None else lse.reshape(rows)
+    return Attended(out.reshape(*rows, out.shape[-1]), lse, cache)
 
 
 def _refuse(options: dict[str, Any], names: tuple[str, ...], what: str) -> None:

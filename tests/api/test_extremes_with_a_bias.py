@@ -15,7 +15,8 @@ def results_with_a_bias_of_zero(call):
     dout = arrays.pop("dout")
 
     def attend(primals):
-        return dense_attention(**arrays | primals, bias=jnp.zeros((1, 1, 1, 1)), **call.options)
+        bias = jnp.zeros((1, 1, 1, 1))
+        return dense_attention(**arrays | primals, bias=bias, return_lse=True, **call.options)
 
     primals = {name: arrays[name] for name in differentiable_names(arrays)}
     out, pull_back, lse = jax.vjp(attend, primals, has_aux=True)

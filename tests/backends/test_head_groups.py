@@ -11,6 +11,7 @@ from jax_fa4._backends.launch import head_groups, tile_costs
 from jax_fa4._backends.registry import BACKENDS
 from jax_fa4._conformance.recipe import Recipe
 from jax_fa4._core.variant import Target
+from jax_fa4._plan import order
 from jax_fa4._plan.batch import Batch, Slots
 from tests.kernels.sm100.test_backward import MANY_CONTRIBUTORS, simulate
 from tests.places import keywords, places
@@ -39,30 +40,29 @@ def choice(batch, name="sm90"):
 
 
 @pytest.mark.parametrize(
-    ("batch", "heads", "sweeps_each_head"),
+    ("batch", "heads"),
     [
-        (batch_of(1, 4096, (8, 1)), 1, False),
-        (batch_of(1, 4096, (32, 8)), 2, False),
-        (batch_of(2, 2048, (28, 4)), 1, False),
-        (batch_of(2, 6000, (40, 8)), 5, False),
-        (batch_of(4, 8192, (32, 8)), 2, False),
-        (batch_of(4, 4096, (16, 4), dim=256), 4, False),
-        (batch_of(3, 1500, (32, 8), (None, None), dim=64), 2, False),
-        (batch_of(3, 8192, (32, 8), (1023, 0)), 4, True),
-        (batch_of(3, 8192, (32, 8), (4095, 0)), 2, False),
-        (batch_of(8, 1024, (32, 8), is_packed=True), 4, False),
-        (batch_of(1, 8192, (32, 8), is_packed=True), 2, False),
+        (batch_of(1, 4096, (8, 1)), 1),
+        (batch_of(1, 4096, (32, 8)), 2),
+        (batch_of(2, 2048, (28, 4)), 1),
+        (batch_of(2, 6000, (40, 8)), 5),
+        (batch_of(4, 8192, (32, 8)), 2),
+        (batch_of(4, 4096, (16, 4), dim=256), 4),
+        (batch_of(3, 1500, (32, 8), (None, None), dim=64), 2),
+        (batch_of(3, 8192, (32, 8), (1023, 0)), 4),
+        (batch_of(3, 8192, (32, 8), (4095, 0)), 2),
+        (batch_of(8, 1024, (32, 8), is_packed=True), 4),
+        (batch_of(1, 8192, (32, 8), is_packed=True), 2),
     ],
 )
-def test_the_choices_for_typical_batches(batch, heads, sweeps_each_head):
-    assert (choice(batch), head_groups.sweeps_each_head(batch)) == (heads, sweeps_each_head)
+def test_the_choices_for_typical_batches(batch, heads):
+    assert choice(batch) == heads
 
 
 def test_key_ranges_and_unknown_gpus_keep_many_work_tiles():
     batch = batch_of(1, 4096, (32, 8), (255, 0))
     ranged = dataclasses.replace(batch, key_start=np.zeros(4096, np.int32))
     assert choice(batch) > 1 and choice(ranged) == 1 and choice(batch, "sm80") == 1
-    assert not head_groups.sweeps_each_head(ranged)
 
 
 def test_only_a_small_accumulator_with_several_contributors_is_zeroed():
@@ -108,4 +108,24 @@ def test_each_head_sweeps_a_narrow_window_and_adds_to_zeros(place, dim, monkeypa
     shape = {"heads": (6, 1), "dims": (dim, dim), "window_size": (130, 0)}
     recipe = Recipe("dense", (521,), **shape)
     zeros = {"starts_from_zeros": True} if dim <= 256 else {}  # two launches never do
-    check_with(monkeypatch, place, recipe, heads_per_work_tile=2, sweeps_each_head=True, **zeros)
+    planned = []  # a band this short would take turns
+    monkeypatch.setattr(order, "heads_take_turns", lambda *_, **__: planned.append(1) or False)
+    check_with(monkeypatch, place, recipe, heads_per_work_tile=2, **zeros)
+    assert planned
+
+
+@pytest.mark.parametrize("place", KERNELS)
+def test_the_device_finds_a_band_in_key_ranges(place, monkeypatch):
+    call = Recipe("dense", (1160,), heads=(2, 1), causal=True, ranges=(True, False)).call()
+    band = np.arange(1160, dtype=np.int32)[None] - 70
+    call = call.but(arrays=call.arrays | {"key_ranges": (band, None)})
+    monkeypatch.setattr(head_groups, "heads_per_work_tile", lambda *_: 2)
+    turns, plan = [], order.heads_take_turns
+
+    def recorded(*arguments, stride):
+        jax.debug.callback(turns.append, takes_turns := plan(*arguments, stride))
+        return takes_turns
+
+    monkeypatch.setattr(order, "heads_take_turns", recorded)
+    simulate(call, **keywords(place), sm_count=5, seed=1)
+    assert turns == [False]

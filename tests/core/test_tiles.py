@@ -47,7 +47,7 @@ def test_the_short_section_goes_first_and_long_tiles_lead():
 @pytest.mark.parametrize("lead", range(6))
 def test_the_key_tiles_that_see_a_query_tile_take_its_turns_in_the_order_of_work(lead):
     keys = 4
-    tiles = [KeyTile(0, keys, keys, (lead + i) % 6 * keys, 0, 0, 0, lead) for i in range(6)]
+    tiles = [KeyTile(0, keys, keys, (lead + i) % 6 * keys, 0, 0, 0, lead, 1) for i in range(6)]
     for start, end in itertools.combinations(range(20), 2):
         queries = QueryTile(0, 1, 1, 0, 0, start, end, 0, 0)
         visitors = [tile for tile in tiles if queries.overlaps(tile.first_key, keys)]

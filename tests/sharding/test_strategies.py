@@ -1,13 +1,16 @@
 """With tokens sharded, every strategy gives one device's results, in the caller's order."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import jax_fa4
 from jax_fa4._conformance import functions, mods, program
 from jax_fa4._conformance.recipe import Recipe
 from jax_fa4._sharding import context
@@ -111,6 +114,29 @@ def test_matches_one_device(strategy, call, kind, mesh):
 
 
 @sweep
+@pytest.mark.parametrize(
+    ("strategy", "window", "kind", "q_spec"),
+    [
+        ("ring", None, "auto", P(None, "tokens")),
+        ("ring", None, "manual", P(None, "tokens")),
+        ("ring", (5, 0), "explicit", P(None, "tokens")),
+        ("all_to_all", None, "explicit", P(None, "tokens")),
+        ("auto", None, "auto", P()),
+    ],
+)
+def test_parts_merge_in_a_call_that_returns_no_lse(strategy, window, kind, q_spec):
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 64, 4, 8))
+    q = q if len(q_spec) else q[:, :1]  # a step, which goes to its cache
+    attend = functools.partial(jax_fa4.attention, causal=True, window_size=window)
+    mesh, specs = make_mesh(kind.replace("manual", "auto"), tokens=4), P(None, "tokens")
+    sharded = functools.partial(attend, context_parallel=strategy)
+    if kind == "manual":
+        sharded = functools.partial(sharded, context_axis="tokens")
+        sharded = jax.shard_map(sharded, mesh=mesh, in_specs=specs, out_specs=specs)
+    out = jax.jit(sharded)(*place((q, k, v), mesh, (q_spec, specs, specs)))
+    np.testing.assert_allclose(out, attend(q, k, v), atol=1e-5)
+
+
 def test_in_a_shard_map_that_also_splits_batch_and_heads():
     call = with_options(CALLS["padded"].call(), context_parallel="ring")
     mesh = make_mesh("explicit", **MESHES["all three"])

@@ -66,7 +66,6 @@ def run(backend: str, tiling: Tiling, tuning: Tuning, target: Target, batch: Bat
         ds_scales = float16_range.by_key_tile(ds_scales, batch, plan)
     scalars = {
         "heads_per_work_tile": heads_per_work_tile,
-        "heads_per_sweep": 1 if head_groups.sweeps_each_head(batch) else heads_per_work_tile,
         "work_tiles_per_kv_head": contributors,
         "dkv_is_zeroed": int(dkv_is_zeroed),
         "deterministic": int(batch.deterministic),

@@ -51,6 +51,8 @@ def keywords(config: Config, tuning: Tuning, target: Target, batch: Batch) -> at
         batch, tuning, config.queries, config.keys, attention.key_alignment(batch, config.keys)
     )
     outputs = attention.forward_outputs(batch)
+    if not batch.returns_lse:  # with one row and not none, it is the same compiled variant
+        outputs["lse"] = jax.ShapeDtypeStruct((1, batch.q.shape[1]), jnp.float32)
     if batch.is_invariant:  # a tile's O and, for each of a row's four lanes, its maximum and total
         shape = tuning.sms, config.queries * (config.value_width + 8)
         outputs["carried"] = jax.ShapeDtypeStruct(shape, jnp.float32)

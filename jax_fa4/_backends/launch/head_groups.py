@@ -1,4 +1,4 @@
-"""How the backward divides a KV head's query heads among work tiles, and in what order they go.
+"""How the backward divides a KV head's query heads among work tiles.
 
 More work tiles let the SMs finish together, but they then sum dK and dV through global memory. The
 costs here are fitted to timings on an H100 and an H200.
@@ -26,9 +26,8 @@ _L2_COST, _MOST_L2_COST = 0.02, 0.08
 _FEWER_SMS = 7 / 8
 # Of `enough_work_tiles`. Unlike a mask, lengths cannot make a tile far heavier than its neighbours.
 _SHARE_FOR_ANY_LENGTHS = 1 / 3
-# Under a window, a key tile comes to each query tile later than its neighbour, and the more so the
-# more heads take turns there. Beyond `_MOST_TURNS`, L2 has lost the queries and their dQ by then.
-# So a narrow window has a sweep for each head, and a wide one has few heads in a work tile.
+# A narrow window has a sweep for each head (`order.heads_take_turns`). Under a wide one they take
+# turns, and with more than `_MOST_TURNS`, L2 loses the queries and their dQ between key tiles.
 _NARROW_WINDOW, _WIDE_WINDOW = 3 / 8, 7 / 8  # shares of a sequence's keys
 _MOST_TURNS = 2
 
@@ -46,11 +45,6 @@ def heads_per_work_tile(batch: Batch, tiling: Tiling, tuning: Tuning) -> int:
     fewest_tiles = 0 if batch.is_full else tuning.enough_work_tiles * _SHARE_FOR_ANY_LENGTHS
     choices = those_that_leave(fewest_tiles)
     return min(choices, key=lambda heads: _relative_time(batch, tiling, tuning, heads))
-
-
-def sweeps_each_head(batch: Batch) -> bool:
-    """Whether a work tile goes through its queries once for each head."""
-    return batch.masks_only_by_window and tile_costs.window_share(batch) <= _NARROW_WINDOW
 
 
 def starts_from_zeros(batch: Batch, contributors: int, accum_bytes: int, tuning: Tuning) -> bool:
@@ -79,7 +73,7 @@ def _relative_time(batch: Batch, tiling: Tiling, tuning: Tuning, heads: int) -> 
 def _dq_cost(batch: Batch, tiling: Tiling, tuning: Tuning, heads: int) -> float:
     """The share of time that summing dQ takes more than with one head."""
     share = tile_costs.window_share(batch)
-    if sweeps_each_head(batch):
+    if share <= _NARROW_WINDOW:
         # A sequence's last key tiles are shorter, but between heads they wait for the others.
         return share / 2 * (1 - 1 / heads)
     if share <= _WIDE_WINDOW and heads > _MOST_TURNS:

@@ -43,7 +43,6 @@ class Arguments(NamedTuple):
     hook: ScoreHook
     learned: Accumulators
     heads_per_work_tile: Int32
-    heads_per_sweep: Int32
     work_tiles_per_kv_head: Int32
     dkv_is_zeroed: Int32
     deterministic: Int32
@@ -57,7 +56,7 @@ class Arguments(NamedTuple):
         listed = None
         if self.block_words is not None:
             listed = Listed(self.block_words, self.dq_semaphores)
-        heads = self.heads_per_work_tile, self.heads_per_sweep, self.work_tiles_per_kv_head
+        heads = self.heads_per_work_tile, self.work_tiles_per_kv_head
         return QueryBlocks(self.query_table, tile_keys, *heads, self.dkv_is_zeroed, listed)
 
     @property

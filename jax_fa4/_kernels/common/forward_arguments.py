@@ -21,7 +21,7 @@ class Arguments(NamedTuple):
     k: cute.CopyAtom
     v: cute.CopyAtom
     out: cute.CopyAtom | cute.Tensor  # a tensor, for a kernel that stores from its registers
-    lse: cute.Tensor
+    lse: cute.Tensor  # of q's first rows: all, or one if nobody reads it
     table: cute.Tensor  # the plan's query tiles
     intervals: cute.Tensor  # [query tiles, tile rows, 2]: each row's [start, end) of keys
     block_words: cute.Tensor | None  # their block lists

@@ -5,8 +5,8 @@ block: a query tile that sees those keys, for one of those heads. Query tiles go
 the key tiles of a sequence then read the same rows at about the same time, and L2 serves all but
 the first. Under a block list they may start at the tile's `lead`, and wrap around.
 
-A sweep is one such pass through the query tiles, in which the heads take turns at each. Under a
-narrow window each head has its own sweep, so that neighbouring key tiles stay close in time.
+A sweep is one such pass through the query tiles, in which the heads take turns at each. In a
+narrow band each head has its own sweep, so that neighbouring key tiles stay close in time.
 """
 
 from __future__ import annotations
@@ -57,7 +57,6 @@ class QueryBlocks:
     query_table: cute.Tensor
     keys: int  # in a tile
     heads_per_work_tile: Value
-    heads_per_sweep: Value  # all of those, or 1
     work_tiles_per_kv_head: Value
     dkv_is_zeroed: Value  # 1 or 0
     listed: Listed | None
@@ -131,24 +130,20 @@ class QueryBlocks:
 
     @cute.jit
     def _walk_interval(self, work: WorkTile, visitor: Visitor) -> None:
-        head = work.head * self.heads_per_work_tile
-        while head < (work.head + 1) * self.heads_per_work_tile:
-            self._sweep(work, visitor, head)
-            head += self.heads_per_sweep
-
-    @cute.jit
-    def _sweep(self, work: WorkTile, visitor: Visitor, first_head: Value) -> None:
-        first_key, index = work.tile.first_key, work.tile.last_query_tile
-        while index >= work.tile.first_query_tile:
+        """It is one loop, as the counters of nested ones make some roles spill."""
+        tile, first_head = work.tile, work.head * self.heads_per_work_tile
+        last_head, takes_turns = first_head + self.heads_per_work_tile - 1, tile.takes_turns != 0
+        first_key, index, head = tile.first_key, tile.last_query_tile, first_head
+        while index >= tile.first_query_tile:
             queries = read_query_tile(self.query_table, index, work.head)
-            overlaps = queries.overlaps(first_key, self.keys)
-            needs_mask = queries.needs_mask(first_key, self.keys)
-            contributor = dq_contributor(queries, work.tile, self.keys)
-            head = first_head
-            while overlaps & (head < first_head + self.heads_per_sweep):
+            if queries.overlaps(first_key, self.keys):
+                needs_mask = queries.needs_mask(first_key, self.keys)
+                contributor = dq_contributor(queries, tile, self.keys)
                 visitor.visit(QueryBlock(index, queries, head, first_key, contributor, needs_mask))
-                head += 1
-            index -= 1
+            if (head < last_head) & (takes_turns | (index == tile.first_query_tile)):
+                index, head = ptx.where(takes_turns, index, tile.last_query_tile), head + 1
+            else:
+                index, head = index - 1, ptx.where(takes_turns, first_head, head)
 
 
 def _first_visited(tile: KeyTile) -> Value:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import cutlass
 from cutlass import cute
 
+from jax_fa4._core.tiles import QueryTile
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
 
@@ -28,6 +30,11 @@ class RowResult(NamedTuple):
 def read_sink(sinks: cute.Tensor | None, row: Value, head: Value) -> Value | None:
     """`sinks` has one row for all of q's or, where `vmap` maps it, one for each."""
     return None if sinks is None else sinks[ptx.clamp(row, 0, sinks.shape[0] - 1), head]
+
+
+def rows_with_lse(lse: cute.Tensor, tile: QueryTile) -> Value:
+    """How many of the tile's rows have a place in `lse`, which may end before q does."""
+    return cutlass.min(tile.slot_rows, lse.shape[0] - tile.row)
 
 
 def finish_row(maximum: Value, total: Value, sink: Value | None, is_real: Value) -> RowResult:

@@ -10,7 +10,7 @@ from cutlass import Constexpr, Int32
 
 from jax_fa4._kernels.common.block_list import BlockOrder
 from jax_fa4._kernels.common.scheduler import read_query_tile
-from jax_fa4._kernels.common.softmax import finish_row, read_sink
+from jax_fa4._kernels.common.softmax import finish_row, read_sink, rows_with_lse
 from jax_fa4._kernels.hardware import ptx
 from jax_fa4._kernels.hardware.ptx import Value
 from jax_fa4._kernels.sm80.config import ForwardConfig
@@ -62,4 +62,5 @@ def _epilogue(loop: MainLoop, results: Results, state: Running) -> None:
         out = [ptx.where(has_keys, x * factor, 0.0) for x in out]
         loop.write(results.out, tile.row + row, head, out, is_in_slot)
         address = ptx.address_of(results.lse, tile.row + row, head)
-        ptx.asm("@$2 st.global.f32 [$0], $1;", address, lse, is_in_slot & (ptx.lane() & 3 == 0))
+        writes = (row < rows_with_lse(results.lse, tile)) & (ptx.lane() & 3 == 0)
+        ptx.asm("@$2 st.global.f32 [$0], $1;", address, lse, writes)

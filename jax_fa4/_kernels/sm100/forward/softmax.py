@@ -17,7 +17,13 @@ from jax_fa4._kernels.common.fp8_blocks import Scales
 from jax_fa4._kernels.common.pool import PoolScales
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import Corner, ScoreHook
-from jax_fa4._kernels.common.softmax import LOWEST, RESCALE_THRESHOLD, finish_row, read_sink
+from jax_fa4._kernels.common.softmax import (
+    LOWEST,
+    RESCALE_THRESHOLD,
+    finish_row,
+    read_sink,
+    rows_with_lse,
+)
 from jax_fa4._kernels.common.terms import indices, low_bits
 from jax_fa4._kernels.hardware import f32x2, ptx, tmem
 from jax_fa4._kernels.hardware.pipeline import PipelineState
@@ -289,7 +295,7 @@ class SoftmaxWarpgroup:
         factor = arguments.hook.after_dropout(factor)
         if const_expr(v_scale is not None):
             factor *= v_scale
-        if row < work.tile.slot_rows:
+        if row < rows_with_lse(arguments.lse, work.tile):
             address = ptx.address_of(arguments.lse, work.tile.row + row, work.head)
             ptx.store("global", address, [result.lse])
         return ptx.where(result.has_keys, factor, 0.0)

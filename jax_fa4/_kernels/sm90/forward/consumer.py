@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, const_expr
 from jax_fa4._kernels.common.forward_arguments import Arguments
 from jax_fa4._kernels.common.scheduler import WorkTile
 from jax_fa4._kernels.common.score_hook import ScalarMath
-from jax_fa4._kernels.common.softmax import read_sink
+from jax_fa4._kernels.common.softmax import read_sink, rows_with_lse
 from jax_fa4._kernels.hardware import ptx, wgmma
 from jax_fa4._kernels.hardware.ptx import Fragment, Value
 from jax_fa4._kernels.sm90 import head_shift
@@ -267,7 +267,8 @@ class Consumer(QueryRows):
             ptx.fence_shared_for_async()
             self.storage.q_pipeline.empty(current.query_stage).arrive()
 
+        lse_rows = rows_with_lse(self.arguments.lse, tile)
         for row, result in zip(rows, results, strict=True):
-            writes = (row < tile.slot_rows) & (ptx.lane() & 3 == 0)
+            writes = (row < lse_rows) & (ptx.lane() & 3 == 0)
             address = ptx.address_of(self.arguments.lse, tile.row + row, head)
             ptx.asm("@$2 st.global.f32 [$0], $1;", address, result.lse, writes)
