@@ -130,20 +130,25 @@ class QueryBlocks:
 
     @cute.jit
     def _walk_interval(self, work: WorkTile, visitor: Visitor) -> None:
-        """It is one loop, as the counters of nested ones make some roles spill."""
-        tile, first_head = work.tile, work.head * self.heads_per_work_tile
-        last_head, takes_turns = first_head + self.heads_per_work_tile - 1, tile.takes_turns != 0
-        first_key, index, head = tile.first_key, tile.last_query_tile, first_head
+        """Nested loops would keep more in registers, and some roles would spill."""
+        tile, heads = work.tile, self.heads_per_work_tile
+        restart = ptx.where(tile.takes_turns != 0, -1, tile.last_query_tile)  # of a further sweep
+        first_key, index, turn = tile.first_key, tile.last_query_tile, Int32(0)
         while index >= tile.first_query_tile:
             queries = read_query_tile(self.query_table, index, work.head)
             if queries.overlaps(first_key, self.keys):
                 needs_mask = queries.needs_mask(first_key, self.keys)
                 contributor = dq_contributor(queries, tile, self.keys)
+                head = work.head * heads + turn
                 visitor.visit(QueryBlock(index, queries, head, first_key, contributor, needs_mask))
-            if (head < last_head) & (takes_turns | (index == tile.first_query_tile)):
-                index, head = ptx.where(takes_turns, index, tile.last_query_tile), head + 1
+            if restart < 0:
+                turn += 1
+                if turn == heads:
+                    index, turn = index - 1, Int32(0)
             else:
-                index, head = index - 1, ptx.where(takes_turns, first_head, head)
+                index -= 1
+                if (index < tile.first_query_tile) & (turn + 1 < heads):
+                    index, turn = restart, turn + 1
 
 
 def _first_visited(tile: KeyTile) -> Value:

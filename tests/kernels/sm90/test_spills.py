@@ -29,6 +29,9 @@ CAPPED = {"dtype": F16, "softcap": 30.0, "sinks": jnp.ones(2)}
 # A variant, and what it may spill in the forward and in the backward pass.
 VARIANTS = {
     "d64": ({"dims": (64, 64)}, 0, 0),
+    "d72": ({"dims": (72, 72)}, 0, 0),
+    "d96": ({"dims": (96, 96)}, 0, 0),
+    "d112": ({"dims": (112, 112)}, 0, 8),
     "d128": ({"dims": (128, 128)}, 0, 0),
     "d192-128": ({"dims": (192, 128)}, 0, 0),
     "d256": ({"dims": (256, 256)}, 0, 0),
@@ -50,6 +53,7 @@ VARIANTS = {
 }
 # No other test of CI compiles these kernels.
 SWEPT = ["d128-f16", "d256-f16-softcap-sinks", "d64-fp8", "d128-fp8-token-scales", "d256-fp8"]
+SWEPT += ["d72", "d112"]
 SWEPT += ["d320", "d192-128-f16-softcap-sinks", *(x for x in VARIANTS if x.startswith("d512-"))]
 MARKS = {"d64": ()} | dict.fromkeys(SWEPT, pytest.mark.sweep)
 
