@@ -73,8 +73,15 @@ def test_replicated_arrays_get_whole_gradients_and_dropout_is_that_of_one_device
     run(EVERYTHING.call(), make_mesh(kind, **MESHES[axes]), balance=balance)
 
 
+OLD_JAX = pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="JAX 0.10 cannot index along an axis with an Explicit sharding",
+    strict=True,
+)
+
+
 @pytest.mark.parametrize(
-    "kind", [pytest.param("auto", marks=verify), pytest.param("explicit", marks=sweep)]
+    "kind", [pytest.param("auto", marks=verify), pytest.param("explicit", marks=[sweep, OLD_JAX])]
 )
 def test_every_array_may_arrive_sharded(kind):
     specs = {"bias": P(None, "h", "t"), "mask": P("b", None, "t")}
