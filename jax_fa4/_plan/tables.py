@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jax_fa4._core.split_kv import ceil_div
 from jax_fa4._core.tiles import RECORD_WORDS, KeyTile, QueryTile, Schedule, tile_width
 from jax_fa4._plan import block_lists, order, scans
 from jax_fa4._plan.ahead import planner
@@ -123,7 +124,7 @@ def plan_backward(
         visitors = _visitors_by_ranges(queries, cut, key_rows)
     takes_turns = 0 * cut.row + 1
     if heads_per_work_tile > 1 and batch.may_be_a_band:
-        takes_turns *= order.heads_take_turns(*visitors[1:], stride=-(-query_rows // key_rows))
+        takes_turns *= order.heads_take_turns(*visitors[1:], stride=ceil_div(query_rows, key_rows))
     keys = KeyTile(cut.row, cut.rows, cut.slot_rows, cut.position, *visitors, lead, takes_turns)
 
     # Each query costs its row of q, of dO and of dQ's float32 accumulator, in whole cache lines.
@@ -189,7 +190,7 @@ def _visitors_by_ranges(
 def most_tiles(slots: Slots, total_rows: int, tile_rows: int) -> int:
     """The rows of a table of such tiles."""
     if slots.size is not None:
-        return slots.count * -(-slots.size // tile_rows)
+        return slots.count * ceil_div(slots.size, tile_rows)
     return min(total_rows, (total_rows + slots.count * (tile_rows - 1)) // tile_rows)
 
 
@@ -197,7 +198,7 @@ def _cut(slots: Slots, total_rows: int, tile_rows: int) -> _Cut:
     """Tiles that cover every slot, padding included."""
     xp = namespace_of(slots)
     if slots.size is not None:
-        per_slot = -(-slots.size // tile_rows)
+        per_slot = ceil_div(slots.size, tile_rows)
         tile = xp.arange(slots.count * per_slot, dtype=jnp.int32)
         sequence, index = tile // per_slot, tile % per_slot
         schedule = Schedule(0, per_slot, slots.count, 0)

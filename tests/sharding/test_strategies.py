@@ -113,7 +113,6 @@ def test_matches_one_device(strategy, call, kind, mesh):
     run(with_options(CALLS[call].call(), context_parallel=strategy), kind, MESHES[mesh])
 
 
-@sweep
 @pytest.mark.parametrize(
     ("strategy", "window", "kind", "q_spec"),
     [
@@ -137,6 +136,7 @@ def test_parts_merge_in_a_call_that_returns_no_lse(strategy, window, kind, q_spe
     np.testing.assert_allclose(out, attend(q, k, v), atol=1e-5)
 
 
+@sweep
 def test_in_a_shard_map_that_also_splits_batch_and_heads():
     call = with_options(CALLS["padded"].call(), context_parallel="ring")
     mesh = make_mesh("explicit", **MESHES["all three"])
