@@ -92,16 +92,22 @@ def test_the_sweeps_run_only_when_named():
     assert (lengths[0], lengths[-1], len(lengths)) == (64, 16384, 17)
 
 
+def test_swept_head_dims_are_timed_with_the_next_multiple_of_64():
+    chosen = workloads.select(list(LISTED.values()), ["sweep-d8", "sweep-d120", "sweep-d296"])
+    assert [w.dim for w in chosen] == [8, 64, 120, 128, 296, 320]
+    assert [w.lineage[0].dim for w in chosen] == [64, 64, 128, 128, 320, 320]
+
+
 def test_the_report_names_the_worst_cliff_and_keeps_wide_models_apart():
     figures = {
         Cell(LISTED[f"sweep-d{dim}"], "step", "jax_fa4"): {"ms": ms}
-        for dim, ms in ((8, 1.0), (16, 3.0), (24, 2.5), (32, 2.0))
+        for dim, ms in ((8, 1.0), (16, 3.0), (24, 2.5), (64, 2.0))
     }
     for name, peer, ms in (("gqa-d256", "cudnn", 2.0), ("gqa-d512", "jax-nn", 9.0)):
         figures[Cell(LISTED[name], "step", "jax_fa4")] = {"ms": 1.0}
         figures[Cell(LISTED[name], "step", peer)] = {"ms": ms}
     text = report.markdown(report.make_rows(figures))
-    assert "head dim 16 takes 1.500 times as long as 32" in text
+    assert "head dim 16 takes 1.500 times as long as 64" in text
     assert "models up to 256 step, over the best peer: geometric mean 2.000" in text
     assert "models above 256 step, over the best peer: geometric mean 9.000" in text
 

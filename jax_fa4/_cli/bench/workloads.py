@@ -17,6 +17,7 @@ from jax_fa4._cli import UsageError
 from jax_fa4._cli.bench import features
 from jax_fa4._cli.bench.features import Features
 from jax_fa4._core import kv_layout
+from jax_fa4._core.tiles import tile_width
 from jax_fa4._runtime import toolkit
 
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
@@ -327,9 +328,15 @@ def _variations(base: Workload) -> Iterator[Workload]:
 
 def _sweeps(base: Workload) -> Iterator[Workload]:
     """Every eighth head dim, and lengths with about `base`'s tokens in each batch."""
-    for dim in range(8, 513, 8):
-        point = dataclasses.replace(base, name=f"{_SWEEP}-d{dim}", group=DIM_SWEEP)
-        yield _with_plain_peers(dataclasses.replace(point, batch=base.batch // 2, dim=dim))
+
+    def at(dim: int) -> Workload:
+        # Those in the same tiles differ by a few percent, which shows only if they take turns.
+        baseline = at(tile_width(dim)) if dim < tile_width(dim) else None
+        point = dataclasses.replace(base, name=f"{_SWEEP}-d{dim}", group=DIM_SWEEP, dim=dim)
+        point = dataclasses.replace(point, batch=base.batch // 2, baseline=baseline)
+        return _with_plain_peers(point)
+
+    yield from map(at, range(8, 513, 8))
     # Powers of two fill their tiles, so the lengths halfway between are there too.
     for keys in sorted([*(64 << i for i in range(9)), *(96 << i for i in range(8))]):
         point = dataclasses.replace(base, name=f"{_SWEEP}-s{keys}", group=LENGTH_SWEEP)
