@@ -260,6 +260,17 @@ def test_every_repeat_of_a_short_call_is_computed():
         assert runners.repeats(LISTED["decode-b64-8k-invariant"], "forward") == 8
 
 
+def test_only_cudnns_dropout_runs_without_command_buffers():
+    def options(contender, name):
+        with mock.patch.object(runners, "JaxRunner", lambda *arguments: arguments[-1]):
+            return contenders.forms(contender, LISTED[name], "step", {})[""]()
+
+    assert options("jax_fa4", "dropout") is options("cudnn", "alibi") is None
+    without = options("cudnn", "dropout")
+    assert without == {"xla_gpu_enable_command_buffer": ""}
+    runners.JaxRunner(lambda x: (x["x"],), lambda _: {}, {"x": jnp.ones(8)}, 2, without)
+
+
 def test_a_gpu_burst_starts_behind_a_launch_that_it_does_not_count():
     calls = mock.Mock(repeats=4)
     calls.driver = mock.Mock(**{"cuEventElapsedTime.side_effect": write_elapsed_time})

@@ -43,7 +43,10 @@ def forms(
     )
     if contender not in _IN_PYTORCH:
         program = _program(contender, workload, timed_pass)
-        return {"": lambda: runners.JaxRunner(program, *common)}
+        # XLA aborts when it records cuDNN's dropout into a command buffer.
+        drops = contender == "cudnn" and workload.features and workload.features.dropout
+        options = {"xla_gpu_enable_command_buffer": ""} if drops else None
+        return {"": lambda: runners.JaxRunner(program, *common, options)}
     from jax_fa4._cli.bench import torch_peers
 
     def compile_form(make: Callable[[], torch_peers.Attend]) -> Runner:

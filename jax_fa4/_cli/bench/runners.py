@@ -70,7 +70,12 @@ def inputs_of_each_call(inputs: Inputs, repeats: int) -> list[Inputs]:
 
 class JaxRunner:
     def __init__(
-        self, program: Callable[[Any], Any], prepare: Prepare, shapes: Inputs, repeats: int
+        self,
+        program: Callable[[Any], Any],
+        prepare: Prepare,
+        shapes: Inputs,
+        repeats: int,
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         self.repeats = repeats
         self._prepare = jax.jit(prepare).lower(shapes).compile()
@@ -78,7 +83,7 @@ class JaxRunner:
         once = jax.jit(program)
         # Each call has parameters and results of its own, so XLA can neither merge nor drop any.
         several = jax.jit(lambda each: [once(inputs) for inputs in each])
-        self._compiled = several.lower([shapes] * repeats).compile()
+        self._compiled = several.lower([shapes] * repeats).compile(compiler_options)
         alone = self._compiled if repeats == 1 else once.lower(shapes).compile()
         self._memory: Any = alone.memory_analysis()
 
