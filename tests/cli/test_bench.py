@@ -271,6 +271,17 @@ def test_only_cudnns_dropout_runs_without_command_buffers():
     runners.JaxRunner(lambda x: (x["x"],), lambda _: {}, {"x": jnp.ones(8)}, 2, without)
 
 
+def test_a_failures_traceback_names_files_without_their_folders(monkeypatch):
+    monkeypatch.setattr(contenders, "forms", lambda *_: {"": lambda: 1 / 0})
+    monkeypatch.setattr(worker, "Oracle", mock.Mock())
+    parent = mock.Mock()
+    worker._Family([Cell(LISTED["d128-1k"], "step", contenders.OURS)], parent)
+    messages = [call.args[0] for call in parent.send.call_args_list]
+    trace = [content[1] for kind, content in messages if kind == "figures"][-1]["traceback"]
+    assert 'File "worker.py"' in trace
+    assert 'File "/' not in trace
+
+
 def test_a_gpu_burst_starts_behind_a_launch_that_it_does_not_count():
     calls = mock.Mock(repeats=4)
     calls.driver = mock.Mock(**{"cuEventElapsedTime.side_effect": write_elapsed_time})

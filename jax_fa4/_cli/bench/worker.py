@@ -15,6 +15,7 @@ import logging
 import math
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -185,7 +186,8 @@ class _Family:
             yield
         except Exception as error:
             self._runners.pop(cell, None)
-            trace = traceback.format_exc()[-4000:]
+            # Runs get published, and the folders are this machine's own.
+            trace = re.sub(r'File "[^"]*/', 'File "', traceback.format_exc())[-4000:]
             self._report(cell, **{label: _summary(error), "traceback": trace})
             # After a fault on the device this raises too, and the parent starts afresh without it.
             np.asarray(jax.device_put(np.zeros(1, np.float32)) + 1)
