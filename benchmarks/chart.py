@@ -87,7 +87,10 @@ def draw_sweep(axis: Axes, sweep: str, rows: Sequence[Row]) -> None:
         axis.plot([row[varied] for row in rows], heights, ".-", color=COLORS[name], label=name)
     if varied == "keys":
         axis.set_xscale("log", base=2)
-    axis.set_ylim(bottom=0)
+        axis.set_ylim(bottom=0)
+    else:  # the peers of wide heads would flatten all else
+        axis.set_yscale("log", base=2)
+        axis.yaxis.set_major_formatter("{x:g}")
     axis.set_title(f"{rows[0]['pass'].capitalize()}, {title}", loc="left", fontsize=10)
 
 
