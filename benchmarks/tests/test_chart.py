@@ -24,9 +24,9 @@ def test_each_contender_of_each_workload_has_its_bar():
 
 def test_a_sweep_is_a_line_over_what_it_varies():
     listed = {workload.name: workload for workload in workloads.load(workloads.DEFAULT_FILE)}
-    times = {"sweep-d8": 1.0, "sweep-d16": 3.0, "sweep-s64": 2.0}
+    times = {"sweep-d8": 1.0, "sweep-d64": 3.0, "sweep-s64": 2.0}
     rows = report.make_rows({Cell(listed[x], "step", "jax_fa4"): {"ms": times[x]} for x in times})
     run = {"rows": rows, "machine": {"devices": "GPU"}, "date": ""}
     dims, lengths = (x.lines[0].get_xydata().tolist() for x in chart.draw(run, chart.SWEEPS).axes)
-    assert dims == [[8, 1.0], [16, 3.0]]
+    assert dims == [[8, 1.0], [64, 3.0]]
     assert lengths == [[64, listed["sweep-s64"].flops("step") / 2.0 / 1e9]]
