@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_fa4._backends import cta_pairs
-from jax_fa4._cli import UsageError
+from jax_fa4._cli import UsageError, bench
 from jax_fa4._cli.bench import (
     arrays,
     bias_array,
@@ -96,6 +96,40 @@ def test_swept_head_dims_are_timed_with_the_next_multiple_of_64():
     chosen = workloads.select(list(LISTED.values()), ["sweep-d8", "sweep-d120", "sweep-d296"])
     assert [w.dim for w in chosen] == [8, 64, 120, 128, 296, 320]
     assert [w.lineage[0].dim for w in chosen] == [64, 64, 128, 128, 320, 320]
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "launches"),
+    [("d128-4k", None, 25), ("sweep-d72", None, 150), ("sweep-d72", 40, 40), ("d128-4k", 40, 40)],
+)
+def test_swept_head_dims_have_longer_bursts_unless_the_flag_sets_them(name, flag, launches):
+    family = worker._Family([], mock.Mock())
+    cell, runner = Cell(LISTED[name], "forward", "jax_fa4"), mock.Mock(repeats=2)
+    family._runners[cell], family._estimates[cell] = runner, 0.5
+    with mock.patch.object(worker, "ms_per_call", return_value=0.5) as burst:
+        family.time(worker.Settings(rounds=1, burst_ms=flag, rest_ms=0, profile=False))
+    burst.assert_called_once_with(runner, launches)
+
+
+@pytest.mark.parametrize(
+    ("flags", "dims"), [([], [8, 32, 64, 72]), (["--peer_dim_multiple=32"], [32, 64, 72])]
+)
+def test_peers_can_skip_swept_head_dims(flags, dims):
+    chosen = ["--workloads=sweep-d8,sweep-d32,siglip-d72", "--peers=cudnn", "--passes=step"]
+    bench.FLAGS.unparse_flags()
+    bench.FLAGS(["bench", *chosen, *flags])
+    cells = list(bench._chosen_cells(has_both_ways=False))
+    assert [c.workload.dim for c in cells if c.contender == "jax_fa4"] == [8, 32, 64, 72]
+    assert [c.workload.dim for c in cells if c.contender == "cudnn"] == dims
+
+
+def test_a_head_dim_is_not_held_against_the_peers_at_another():
+    cells = [Cell(LISTED[f"sweep-d{dim}"], "step", "jax_fa4") for dim in (32, 64)]
+    figures = {cell: {"ms": 1.0} for cell in cells}
+    figures[Cell(LISTED["sweep-d64"], "step", "cudnn")] = {"ms": 2.0}
+    narrow, wide = report.make_rows(figures)
+    assert "over_best_peer" not in narrow
+    assert (narrow["over_baseline"], wide["over_best_peer"]) == (0.5, 2.0)
 
 
 def test_the_report_names_the_worst_cliff_and_keeps_wide_models_apart():

@@ -36,6 +36,13 @@ flags.DEFINE_list(
     f"Any of {', '.join(workloads.PEERS)}; empty for none. The default is those installed.",
     flag_values=FLAGS,
 )
+flags.DEFINE_integer(
+    "peer_dim_multiple",
+    8,
+    "In sweep-dims, the peers run only at head dims that are multiples of this.",
+    1,
+    flag_values=FLAGS,
+)
 flags.DEFINE_enum("backend", "auto", NAMES, "Ours, as in `attention`.", flag_values=FLAGS)
 flags.DEFINE_list("passes", "forward,step", "A step is forward and backward.", flag_values=FLAGS)
 flags.DEFINE_string(
@@ -43,7 +50,13 @@ flags.DEFINE_string(
 )
 flags.DEFINE_string("json", None, "Where to write every figure as it comes.", flag_values=FLAGS)
 flags.DEFINE_integer("rounds", 8, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
-flags.DEFINE_float("burst_ms", 25, "The length of a burst.", 0.001, flag_values=FLAGS)
+flags.DEFINE_float(
+    "burst_ms",
+    None,
+    "The length of a burst. The default is 25, and 150 in sweep-dims.",
+    0.001,
+    flag_values=FLAGS,
+)
 flags.DEFINE_float(
     "rest_ms",
     0,
@@ -115,7 +128,9 @@ def _chosen_cells(has_both_ways: bool) -> Iterator[Cell]:
     listed = workloads.load(Path(FLAGS.file or workloads.DEFAULT_FILE), has_both_ways)
     listed = workloads.on_backend(listed, FLAGS.backend)
     for workload in workloads.select(listed, FLAGS.workloads):
-        names = [contenders.OURS, *(peer for peer in workload.peers if peer in peers)]
+        names = [contenders.OURS]
+        if workload.group != workloads.DIM_SWEEP or workload.dim % FLAGS.peer_dim_multiple == 0:
+            names += [peer for peer in workload.peers if peer in peers]
         for timed_pass in workload.passes:
             if timed_pass in FLAGS.passes:
                 yield from (Cell(workload, timed_pass, name) for name in names)

@@ -27,14 +27,16 @@ def make_rows(figures: Mapping[Cell, Mapping[str, Any]]) -> list[Row]:
         rows[key]["contenders"][cell.contender] = dict(measured)
     for (workload, timed_pass), row in rows.items():
         if ours := _speeds(row).get(OURS):
-            lineage = [_speeds(rows[each, timed_pass]) for each in workload.lineage]
-            # A variation that no peer runs is held against the peers on its nearest baseline.
-            peers = [{n: s for n, s in speeds.items() if n != OURS} for speeds in lineage]
+            lineage = {each: _speeds(rows[each, timed_pass]) for each in workload.lineage}
+            # A variation that no peer runs is held against the peers on its nearest baseline,
+            # unless that has other head dims, where speeds do not compare.
+            alike = (speeds for each, speeds in lineage.items() if each.dims == workload.dims)
+            peers = [{n: s for n, s in speeds.items() if n != OURS} for speeds in alike]
             if nearest := next(filter(None, reversed(peers)), None):
                 row["best_peer"] = max(nearest, key=nearest.__getitem__)
                 row["over_best_peer"] = ours / max(nearest.values())
-            if workload.baseline and OURS in lineage[-2]:
-                row["over_baseline"] = ours / lineage[-2][OURS]
+            if workload.baseline and OURS in lineage[workload.baseline]:
+                row["over_baseline"] = ours / lineage[workload.baseline][OURS]
     return list(rows.values())
 
 

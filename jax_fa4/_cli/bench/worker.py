@@ -49,7 +49,7 @@ class Cell:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     rounds: int
-    burst_ms: float
+    burst_ms: float | None  # None leaves each workload its own
     rest_ms: float
     profile: bool
 
@@ -164,7 +164,8 @@ class _Family:
                 if runner := self._runners.get(cell):
                     with self._attempt(cell):
                         time.sleep(settings.rest_ms / 1e3)
-                        launches = settings.burst_ms / self._estimates[cell] / runner.repeats
+                        burst_ms = settings.burst_ms or cell.workload.burst_ms
+                        launches = burst_ms / self._estimates[cell] / runner.repeats
                         samples[cell].append(ms_per_call(runner, max(math.floor(launches), 1)))
         for cell in self._runners:
             self._report(cell, ms=statistics.median(samples[cell]), rounds_ms=samples[cell])
