@@ -100,14 +100,14 @@ def test_swept_head_dims_are_timed_with_the_next_multiple_of_64():
 
 @pytest.mark.parametrize(
     ("name", "flag", "launches"),
-    [("d128-4k", None, 25), ("sweep-d72", None, 150), ("sweep-d72", 40, 40), ("d128-4k", 40, 40)],
+    [("sweep-d72", None, 25), ("sweep-d72", 150, 150), ("sweep-s64", 150, 25)],
 )
-def test_swept_head_dims_have_longer_bursts_unless_the_flag_sets_them(name, flag, launches):
+def test_swept_head_dims_can_have_bursts_of_their_own(name, flag, launches):
     family = worker._Family([], mock.Mock())
     cell, runner = Cell(LISTED[name], "forward", "jax_fa4"), mock.Mock(repeats=2)
     family._runners[cell], family._estimates[cell] = runner, 0.5
     with mock.patch.object(worker, "ms_per_call", return_value=0.5) as burst:
-        family.time(worker.Settings(rounds=1, burst_ms=flag, rest_ms=0, profile=False))
+        family.time(worker.Settings(1, burst_ms=25, dim_burst_ms=flag, rest_ms=0, profile=False))
     burst.assert_called_once_with(runner, launches)
 
 

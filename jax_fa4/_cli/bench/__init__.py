@@ -50,12 +50,9 @@ flags.DEFINE_string(
 )
 flags.DEFINE_string("json", None, "Where to write every figure as it comes.", flag_values=FLAGS)
 flags.DEFINE_integer("rounds", 8, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
+flags.DEFINE_float("burst_ms", 25, "The length of a burst.", 0.001, flag_values=FLAGS)
 flags.DEFINE_float(
-    "burst_ms",
-    None,
-    "The length of a burst. The default is 25, and 150 in sweep-dims.",
-    0.001,
-    flag_values=FLAGS,
+    "dim_burst_ms", None, "That length in sweep-dims, if it differs.", 0.001, flag_values=FLAGS
 )
 flags.DEFINE_float(
     "rest_ms",
@@ -95,7 +92,9 @@ def run() -> int:
     if toolkit.driver_version() is None and FLAGS.file is None:
         raise UsageError("these workloads need a GPU; give smaller ones with --file")
     started = time.monotonic()
-    settings = worker.Settings(FLAGS.rounds, FLAGS.burst_ms, FLAGS.rest_ms, FLAGS.profile)
+    settings = worker.Settings(
+        FLAGS.rounds, FLAGS.burst_ms, FLAGS.dim_burst_ms, FLAGS.rest_ms, FLAGS.profile
+    )
     measured = schedule.Run(cells, settings)
     once: dict[str, float | str] = {}
     _write_json(measured, once)

@@ -33,7 +33,7 @@ from jax_fa4._cli.bench import arrays, contenders
 from jax_fa4._cli.bench.oracle import Oracle
 from jax_fa4._cli.bench.runners import Runner
 from jax_fa4._cli.bench.stopwatch import burst_by_host, ms_per_call
-from jax_fa4._cli.bench.workloads import PASSES, Workload
+from jax_fa4._cli.bench.workloads import DIM_SWEEP, PASSES, Workload
 from jax_fa4._cli.info import describe_machine
 
 _TRIALS = 3
@@ -49,9 +49,13 @@ class Cell:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     rounds: int
-    burst_ms: float | None  # None leaves each workload its own
+    burst_ms: float
+    dim_burst_ms: float | None
     rest_ms: float
     profile: bool
+
+    def burst_ms_of(self, workload: Workload) -> float:
+        return (self.dim_burst_ms if workload.group == DIM_SWEEP else None) or self.burst_ms
 
 
 def serve(cells: Sequence[Cell], settings: Settings, parent: Connection) -> None:
@@ -164,7 +168,7 @@ class _Family:
                 if runner := self._runners.get(cell):
                     with self._attempt(cell):
                         time.sleep(settings.rest_ms / 1e3)
-                        burst_ms = settings.burst_ms or cell.workload.burst_ms
+                        burst_ms = settings.burst_ms_of(cell.workload)
                         launches = burst_ms / self._estimates[cell] / runner.repeats
                         samples[cell].append(ms_per_call(runner, max(math.floor(launches), 1)))
         for cell in self._runners:

@@ -30,8 +30,6 @@ _MODEL_KEYS = ("queries", "value_dim", "window")
 # These groups take long, so only a pattern that starts as their names do selects them.
 _SWEEP = "sweep"
 DIM_SWEEP, LENGTH_SWEEP = f"{_SWEEP}-dims", f"{_SWEEP}-lengths"
-# Shorter bursts scatter with the GPU's clock, by more than neighbouring head dims differ.
-_SETTLED_BURST_MS = 150
 PASSES = ("forward", "step")
 _STEP_IN_FORWARDS = 3.5
 _FLOPS_PER_BYTE = 150  # where an H200's tensor cores and its memory take as long
@@ -69,7 +67,6 @@ class Workload:
     features: Features | None = None
     cta_pairs: bool | None = None  # forces the setting
     backend: str = "auto"
-    burst_ms: float = 25
     baseline: Workload | None = None  # what this is a variation of, and is timed beside
 
     @property
@@ -336,9 +333,7 @@ def _sweeps(base: Workload) -> Iterator[Workload]:
         # Those in the same tiles differ by a few percent, which shows only if they take turns.
         baseline = at(tile_width(dim)) if dim < tile_width(dim) else None
         point = dataclasses.replace(base, name=f"{_SWEEP}-d{dim}", group=DIM_SWEEP, dim=dim)
-        point = dataclasses.replace(
-            point, batch=base.batch // 2, baseline=baseline, burst_ms=_SETTLED_BURST_MS
-        )
+        point = dataclasses.replace(point, batch=base.batch // 2, baseline=baseline)
         return _with_plain_peers(point)
 
     yield from map(at, range(8, 513, 8))
