@@ -52,7 +52,11 @@ flags.DEFINE_string("json", None, "Where to write every figure as it comes.", fl
 flags.DEFINE_integer("rounds", 8, "Bursts of calls; the median counts.", 1, flag_values=FLAGS)
 flags.DEFINE_float("burst_ms", 25, "The length of a burst.", 0.001, flag_values=FLAGS)
 flags.DEFINE_float(
-    "dim_burst_ms", None, "That length in sweep-dims, if it differs.", 0.001, flag_values=FLAGS
+    "dim_burst_ms",
+    None,
+    "The length of a burst in sweep-dims. The default is --burst_ms.",
+    0.001,
+    flag_values=FLAGS,
 )
 flags.DEFINE_float(
     "rest_ms",
